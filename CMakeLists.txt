@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.25)
+project(kvferry VERSION 0.1.0 LANGUAGES C CXX
+        DESCRIPTION "Moves an LLM request's KV cache from context nodes to generation nodes")
+
+set(KVFERRY_CUDA AUTO CACHE STRING "Build the CUDA and NCCL code: ON, OFF, or AUTO for where nvcc is found")
+set(KVFERRY_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
+option(KVFERRY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(KVFERRY_WERROR "Treat compiler warnings as errors" OFF)
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(Toolchain)
+include(Dependencies)
+include(Modules)
+
+# Each folder depends only on those before it.
+foreach(folder common bufferpool kvcache transport transceiver server tools python)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(KVFERRY_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

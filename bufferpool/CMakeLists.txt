@@ -1,0 +1,1 @@
+kvferry_module(bufferpool PUBLIC kvferry_common PRIVATE nlohmann_json::nlohmann_json)

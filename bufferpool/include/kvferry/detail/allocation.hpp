@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "kvferry/memory.hpp"
+#include "kvferry/units.hpp"
+
+namespace kvferry::detail {
+
+/// Owns one page-aligned run of bytes. Allocation throws OutOfMemory, or Unsupported for a GPU that is not there.
+class Allocation {
+ public:
+  /// Memory that other processes can map (see sharing.hpp): a memfd on the host, cudaMalloc on a GPU.
+  static std::shared_ptr<Allocation> exportable(Memory memory, Bytes size);
+
+  /// Private memory. On the host it is page-locked and addressable by kernels if `pinnedFor` is a GPU.
+  static std::shared_ptr<Allocation> plain(Memory memory, Bytes size, Memory pinnedFor = {});
+
+  Allocation(Allocation const&) = delete;
+  Allocation& operator=(Allocation const&) = delete;
+  virtual ~Allocation() = default;
+
+  std::byte* data() const { return data_; }
+  Bytes size() const { return size_; }
+  Memory memory() const { return memory_; }
+
+ protected:
+  Allocation(std::byte* data, Bytes size, Memory memory) : data_(data), size_(size), memory_(memory) {}
+
+ private:
+  std::byte* data_;
+  Bytes size_;
+  Memory memory_;
+};
+
+/// What can still be allocated there.
+Bytes freeBytes(Memory memory);
+
+/// A blocking, contiguous copy between any two kinds of memory. The bytes have landed when it returns.
+void copyBytes(void* destination, Memory destinationMemory, void const* source, Memory sourceMemory, Bytes size);
+
+/// A blocking memset in any kind of memory.
+void fillBytes(void* destination, Memory memory, std::byte value, Bytes size);
+
+}  // namespace kvferry::detail

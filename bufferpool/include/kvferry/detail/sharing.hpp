@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kvferry/memory.hpp"
+#include "kvferry/units.hpp"
+
+/// Lets another process of the same user, on the same host, map this one's memory.
+///
+/// The descriptors and CUDA IPC handles are written to a sealed memfd, the manifest, which the other process opens
+/// through /proc. The kernel therefore decides who may map a pool, and no handle or address crosses the network.
+namespace kvferry::detail {
+
+/// A run of bytes. Extents may overlap, and may lie in different allocations.
+struct Extent {
+  std::byte* data = nullptr;
+  Bytes size = 0;
+};
+
+class Export {
+ public:
+  /// Throws Unsupported, with the reason, for memory that cannot be exported: host memory that is not from
+  /// Allocation::exportable, or GPU memory that is not from cudaMalloc. `note` is for the importer.
+  static std::unique_ptr<Export> create(Memory memory, std::span<Extent const> extents, std::string_view note);
+
+  virtual ~Export() = default;
+
+  /// Short printable text that Import::open takes. It is of no use to another user or host.
+  virtual std::string const& reference() const = 0;
+};
+
+/// The exporter's memory, mapped here. It stays readable if the exporter dies, and is unmapped on destruction.
+class Import {
+ public:
+  struct Options {
+    Memory user;            ///< A GPU whose kernels must be able to address the mapping, or the host.
+    bool writable = false;  ///< Otherwise host memory is mapped read-only, where the driver allows.
+  };
+
+  /// May take seconds for a large pool. Throws Unsupported with a reason that an operator can act on: another host,
+  /// user or PID namespace, a GPU that is not visible, no peer access.
+  static std::unique_ptr<Import> open(std::string_view reference, Options const& options);
+
+  virtual ~Import() = default;
+
+  /// The host, or the GPU that can address the mapping, by this process's numbering: `user` if that is a GPU.
+  virtual Memory memory() const = 0;
+
+  /// Whether the exporter's bytes lie on another GPU than memory().
+  virtual bool isOnAnotherGpu() const = 0;
+
+  /// The exporter's extents, in order, at their addresses here. Each was checked to lie inside what is mapped.
+  virtual std::vector<Extent> const& extents() const = 0;
+
+  virtual std::string const& note() const = 0;
+};
+
+/// Makes host memory addressable, at the same addresses, by kernels on `gpu` until the result is destroyed. Memory that
+/// is page-locked already is left alone. Throws Unsupported with the reason.
+std::shared_ptr<void> pinHostMemory(std::span<Extent const> extents, Memory gpu);
+
+}  // namespace kvferry::detail

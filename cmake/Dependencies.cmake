@@ -1,0 +1,21 @@
+# Third-party libraries. All come from the system; a missing one is reported with the package that provides it.
+
+macro(kvferry_require name debian conda)
+  find_package(${name} ${ARGN} QUIET)
+  if(NOT ${name}_FOUND)
+    message(FATAL_ERROR "kvferry needs ${name} ${ARGN}. Install ${debian} (Debian, Ubuntu) or ${conda} (conda-forge).")
+  endif()
+endmacro()
+
+find_package(Threads REQUIRED)
+kvferry_require(fmt libfmt-dev fmt)
+kvferry_require(spdlog libspdlog-dev spdlog)
+kvferry_require(nlohmann_json nlohmann-json3-dev nlohmann_json 3.11)
+kvferry_require(Boost "libboost1.81-dev or libboost-dev" libboost-headers 1.81 CONFIG)
+kvferry_require(OpenSSL libssl-dev openssl 3.0)
+kvferry_require(UCX libucx-dev ucx 1.13)
+kvferry_require(CLI11 libcli11-dev cli11)
+kvferry_require(yaml-cpp libyaml-cpp-dev yaml-cpp)
+if(NOT TARGET yaml-cpp::yaml-cpp)
+  add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+endif()

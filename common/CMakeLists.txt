@@ -1,0 +1,2 @@
+kvferry_module(common PUBLIC Threads::Threads PRIVATE spdlog::spdlog)
+set_source_files_properties(src/version.cpp PROPERTIES COMPILE_DEFINITIONS KVFERRY_VERSION="${PROJECT_VERSION}")

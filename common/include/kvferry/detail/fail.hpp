@@ -1,0 +1,30 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "kvferry/error.hpp"
+
+namespace kvferry::detail {
+
+template <class... Args>
+Error makeError(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
+  return Error(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <class... Args>
+[[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
+  throw makeError(code, format, std::forward<Args>(args)...);
+}
+
+/// Throws "<action>: <the text of errno>".
+[[noreturn]] void failSystem(std::string_view action, int number = errno);
+
+/// Text from a user or a peer, made safe for a message or a log: bounded, with anything but printable ASCII escaped.
+std::string printable(std::string_view text, std::size_t limit = 200);
+
+}  // namespace kvferry::detail

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "kvferry/units.hpp"
+
+namespace kvferry::detail {
+
+/// Owns a file descriptor.
+class FileDescriptor {
+ public:
+  FileDescriptor() = default;
+  explicit FileDescriptor(int fd) : fd_(fd) {}
+  FileDescriptor(FileDescriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  FileDescriptor& operator=(FileDescriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~FileDescriptor();
+
+  int get() const noexcept { return fd_; }
+  explicit operator bool() const noexcept { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+/// A descriptor that is readable from ring() until clear(). Thread-safe.
+class Doorbell {
+ public:
+  Doorbell();
+
+  void ring() const noexcept;
+  void clear() const noexcept;
+  int fd() const noexcept { return fd_.get(); }
+
+ private:
+  FileDescriptor fd_;
+};
+
+/// From the system's cryptographic generator.
+std::uint64_t randomWord();
+
+/// 128 such bits in hexadecimal.
+std::string randomId();
+
+/// The cores that this process may run on, within its affinity mask and its cgroup's quota.
+unsigned usableCores();
+
+/// Names the calling thread for debuggers and `top`.
+void nameThread(std::string const& name);
+
+/// `now + duration`, without overflow for durations that mean "never".
+inline TimePoint deadlineAfter(TimePoint now, Duration duration) {
+  constexpr Duration kLongest = std::chrono::hours(24 * 365 * 10);
+  return now + (duration < kLongest ? duration : kLongest);
+}
+
+}  // namespace kvferry::detail

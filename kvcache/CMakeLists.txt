@@ -1,0 +1,1 @@
+kvferry_module(kvcache PUBLIC kvferry_bufferpool PRIVATE nlohmann_json::nlohmann_json)

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kvferry/units.hpp"
+
+namespace kvferry {
+
+using BlockId = std::int32_t;
+
+/// Stands for a block that has left a window.
+inline constexpr BlockId kNoBlock = -1;
+
+/// The blocks of one group, in token order. Under CP they hold this rank's tokens only, packed.
+/// Entries whose tokens do not move (a skipped prefix, tokens outside a window) are never looked at.
+struct BlockTable {
+  std::vector<BlockId> ids;
+  std::uint32_t firstBlock = 0;  ///< The position of ids[0] in the request, for a table that omits leading blocks.
+  Tokens tokens = 0;             ///< For a Cross group, the tokens of its input. Other groups ignore it.
+};
+
+/// Keeps blocks from being reused for as long as it lives. It may be called and destroyed on kvferry's threads.
+class BlockPin {
+ public:
+  virtual ~BlockPin() = default;
+
+  /// A fetch into these blocks has succeeded. Called before its outcome can be seen.
+  virtual void fetched() noexcept {}
+};
+
+/// One request's cache on one rank.
+struct Blocks {
+  Tokens tokens = 0;               ///< The whole request's, on every rank.
+  std::vector<BlockTable> tables;  ///< One for each of the spec's groups.
+
+  /// Leading tokens that these blocks hold already. A fetch never writes to them.
+  Tokens cachedTokens = 0;
+
+  /// The tenant or adapter. A fetch fails unless its salt equals the offer's.
+  std::string salt;
+
+  /// Of the token ids. A fetch fails if both sides give one and they differ.
+  std::optional<std::uint64_t> tokenHash;
+
+  /// A transfer keeps this until just before its outcome.
+  std::shared_ptr<BlockPin> pin;
+};
+
+}  // namespace kvferry

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <variant>
+
+#include "kvferry/detail/plan.hpp"
+
+/// The one copy primitive. Packing, unpacking, re-sharding and changing block size or memory order are all this call.
+namespace kvferry::detail {
+
+/// A request's blocks in a pool.
+struct Paged {
+  Layout const* layout = nullptr;
+  Blocks const* blocks = nullptr;
+};
+
+/// A staging chunk: the boxes one after another with no padding, each ordered layer, token, head.
+struct Dense {
+  std::byte* data = nullptr;
+};
+
+/// As a destination: the source is only read, for its checksum.
+struct Nowhere {};
+
+using Side = std::variant<Paged, Dense, Nowhere>;
+
+/// At least one side is Paged, and checkBoxes has passed for each that is.
+struct Copy {
+  std::span<Box const> boxes;
+  Side source;
+  Side destination;
+
+  /// Whether to sum a hash of each cell's bytes and logical position. The sum is the same on the CPU and the GPU, for
+  /// any layout, and the sums of disjoint boxes add up (mod 2^64) to that of their union.
+  bool checksum = false;
+};
+
+/// Runs copies in order, on the CPU or on one stream of a GPU. For one thread at a time.
+/// Its tables are allocated at construction. Every call throws DeviceFault if the GPU fails.
+class Copier {
+ public:
+  struct Done {
+    std::uint64_t cookie = 0;
+    std::uint64_t checksum = 0;
+  };
+
+  /// `executor` must be able to address both sides of every copy.
+  static std::unique_ptr<Copier> create(Memory executor);
+
+  virtual ~Copier() = default;
+
+  /// Whether add() would now return without waiting for earlier copies.
+  virtual bool hasRoom() = 0;
+
+  /// The CPU copies before it returns. A GPU copy joins a batch, which is one kernel launch on at most the largest
+  /// `maxSms` of its copies (0 for all SMs). Only the memory itself must outlive the call.
+  virtual void add(Copy const& copy, std::uint64_t cookie, unsigned maxSms = 0) = 0;
+
+  /// Launches the batch, if there is one.
+  virtual void flush() = 0;
+
+  /// The oldest copy not yet reported, if it has finished and its bytes are visible to every thread, stream and NIC.
+  /// Never blocks.
+  virtual std::optional<Done> poll() = 0;
+
+  /// Adds, flushes and waits, with no other copy pending. Returns the checksum.
+  std::uint64_t run(Copy const& copy, unsigned maxSms = 0);
+};
+
+}  // namespace kvferry::detail

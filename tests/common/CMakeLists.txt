@@ -1,0 +1,1 @@
+kvferry_test(common kvferry_common)

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kvferry/blocks.hpp"
+#include "kvferry/layout.hpp"
+#include "kvferry/outcome.hpp"
+#include "kvferry/status.hpp"
+#include "kvferry/ticket.hpp"
+#include "kvferry/transceiver_options.hpp"
+
+namespace kvferry {
+namespace detail {
+class Node;
+struct TransferState;
+}  // namespace detail
+
+inline constexpr Bytes kMaxPayloadBytes = 1_MiB;
+
+struct OfferOptions {
+  After after;                    ///< The work that writes the blocks.
+  std::optional<Duration> lease;  ///< Instead of the transceiver's.
+  std::string payload;            ///< Opaque bytes for the receiver, such as the first token.
+
+  /// The data does not exist yet. It moves as Transfer::markReady announces it.
+  bool streaming = false;
+};
+
+/// Data of a streaming offer that has become ready.
+struct ReadyOptions {
+  std::optional<Range> layers;   ///< The model's layer numbers. All by default; those of other stages are ignored.
+  std::optional<Tokens> tokens;  ///< The leading tokens of those layers. All by default. State moves with the last.
+  After after;                   ///< The work that writes them.
+
+  /// Replaces the offer's payload. Give it no later than with the last data.
+  std::optional<std::string> payload;
+};
+
+struct FetchOptions {
+  Tokens skipTokens = 0;            ///< A prefix that the receiver has. Blocks::cachedTokens counts if it is longer.
+  After after;                      ///< Earlier work on the blocks, which must not run after the fetch has written.
+  std::optional<Duration> timeout;  ///< Instead of the transceiver's.
+};
+
+/// A thread-safe view of one offer or fetch. Dropping it does not affect the transfer, and it may outlive its
+/// transceiver.
+class Transfer {
+ public:
+  TransferKind kind() const;
+
+  /// For an offer, this rank's ticket. For a fetch, the one it was given.
+  Ticket const& ticket() const&;
+  Ticket ticket() const&& { return static_cast<Transfer const&>(*this).ticket(); }
+
+  /// The outcome, if there is one within `timeout`. Once this has returned it, Transceiver::poll will not.
+  std::optional<Outcome> wait(Duration timeout) const;
+
+  /// Stops new copies. The outcome follows when those already launched have finished, whatever the peer does, and only
+  /// then are the blocks free. It is Cancelled unless the transfer ended first. A cancelled fetch leaves the offer
+  /// fetchable: see Transceiver::release.
+  void cancel() const;
+
+  /// For a streaming offer. Marks take effect in the order of the calls, and each renews the lease.
+  /// Does nothing once the offer has ended.
+  void markReady(ReadyOptions options = {}) const;
+
+  /// For a fetch: whether, within `timeout`, the right bytes of this model layer are in the blocks.
+  /// Throws the fetch's error if it failed first.
+  bool waitForLayer(std::uint32_t layer, Duration timeout) const;
+
+ private:
+  friend class Transceiver;
+  explicit Transfer(std::shared_ptr<detail::TransferState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::TransferState> state_;
+};
+
+/// One rank's end of every transfer: it offers requests from its cache and fetches requests into it.
+///
+/// All calls are thread-safe, and only those that take a timeout, and close(), can block. A call that is wrong in
+/// itself throws and starts nothing. Otherwise the transfer has exactly one outcome, by its deadline, and until then
+/// the caller must neither write to nor reuse its blocks. A transceiver does not survive fork().
+class Transceiver {
+ public:
+  /// Listens, and allocates staging. The layout is fixed from here on.
+  explicit Transceiver(Layout layout, TransceiverOptions const& options = {});
+  Transceiver(Transceiver&&) noexcept;
+  Transceiver& operator=(Transceiver&&) noexcept;
+  ~Transceiver();
+
+  Layout const& layout() const;
+  Descriptor const& descriptor() const;
+
+  /// The HOST:PORT that was bound, which the descriptor has unless another is advertised.
+  std::string const& listenAddress() const;
+
+  /// Holds `blocks` for the generation side until all its ranks have fetched or released them, or the lease ends.
+  /// An id serves one offer only.
+  Transfer offer(std::string id, Blocks blocks, OfferOptions options = {});
+
+  /// Fills this rank's shard of the request from the ticket's ranks. If the offer does not exist yet, it waits.
+  /// blocks.tokens must equal the ticket's.
+  Transfer fetch(Ticket ticket, Blocks blocks, FetchOptions options = {});
+
+  /// Restarts the leases of the offers that this rank would fetch or release. Best effort, with no outcome.
+  void renew(Ticket const& ticket);
+
+  /// Tells those offers that this rank will not fetch them. It may precede them. Best effort, with no outcome.
+  void release(Ticket const& ticket);
+
+  /// Takes the outcomes that are there, in order, after waiting up to `timeout` for the first.
+  std::vector<Outcome> poll(Duration timeout = Duration::zero());
+
+  /// For an event loop: readable while poll() has something to return. Do not read or close it.
+  int pollFd() const;
+
+  /// Connects to a peer, and tells the route that a fetch from it would take. Throws what that fetch would fail with.
+  Route probe(std::string const& address, Duration timeout);
+
+  Status status() const;
+
+  /// The events since the last call. See TransceiverOptions::traceEvents.
+  std::vector<TraceEvent> takeTrace();
+
+  /// Makes offer() and fetch() throw Closed from now on, and serves the transfers already made for up to `timeout`.
+  /// Returns whether all have ended.
+  bool drain(Duration timeout);
+
+  /// Ends the remaining transfers with Closed, and releases peers, threads and staging. Outcomes can still be polled.
+  /// The destructor calls it.
+  void close() noexcept;
+
+ private:
+  std::shared_ptr<detail::Node> node_;
+};
+
+}  // namespace kvferry

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kvferry/detail/address.hpp"
+#include "kvferry/error.hpp"
+#include "kvferry/units.hpp"
+
+namespace kvferry::detail {
+
+/// Never reused within a process.
+using ConnectionId = std::uint64_t;
+
+/// Ordered frames between nodes, over TCP or TLS 1.3, and the one thread that serves them.
+class ControlPlane {
+ public:
+  static constexpr Bytes kMaxFrameBytes = 64_MiB;
+
+  struct Options {
+    Address listen;
+
+    /// If any, connections use TLS 1.3 with a pre-shared key, and two nodes connect if they have a secret in common.
+    std::vector<std::string> secrets;
+
+    /// Allows listening beyond loopback with no secret.
+    bool insecure = false;
+
+    /// For resolving, connecting and authenticating together, in both directions.
+    Duration connectTimeout = std::chrono::seconds(10);
+
+    /// Inbound. One more is told so and closed, and its dialler sees Busy.
+    std::size_t maxConnections = 4096;
+
+    /// How long the thread keeps polling after an event, before it sleeps.
+    Duration spin{};
+  };
+
+  /// Called on the control thread, and never from inside a call to the control plane.
+  class Handler {
+   public:
+    virtual ~Handler() = default;
+
+    /// An authenticated peer has connected from `remote`.
+    virtual void onAccepted(ConnectionId connection, std::string const& remote) = 0;
+    virtual void onDialled(ConnectionId connection) = 0;
+    virtual void onFrame(ConnectionId connection, std::span<std::uint8_t const> frame) = 0;
+
+    /// The last call for a connection or a failed dial: Unreachable, Unauthenticated, Busy, Protocol or PeerLost.
+    virtual void onClosed(ConnectionId connection, Error const& error) = 0;
+
+    /// Follows each burst of calls, posted tasks included, and also runs at the time that it last returned.
+    /// Frames sent during the burst and this call leave together after it.
+    virtual TimePoint onIdle() = 0;
+  };
+
+  /// Binds and listens. Throws System for a port in use, and InvalidArgument for an unprotected non-loopback address.
+  static std::unique_ptr<ControlPlane> create(Options const& options, Handler& handler);
+
+  /// Stops first.
+  virtual ~ControlPlane() = default;
+
+  /// The numeric address and the port that were bound.
+  virtual Address const& address() const = 0;
+
+  virtual void start() = 0;
+
+  /// Writes what can be written without waiting, closes every socket and joins the thread. Later tasks are dropped.
+  virtual void stop() = 0;
+
+  /// Runs `task` on the control thread, in order. Thread-safe, and the only call that is, apart from stop().
+  virtual void post(std::function<void()> task) = 0;
+
+  virtual ConnectionId dial(Address const& address) = 0;
+
+  /// Does nothing on a closed connection. A peer that lets too much queue up is closed with PeerLost.
+  virtual void send(ConnectionId connection, std::span<std::uint8_t const> frame) = 0;
+
+  /// Frames already sent still get a bounded time to leave. The handler hears no more of this connection.
+  virtual void close(ConnectionId connection) = 0;
+};
+
+}  // namespace kvferry::detail

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "kvferry/error.hpp"
+#include "kvferry/link.hpp"
+#include "kvferry/memory.hpp"
+#include "kvferry/units.hpp"
+
+/// Moves opaque chunks between staging slots. It knows nothing about caches, and has no deadlines of its own.
+///
+/// The caller runs the lanes: one thread each, which alone makes the calls that name that lane.
+namespace kvferry::detail {
+
+/// A slot, as Transport::enrol returned it.
+struct WireBuffer {
+  std::byte* data = nullptr;
+  Bytes capacity = 0;
+  Memory memory;
+  void* registration = nullptr;
+};
+
+/// Told once, from Transport::progress on the operation's lane, and only when nothing can touch the buffer any more:
+/// neither this process, nor a NIC, nor the peer.
+class WireCompletion {
+ public:
+  /// `bytes` is the size that was sent or arrived.
+  virtual void onWireDone(Bytes bytes, std::optional<Error> const& error) = 0;
+
+ protected:
+  ~WireCompletion() = default;
+};
+
+/// Chunks in one direction between two nodes. Lane i of one end talks to lane i of the other.
+///
+/// Each receive is answered by exactly one send with its tag, in either order, unless the channel closes. A send of no
+/// bytes is how a sender declines, so single operations are never cancelled. Tags count up from 0 on each channel, and
+/// a chunk can only ever arrive on the channel that it was sent on.
+class Channel {
+ public:
+  enum class End { Sending, Receiving };
+
+  struct Ready {
+    Link link = Link::None;
+
+    /// Whether this end should use GPU slots, because the link gains from them. Otherwise it uses host slots.
+    bool gpuSlots = false;
+
+    /// Why the link is not a faster one. Empty if it is the best there is.
+    std::string reason;
+  };
+
+  /// Called from any thread, even inside a call to the channel, and not after close() has returned.
+  struct Events {
+    /// Bytes for the other end's onSignal, to be delivered reliably and in the order of these calls.
+    std::function<void(std::string)> signal;
+    std::function<void(Ready)> ready;
+
+    /// At most once. The channel then behaves as if closed.
+    std::function<void(Error)> failed;
+  };
+
+  /// Closes first, and never blocks.
+  virtual ~Channel() = default;
+
+  /// From any one thread at a time. Malformed bytes fail the channel.
+  virtual void onSignal(std::string const& bytes) = 0;
+
+  /// After `ready`. With no bytes, `buffer` may be empty.
+  virtual void send(unsigned lane, std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) = 0;
+  virtual void receive(unsigned lane, std::uint64_t tag, WireBuffer const& buffer, WireCompletion& done) = 0;
+
+  /// From any thread, without blocking. Pending and later operations fail with no help from the peer, except where the
+  /// peer could still write to the buffer: that completion waits until the peer has closed its end or exited.
+  virtual void close() = 0;
+};
+
+class Transport {
+ public:
+  struct Options {
+    unsigned lanes = 1;
+    Memory gpu;  ///< The GPU that slots may lie on, or the host if none does.
+
+    /// Makes a lane call progress() soon. Called from any thread.
+    std::function<void(unsigned lane)> wake;
+
+    // The rest is for UCX.
+    bool tcpOnly = false;
+    std::string listenHost = "127.0.0.1";  ///< Numeric. TCP uses its interface, or all of them for a wildcard.
+    std::string dataInterface;             ///< Overrides that: interface names, separated by commas.
+    std::string dataPorts;                 ///< "FIRST-LAST". Any port if empty.
+  };
+
+  /// Both throw Unsupported, InvalidArgument or System, with the cause.
+  static std::unique_ptr<Transport> ucx(Options const& options);
+  static std::unique_ptr<Transport> nccl(Options const& options);
+
+  /// The lanes have stopped. Pending operations are abandoned without their completions, and no buffer is touched by
+  /// this process afterwards. Channels may outlive the transport, closed.
+  virtual ~Transport() = default;
+
+  /// Whether any channel could ask for GPU slots.
+  virtual bool mayUseGpuSlots() const = 0;
+
+  /// Registers a slot until the transport is destroyed. From one thread at a time.
+  virtual WireBuffer enrol(std::byte* data, Bytes size, Memory memory) = 0;
+
+  /// Starts one end of a channel over the first `lanes` lanes, without blocking. From one thread at a time.
+  /// The two ends compare versions, and one that cannot work fails with Mismatch, naming both.
+  virtual std::shared_ptr<Channel> open(Channel::End end, unsigned lanes, Channel::Events events) = 0;
+
+  /// Returns whether anything happened.
+  virtual bool progress(unsigned lane) = 0;
+
+  /// How a lane may sleep once progress() has returned false.
+  struct Sleep {
+    int fd = -1;                     ///< Until this is readable, if it is not -1, or until `wake`,
+    std::optional<Duration> atMost;  ///< and for no longer than this. Zero means call progress() again.
+  };
+  virtual Sleep prepareSleep(unsigned lane) = 0;
+};
+
+}  // namespace kvferry::detail
