@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+/// What kvferry's executables take from, and put into, their environment. The library itself uses none of this.
+namespace kvferry::detail {
+
+/// This process's place in a job that a launcher started.
+struct LauncherRank {
+  std::string launcher;  ///< "torchrun", "mpirun" or "srun".
+  unsigned rank = 0;
+  unsigned size = 1;
+  unsigned localRank = 0;             ///< Among the job's ranks on this host.
+  std::optional<unsigned> localSize;  ///< Where the launcher tells.
+  std::string job;                    ///< The same on all ranks of a job, and different between concurrent jobs.
+};
+
+/// Reads the variables of torchrun, Open MPI, MPICH and Slurm, in that order, since each may run inside the next.
+/// Empty with no launcher. Throws InvalidArgument for values that are not numbers or do not fit together.
+std::optional<LauncherRank> launcherRank();
+
+/// The network interface that has `host`, a name or a numeric address. Empty for a wildcard or a foreign address.
+std::optional<std::string> interfaceOf(std::string const& host);
+
+/// Sets NCCL_SOCKET_IFNAME, unless the user has: to `dataInterface` if that is given, and otherwise to the interface of
+/// `listenHost`. NCCL reads it once a process, so call this before any thread starts.
+void selectNcclInterface(std::string const& listenHost, std::string_view dataInterface = {});
+
+}  // namespace kvferry::detail

@@ -1,0 +1,125 @@
+#include "kvferry/detail/launcher.hpp"
+
+#include <ifaddrs.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <unistd.h>
+
+#include <array>
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+struct Variables {
+  char const* launcher;
+  char const* rank;
+  char const* size;
+  char const* localRank;
+  char const* localSize;
+  std::array<char const*, 2> job;
+};
+
+// SLURM_STEP_NUM_TASKS is set by srun alone. SLURM_NTASKS is also set in a batch script, which is not a rank.
+constexpr std::array<Variables, 4> kLaunchers{{
+    {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"MASTER_ADDR", "MASTER_PORT"}},
+    {"mpirun",
+     "OMPI_COMM_WORLD_RANK",
+     "OMPI_COMM_WORLD_SIZE",
+     "OMPI_COMM_WORLD_LOCAL_RANK",
+     "OMPI_COMM_WORLD_LOCAL_SIZE",
+     {"PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri"}},
+    {"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {}},
+    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", nullptr, {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+}};
+
+std::string_view variable(char const* name) {
+  auto const* value = name != nullptr ? std::getenv(name) : nullptr;
+  return value != nullptr ? value : "";
+}
+
+std::optional<unsigned> number(char const* name) {
+  auto const text = variable(name);
+  if (text.empty()) return std::nullopt;
+  unsigned value = 0;
+  auto const [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc{} || end != text.data() + text.size()) {
+    fail(ErrorCode::InvalidArgument, "the launcher's variable {} is '{}', which is not a number", name,
+         printable(text));
+  }
+  return value;
+}
+
+bool sameAddress(sockaddr const& a, sockaddr const& b) {
+  if (a.sa_family != b.sa_family) return false;
+  if (a.sa_family == AF_INET) {
+    return reinterpret_cast<sockaddr_in const&>(a).sin_addr.s_addr ==
+           reinterpret_cast<sockaddr_in const&>(b).sin_addr.s_addr;
+  }
+  return a.sa_family == AF_INET6 &&
+         std::memcmp(&reinterpret_cast<sockaddr_in6 const&>(a).sin6_addr,
+                     &reinterpret_cast<sockaddr_in6 const&>(b).sin6_addr, sizeof(in6_addr)) == 0;
+}
+
+/// The whole of 127/8 is the loopback interface's, though it lists only one address.
+bool isLoopbackV4(sockaddr const& address) {
+  return address.sa_family == AF_INET &&
+         ntohl(reinterpret_cast<sockaddr_in const&>(address).sin_addr.s_addr) >> 24U == 127;
+}
+
+}  // namespace
+
+std::optional<LauncherRank> launcherRank() {
+  for (auto const& names : kLaunchers) {
+    if (variable(names.rank).empty() || variable(names.size).empty() || variable(names.localRank).empty()) continue;
+    LauncherRank found{.launcher = names.launcher,
+                       .rank = *number(names.rank),
+                       .size = *number(names.size),
+                       .localRank = *number(names.localRank),
+                       .localSize = number(names.localSize),
+                       .job = fmt::format("{}/{}", variable(names.job[0]), variable(names.job[1]))};
+    if (found.rank >= found.size) {
+      fail(ErrorCode::InvalidArgument, "{} is {}, but {} is {}", names.rank, found.rank, names.size, found.size);
+    }
+    // MPICH names no job, but one host's ranks are children of one proxy.
+    if (found.job == "/") found.job = fmt::format("parent {}", ::getppid());
+    return found;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> interfaceOf(std::string const& host) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* addresses = nullptr;
+  if (::getaddrinfo(host.c_str(), nullptr, &hints, &addresses) != 0) return std::nullopt;
+  std::unique_ptr<addrinfo, void (*)(addrinfo*)> const ownedAddresses(addresses, ::freeaddrinfo);
+
+  ifaddrs* interfaces = nullptr;
+  if (::getifaddrs(&interfaces) != 0) failSystem("cannot list the network interfaces");
+  std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> const ownedInterfaces(interfaces, ::freeifaddrs);
+
+  for (auto const* address = addresses; address != nullptr; address = address->ai_next) {
+    for (auto const* interface = interfaces; interface != nullptr; interface = interface->ifa_next) {
+      if (interface->ifa_addr == nullptr) continue;
+      if (sameAddress(*address->ai_addr, *interface->ifa_addr) ||
+          (isLoopbackV4(*address->ai_addr) && isLoopbackV4(*interface->ifa_addr))) {
+        return interface->ifa_name;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+void selectNcclInterface(std::string const& listenHost, std::string_view dataInterface) {
+  auto const names = dataInterface.empty() ? interfaceOf(listenHost) : std::string(dataInterface);
+  // Without the "=", NCCL takes each name as a prefix.
+  if (names) ::setenv("NCCL_SOCKET_IFNAME", ("=" + *names).c_str(), 0);
+}
+
+}  // namespace kvferry::detail
