@@ -30,6 +30,9 @@ struct Topology {
   static Topology parse(std::string_view text);
   std::string toString() const;
 
+  /// Throws InvalidArgument for a zero, more than 65,536 ranks, or stageLayers that are not one for each stage.
+  void validate() const;
+
   std::uint32_t ranks() const { return tp * pp * cp; }
 
   friend bool operator==(Topology const&, Topology const&) = default;

@@ -22,6 +22,12 @@ struct TokenSet {
 
   std::uint32_t count() const;
 
+  /// How many of them are below `token`.
+  std::uint32_t countBelow(std::uint32_t token) const;
+
+  /// The one that has `index` of them below it. `index` is less than count().
+  std::uint32_t at(std::uint32_t index) const;
+
   friend bool operator==(TokenSet, TokenSet) = default;
 };
 

@@ -11,6 +11,52 @@
 
 namespace kvferry::detail {
 
+/// The orders in which engines keep a cache, for B blocks of N tokens and H heads. Tiles are head-major in all of them.
+enum class MemoryOrder {
+  TokenMajor,             ///< "token-major": [B,N,H,cell] for each layer and part.
+  HeadMajor,              ///< "head-major": [B,H,N,cell] for each layer and part.
+  PartsInBlock,           ///< "parts-in-block": [B,part,N,H,cell] for each layer.
+  PartsInBlockHeadMajor,  ///< "parts-in-block-head-major": [B,part,H,N,cell] for each layer.
+  PartsInCell,            ///< "parts-in-cell": [B,H,N,K then V] for each layer, where the parts have equal heads.
+  LayersInBlock,          ///< "layers-in-block": [B,layer,part,H,N,cell].
+  Padded,                 ///< "padded": as PartsInBlock, with unused bytes after each block.
+};
+
+std::span<MemoryOrder const> memoryOrders() noexcept;
+std::string_view toString(MemoryOrder order) noexcept;
+
+/// Throws InvalidArgument, listing the names.
+MemoryOrder parseMemoryOrder(std::string_view name);
+
+struct PoolShape {
+  MemoryOrder order = MemoryOrder::TokenMajor;
+  std::uint32_t blockSize = 16;       ///< For every group but State ones, which have 1.
+  std::vector<std::uint32_t> blocks;  ///< For each of the spec's groups.
+};
+
+/// The size of a rank's pool. Each array in it starts on a multiple of 256 bytes. Throws InvalidArgument.
+Bytes poolBytes(CacheSpec const& spec, Topology const& topology, Rank rank, PoolShape const& shape);
+
+/// The validated layout, with no owner, of a pool in the poolBytes() bytes at `base`.
+Layout layOutPool(CacheSpec const& spec, Topology const& topology, Rank rank, PoolShape const& shape, Memory memory,
+                  void* base);
+
+/// How many of a group's `tokens` lie on a rank: all without CP, and 1 for a State group. A window is not subtracted.
+Tokens tokensOnRank(GroupSpec const& group, Topology const& topology, Rank rank, std::uint32_t blockSize,
+                    Tokens tokens);
+
+/// The block table that a rank needs for a group of a request.
+struct TableShape {
+  std::uint32_t entries = 0;
+  Range unused;  ///< The entries between the sink tokens and the window, which may be kNoBlock.
+
+  std::uint32_t blocks() const { return entries - unused.size(); }
+};
+
+/// `tokens` is the request's, or for a Cross group its input's. Throws InvalidArgument for more than 2^30.
+TableShape tableShape(GroupSpec const& group, Topology const& topology, Rank rank, std::uint32_t blockSize,
+                      Tokens tokens);
+
 /// The bytes that each region spans, for each group in turn.
 std::vector<Extent> extentsOf(Layout const& layout);
 

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "kvferry/detail/plan.hpp"
+
+/// What a rank holds, one dimension at a time and without allocating. Topologies here have passed requireFit.
+namespace kvferry::detail {
+
+struct RankPlace {
+  std::uint32_t stage = 0;
+  std::uint32_t tp = 0;
+  std::uint32_t cp = 0;
+};
+
+inline RankPlace placeOf(Topology const& topology, Rank rank) {
+  return {.stage = rank / topology.cp / topology.tp, .tp = rank / topology.cp % topology.tp, .cp = rank % topology.cp};
+}
+
+inline Rank rankAt(Topology const& topology, RankPlace place) {
+  return (place.stage * topology.tp + place.tp) * topology.cp + place.cp;
+}
+
+inline Range intersect(Range a, Range b) {
+  std::uint32_t const begin = std::max(a.begin, b.begin);
+  return {begin, std::max(begin, std::min(a.end, b.end))};
+}
+
+template <class Number>
+constexpr Number divideUp(Number value, Number divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+/// Throws InvalidArgument unless the topology is valid, has the rank, and divides the model's layers and heads.
+void requireFit(CacheSpec const& spec, Topology const& topology, Rank rank);
+
+/// The model's layer numbers.
+Range layersOfStage(Topology const& topology, std::uint32_t modelLayers, std::uint32_t stage);
+
+/// Indices into GroupSpec::layers.
+Range layersInGroup(GroupSpec const& group, Range modelLayers);
+
+Range headsOf(PartSpec const& part, Topology const& topology, std::uint32_t tpIndex);
+
+/// The tokens that CP deals to a rank, before any window applies. Its block table holds them packed, so a token's
+/// position there is countBelow(token). For tiles the set ends on a block boundary.
+TokenSet dealtTokens(GroupSpec const& group, Topology const& topology, Rank rank, std::uint32_t blockSize,
+                     Tokens tokens);
+
+/// The tokens that a group retains, over all CP ranks: sink tokens, then the rest. Either may be empty, and they do not
+/// touch. For tiles they are whole blocks.
+std::array<Range, 2> retainedTokens(GroupSpec const& group, std::uint32_t blockSize, Tokens tokens);
+
+/// The token count that applies to a group. Throws InvalidArgument if it is too large or the group has no table.
+Tokens tokensOfGroup(CacheSpec const& spec, Blocks const& blocks, std::uint32_t group);
+
+}  // namespace kvferry::detail
