@@ -37,6 +37,9 @@ enum class Retention {
   Cross,   ///< Every token of another input, such as an encoder's. BlockTable::tokens has their number.
 };
 
+/// "all", "window", "state" or "cross".
+std::string_view toString(Retention retention) noexcept;
+
 /// Layers that keep the same parts in the same way, and share a block table.
 struct GroupSpec {
   std::string name;

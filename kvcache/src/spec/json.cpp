@@ -1,0 +1,185 @@
+#include "spec/json.hpp"
+
+#include <limits>
+
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/spec.hpp"
+#include "spec/limits.hpp"
+
+namespace kvferry {
+namespace {
+
+using detail::fail;
+using nlohmann::json;
+
+constexpr std::uint32_t kSpecVersion = 1;
+constexpr int kMaxDepth = 32;
+
+/// Copying or printing a value recurses, so its depth must be bounded. The parser's own callback could check that, but
+/// it makes parsing quadratic in the length of a list.
+bool nestsTooDeeply(std::string_view text) {
+  int depth = 0;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"')
+      i = detail::endOfJsonString(text, i);
+    else if (text[i] == '[' || text[i] == '{')
+      ++depth;
+    else if (text[i] == ']' || text[i] == '}')
+      --depth;
+    if (depth > kMaxDepth) return true;
+  }
+  return false;
+}
+
+json const& member(json const& object, char const* key) {
+  auto const found = object.find(key);
+  if (found == object.end()) fail(ErrorCode::InvalidArgument, "cache spec: '{}' is missing", key);
+  return *found;
+}
+
+[[noreturn]] void failType(char const* key, std::string_view wanted, json const& value) {
+  fail(ErrorCode::InvalidArgument, "cache spec: '{}' must be {}, not {}", key, wanted,
+       detail::printable(value.dump(), 60));
+}
+
+template <class Number>
+Number toNumber(json const& value, char const* key) {
+  constexpr auto kMost = std::numeric_limits<Number>::max();
+  if (!value.is_number_unsigned() || value.get<std::uint64_t>() > kMost) {
+    failType(key, fmt::format("a whole number from 0 to {}", kMost), value);
+  }
+  return value.get<Number>();
+}
+
+std::uint32_t readCount(json const& object, char const* key) {
+  return toNumber<std::uint32_t>(member(object, key), key);
+}
+
+Tokens readOptionalTokens(json const& object, char const* key) {
+  return object.contains(key) ? toNumber<Tokens>(member(object, key), key) : 0;
+}
+
+std::string readText(json const& object, char const* key) {
+  auto const& value = member(object, key);
+  if (!value.is_string()) failType(key, "a string", value);
+  return value.get<std::string>();
+}
+
+std::string readOptionalText(json const& object, char const* key) {
+  return object.contains(key) ? readText(object, key) : "";
+}
+
+bool readOptionalFlag(json const& object, char const* key) {
+  if (!object.contains(key)) return false;
+  auto const& value = member(object, key);
+  if (!value.is_boolean()) failType(key, "true or false", value);
+  return value.get<bool>();
+}
+
+json const& readList(json const& object, char const* key) {
+  auto const& value = member(object, key);
+  if (!value.is_array()) failType(key, "a list", value);
+  return value;
+}
+
+Retention readRetention(json const& group) {
+  if (!group.contains("retention")) return Retention::All;
+  auto const name = readText(group, "retention");
+  for (auto const retention : {Retention::All, Retention::Window, Retention::State, Retention::Cross}) {
+    if (toString(retention) == name) return retention;
+  }
+  failType("retention", "all, window, state or cross", member(group, "retention"));
+}
+
+GroupSpec readGroup(json const& object) {
+  GroupSpec group;
+  group.name = readText(object, "name");
+  for (auto const& layer : readList(object, "layers")) group.layers.push_back(toNumber<std::uint32_t>(layer, "layers"));
+  for (auto const& part : readList(object, "parts")) {
+    PartSpec& added = group.parts.emplace_back();
+    added.name = readText(part, "name");
+    added.heads = readCount(part, "heads");
+    added.cellBytes = readCount(part, "cell_bytes");
+    added.format = readText(part, "format");
+  }
+  group.retention = readRetention(object);
+  group.window = readOptionalTokens(object, "window");
+  group.sinkTokens = readOptionalTokens(object, "sink_tokens");
+  group.tiled = readOptionalFlag(object, "tiled");
+  return group;
+}
+
+json writeGroup(GroupSpec const& group) {
+  json object;
+  object["name"] = group.name;
+  object["layers"] = group.layers;
+  object["parts"] = json::array();
+  for (auto const& part : group.parts) {
+    auto& added = object["parts"].emplace_back();
+    added["name"] = part.name;
+    added["heads"] = part.heads;
+    added["cell_bytes"] = part.cellBytes;
+    added["format"] = part.format;
+  }
+  object["retention"] = toString(group.retention);
+  if (group.window != 0) object["window"] = group.window;
+  if (group.sinkTokens != 0) object["sink_tokens"] = group.sinkTokens;
+  if (group.tiled) object["tiled"] = true;
+  return object;
+}
+
+}  // namespace
+
+std::size_t detail::endOfJsonString(std::string_view text, std::size_t openingQuote) {
+  auto i = openingQuote + 1;
+  while (i < text.size() && text[i] != '"') i += text[i] == '\\' ? 2 : 1;
+  return i;
+}
+
+json detail::parseJsonObject(std::string_view text, std::string_view what) {
+  if (text.size() > kMaxJsonBytes) {
+    fail(ErrorCode::InvalidArgument, "{} is larger than {}", what, formatBytes(kMaxJsonBytes));
+  }
+  // The parser would take a NUL for the end of the text, and accept whatever follows.
+  if (text.find('\0') != std::string_view::npos) {
+    fail(ErrorCode::InvalidArgument, "{} is not valid JSON: it has NUL bytes, so it is binary or not UTF-8", what);
+  }
+  if (nestsTooDeeply(text)) fail(ErrorCode::InvalidArgument, "{} nests more than {} levels deep", what, kMaxDepth);
+  json value;
+  try {
+    value = json::parse(text);
+  } catch (json::exception const& error) {
+    std::string_view const reason = error.what();
+    fail(ErrorCode::InvalidArgument, "{} is not valid JSON: {}", what, printable(reason.substr(reason.find(' ') + 1)));
+  }
+  if (!value.is_object()) fail(ErrorCode::InvalidArgument, "{} is a JSON {}, not an object", what, value.type_name());
+  return value;
+}
+
+std::string CacheSpec::toJson() const {
+  json object;
+  object[detail::kSpecVersionKey] = kSpecVersion;
+  object["model"] = model;
+  object["revision"] = revision;
+  object["layers"] = layers;
+  object["groups"] = json::array();
+  for (auto const& group : groups) object["groups"].push_back(writeGroup(group));
+  return object.dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+CacheSpec CacheSpec::fromJson(std::string_view json) {
+  auto const object = detail::parseJsonObject(json, "the cache spec");
+  if (auto const version = readCount(object, detail::kSpecVersionKey); version != kSpecVersion) {
+    fail(ErrorCode::Unsupported, "the cache spec has version {}, and this release reads version {}", version,
+         kSpecVersion);
+  }
+  CacheSpec spec;
+  spec.model = readOptionalText(object, "model");
+  spec.revision = readOptionalText(object, "revision");
+  spec.layers = readCount(object, "layers");
+  for (auto const& group : readList(object, "groups")) spec.groups.push_back(readGroup(group));
+  spec.validate();
+  return spec;
+}
+
+}  // namespace kvferry

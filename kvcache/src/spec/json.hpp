@@ -1,0 +1,17 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+namespace kvferry::detail {
+
+/// The key that marks a file from CacheSpec::toJson(), and holds its version.
+inline constexpr char const* kSpecVersionKey = "kvferry_spec";
+
+/// The position of a string's closing quote, or one at or past the end of `text` if it has none.
+std::size_t endOfJsonString(std::string_view text, std::size_t openingQuote);
+
+/// Reads an untrusted JSON object, bounded in size and depth. Throws InvalidArgument, calling the text `what`.
+nlohmann::json parseJsonObject(std::string_view text, std::string_view what);
+
+}  // namespace kvferry::detail
