@@ -1,0 +1,214 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kvferry/blocks.hpp"
+#include "kvferry/layout.hpp"
+
+namespace kvferry {
+namespace detail {
+class Cache;
+struct CacheAccess;
+struct SequenceState;
+}  // namespace detail
+
+using TokenId = std::int32_t;
+
+/// For Blocks::tokenHash. It is the same on every machine and in every release.
+std::uint64_t hashTokens(std::span<TokenId const> tokens) noexcept;
+
+/// Give exactly one of `capacity`, `freeFraction`, `tokens` and `blocks`.
+struct KvCacheOptions {
+  Memory memory;
+
+  Bytes capacity = 0;                 ///< A budget for the pool and staging together.
+  double freeFraction = 0;            ///< The same, as a part of the memory that is free now.
+  Tokens tokens = 0;                  ///< Room for this many tokens, over all requests.
+  std::vector<std::uint32_t> blocks;  ///< This many blocks for each of the spec's groups.
+
+  /// The part of a budget that is left for a transceiver: see stagingLimit(). By default it is what one with default
+  /// options needs, 64 MiB on a GPU and 16 MiB on the host.
+  std::optional<Bytes> stagingBytes;
+
+  std::uint32_t blockSize = 16;  ///< Tokens in a block.
+  Topology topology;
+  Rank rank = 0;
+
+  /// These two divide the pool among a hybrid model's groups, so that all fill together when requests have the typical
+  /// length. Window groups also get room for the tokens that one step computes.
+  Tokens requestTokens = 2048;
+  Tokens stepTokens = 8192;
+
+  bool prefixReuse = true;
+
+  /// Host memory, beyond the budget, that takes evicted blocks and gives them back on a prefix hit.
+  Bytes hostTierBytes = 0;
+
+  /// Where the caller's kernels run, if the pool is on a GPU. A call that has to copy blocks (on write, or to or from
+  /// the host tier) first waits for the work queued there, and returns when the copies are complete.
+  CudaStream stream = nullptr;
+};
+
+/// What a manager's options come to on one rank.
+struct CacheCapacity {
+  Tokens tokens = 0;  ///< Over all requests, counting those that CP gives to other ranks.
+  Bytes poolBytes = 0;
+  Bytes stagingBytes = 0;             ///< Set aside from the budget. 0 if there was no budget.
+  std::vector<std::uint32_t> blocks;  ///< For each group.
+};
+
+/// Each block is in exactly one state, so total = free + cached + used + pinned.
+struct BlockCounts {
+  std::uint64_t total = 0;
+  std::uint64_t free = 0;    ///< Holds nothing.
+  std::uint64_t cached = 0;  ///< Holds a reusable prefix, and is evicted when no block is free.
+  std::uint64_t used = 0;    ///< Held by sequences only.
+  std::uint64_t pinned = 0;  ///< Held by a BlockPin, and perhaps by sequences too.
+
+  friend bool operator==(BlockCounts const&, BlockCounts const&) = default;
+};
+
+struct CacheStats {
+  BlockCounts blocks;               ///< Of all groups.
+  std::vector<BlockCounts> groups;  ///< Of each.
+  BlockCounts hostTier;
+  std::uint64_t sequences = 0;
+
+  // Totals since start-up.
+  std::uint64_t prefixQueries = 0;  ///< Sequences allocated from token ids.
+  std::uint64_t prefixHits = 0;     ///< Those that reused a prefix.
+  Tokens queriedTokens = 0;
+  Tokens reusedTokens = 0;
+  std::uint64_t evictions = 0;       ///< Cached blocks that left the pool, for the host tier or for good.
+  std::uint64_t restoredBlocks = 0;  ///< Brought back from the host tier.
+  std::uint64_t copiedBlocks = 0;    ///< Copied on write or by fork().
+};
+
+struct SequenceOptions {
+  /// The tenant or adapter. Only sequences with equal salts share blocks.
+  std::string salt;
+
+  /// The cache will be fetched, not computed here. Window groups then get blocks only for the tokens that they keep,
+  /// and more can be reused: a whole prompt, or the attention blocks of a model with recurrent state.
+  bool forFetch = false;
+
+  /// For chunked prefill: window groups get blocks to compute only this many tokens past the reused prefix, and those
+  /// for the tokens that they will keep. Call Sequence::reserve before each later chunk.
+  std::optional<Tokens> firstChunk;
+
+  /// The length of the input that Cross groups hold.
+  Tokens crossTokens = 0;
+
+  /// Identifies whatever else the cache depends on, such as a digest of an encoder's input or of images. Only sequences
+  /// with equal keys share blocks, and one with `crossTokens` but no key shares none.
+  std::string inputKey;
+};
+
+/// Owns one request's blocks. It may outlive its manager.
+///
+/// Its tokens are a computed prefix, whose blocks may be shared and must not be written, and a rest that the caller
+/// fills. Calls are thread-safe, except for moving and release(). A call that throws changes nothing. One that needs
+/// blocks throws OutOfMemory if too few are free or cached.
+class Sequence {
+ public:
+  /// Holds nothing, as after release() or a move. Using it throws InvalidArgument.
+  Sequence() noexcept;
+  Sequence(Sequence&&) noexcept;
+  Sequence& operator=(Sequence&&) noexcept;
+  ~Sequence();
+
+  explicit operator bool() const noexcept { return state_ != nullptr; }
+
+  Tokens tokens() const;
+  Tokens computedTokens() const;
+
+  /// The prefix that was reused when the sequence was allocated.
+  Tokens cachedTokens() const;
+
+  /// One for each group, from the request's first block. Any call that changes the sequence may change them.
+  std::vector<BlockTable> tables() const;
+
+  /// For an offer or a fetch; Blocks::cachedTokens is computedTokens(). While its pin lives these blocks are not
+  /// evicted, given to another sequence or appended to in place, even if the sequence and the manager are gone.
+  /// A fetch that succeeds calls markFilled().
+  Blocks blocks() const;
+
+  /// Says that the model has run over the leading `tokens` (all by default), or is queued on the manager's stream to do
+  /// so. Their full blocks become reusable, and window groups drop the blocks that they no longer need.
+  void markComputed(std::optional<Tokens> tokens = std::nullopt);
+
+  /// The same for a cache that was copied in, whose window groups hold only the tokens that they keep.
+  void markFilled();
+
+  /// Gives window groups the blocks to compute the leading `tokens`. See SequenceOptions::firstChunk.
+  void reserve(Tokens tokens);
+
+  /// Adds tokens, and blocks to compute them in. A last block that is shared or pinned is first replaced by a copy.
+  /// Without ids, neither these tokens nor later ones become reusable.
+  /// Throws Busy while a pin covers tokens that are not computed, since a transfer may be waiting for them.
+  void append(std::span<TokenId const> tokens);
+  void append(Tokens count);
+
+  /// Keeps the leading `tokens`, as after rejected draft tokens. Throws Busy as append() does, and InvalidArgument for
+  /// computed tokens that cannot be undone: recurrent state has absorbed them, or a window has moved past.
+  void truncate(Tokens tokens);
+
+  /// A second sequence with the same contents. Computed blocks are shared; state and all other blocks are copied.
+  Sequence fork() const;
+
+  /// Gives the blocks back, as the destructor does. Throws InvalidArgument if the sequence holds nothing.
+  void release();
+
+ private:
+  friend struct detail::CacheAccess;
+
+  std::shared_ptr<detail::SequenceState> state_;
+};
+
+/// One rank's paged cache, in memory that other processes can map. All calls are thread-safe.
+class KvCacheManager {
+ public:
+  /// Allocates the pool. Throws InvalidArgument if the budget does not hold one block of each group, and OutOfMemory.
+  KvCacheManager(CacheSpec spec, KvCacheOptions const& options);
+  KvCacheManager(KvCacheManager&&) noexcept;
+  KvCacheManager& operator=(KvCacheManager&&) noexcept;
+  ~KvCacheManager();
+
+  /// What capacity() would be. Allocates nothing, and needs a GPU only for `freeFraction`.
+  static CacheCapacity capacityFor(CacheSpec const& spec, KvCacheOptions const& options);
+
+  CacheCapacity const& capacity() const;
+
+  /// Its owner keeps the pool's memory alive.
+  Layout const& layout() const;
+
+  /// Blocks for a prompt, reusing its longest cached prefix. Unless it is for a fetch, the last token is always left to
+  /// compute. Throws OutOfMemory if too few blocks are free or cached, which changes nothing.
+  Sequence allocate(std::span<TokenId const> tokens, SequenceOptions const& options = {});
+
+  /// The same for unknown tokens, which neither reuse a prefix nor become one.
+  Sequence allocate(Tokens count, SequenceOptions const& options = {});
+
+  /// The prefix that allocate() would reuse now. Changes nothing.
+  Tokens cachedTokens(std::span<TokenId const> tokens, SequenceOptions const& options = {}) const;
+
+  /// Forgets every prefix, as when the weights have changed. Sequences that exist now add none later.
+  void clearPrefixes();
+
+  /// Replaces KvCacheOptions::stream.
+  void setStream(CudaStream stream);
+
+  CacheStats stats() const;
+
+ private:
+  friend struct detail::CacheAccess;
+
+  std::shared_ptr<detail::Cache> cache_;
+};
+
+}  // namespace kvferry
