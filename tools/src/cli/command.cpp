@@ -1,0 +1,99 @@
+#include "cli/command.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+using detail::fail;
+using detail::printable;
+
+template <class Number>
+std::optional<Number> toNumber(std::string_view text) {
+  Number value{};
+  auto const [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
+bool parseBool(std::string_view text) {
+  if (text == "true" || text == "1" || text == "yes" || text == "on") return true;
+  if (text == "false" || text == "0" || text == "no" || text == "off") return false;
+  fail(ErrorCode::InvalidArgument, "'{}' is neither true nor false", printable(text));
+}
+
+double parseDouble(std::string_view text) {
+  auto const value = toNumber<double>(text);
+  if (!value || !std::isfinite(*value)) fail(ErrorCode::InvalidArgument, "'{}' is not a number", printable(text));
+  return *value;
+}
+
+}  // namespace
+
+std::uint64_t parseWholeNumber(std::string_view text, std::uint64_t least, std::uint64_t most) {
+  auto const value = toNumber<std::uint64_t>(text);
+  if (!value || *value < least || *value > most) {
+    fail(ErrorCode::InvalidArgument, "'{}' is not a whole number from {} to {}", printable(text), least, most);
+  }
+  return *value;
+}
+
+Syntax<std::string> syntaxOf(std::string const& /*type*/) {
+  return {"TEXT", [](std::string_view text) { return std::string(text); }, std::identity{}};
+}
+
+Syntax<bool> syntaxOf(bool /*type*/) {
+  return {"BOOL", parseBool, [](bool value) { return value ? "true" : "false"; }};
+}
+
+Syntax<double> syntaxOf(double /*type*/) {
+  return {"X", parseDouble, [](double value) { return fmt::format("{}", value); }};
+}
+
+Syntax<Duration> syntaxOf(Duration /*type*/) { return {"TIME", parseDuration, formatDuration}; }
+
+Syntax<Memory> syntaxOf(Memory /*type*/) {
+  return {"host|cuda:N", [](std::string_view text) { return Memory(text); }, &Memory::toString};
+}
+
+Syntax<KvDtype> syntaxOf(KvDtype /*type*/) {
+  return {"TYPE", parseKvDtype, [](KvDtype dtype) { return std::string(toString(dtype)); }};
+}
+
+Syntax<Topology> syntaxOf(Topology const& /*type*/) { return {"tp=N,pp=N", Topology::parse, &Topology::toString}; }
+
+Syntax<Bytes> sizeSyntax() { return {"SIZE", parseBytes, formatBytes}; }
+
+void Option::set(std::string_view text) {
+  try {
+    store(text);
+  } catch (Error const& error) {
+    fail(error.code(), "{}: {}", name, error.what());
+  }
+  given = true;
+}
+
+Option& Command::add(std::string_view optionName, std::string_view text, std::string_view placeholder) {
+  auto& added = options_.emplace_back();
+  added.name = optionName;
+  added.help = text;
+  added.placeholder = placeholder;
+  return added;
+}
+
+Option* Command::find(std::string_view optionName) {
+  auto const found = std::ranges::find(options_, optionName, &Option::name);
+  return found == options_.end() ? nullptr : &*found;
+}
+
+bool Command::given(std::string_view optionName) {
+  auto const* found = find(optionName);
+  if (found == nullptr) fail(ErrorCode::Internal, "'{}' has no option {}", name, optionName);
+  return found->given;
+}
+
+}  // namespace kvferry::tools

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "cli/command.hpp"
+
+namespace kvferry::tools {
+
+// Each is defined in NAME_command.cpp, and listed in main.cpp.
+void declareSize(Command& command);
+
+}  // namespace kvferry::tools

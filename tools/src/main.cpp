@@ -1,0 +1,8 @@
+#include "commands.hpp"
+
+int main(int argc, char** argv) {
+  using namespace kvferry::tools;
+  std::vector<Declare> commands;
+  commands.push_back(declareSize);
+  return runCommandLine(commands, {argv + (argc > 0 ? 1 : 0), argv + argc});
+}
