@@ -23,6 +23,9 @@ class FileDescriptor {
   int get() const noexcept { return fd_; }
   explicit operator bool() const noexcept { return fd_ >= 0; }
 
+  /// Gives up ownership.
+  int release() noexcept { return std::exchange(fd_, -1); }
+
  private:
   int fd_ = -1;
 };

@@ -15,4 +15,10 @@ struct Address {
   std::string toString() const;
 };
 
+/// Whether `host` is "localhost" or a numeric loopback address. No name is looked up.
+bool isLoopback(std::string const& host);
+
+/// Whether `host` is the numeric address of every interface: 0.0.0.0 or ::.
+bool isWildcard(std::string const& host);
+
 }  // namespace kvferry::detail

@@ -13,6 +13,16 @@
 
 namespace kvferry::detail {
 
+/// The secrets in a file, one on each line. Blank lines, surrounding white space and a byte order mark are ignored.
+/// Throws System if it cannot be read, and InvalidArgument if it holds none or checkSecrets() refuses them.
+std::vector<std::string> readSecretFile(std::string const& path);
+
+/// From KVFERRY_SECRET, or else from the file that KVFERRY_SECRET_FILE names. Empty if neither is set.
+std::vector<std::string> secretsFromEnvironment();
+
+/// Throws InvalidArgument for a secret shorter than 16 bytes, or for more than four.
+void checkSecrets(std::vector<std::string> const& secrets);
+
 /// Never reused within a process.
 using ConnectionId = std::uint64_t;
 
@@ -78,6 +88,7 @@ class ControlPlane {
   virtual ConnectionId dial(Address const& address) = 0;
 
   /// Does nothing on a closed connection. A peer that lets too much queue up is closed with PeerLost.
+  /// Throws InvalidArgument for a frame above kMaxFrameBytes.
   virtual void send(ConnectionId connection, std::span<std::uint8_t const> frame) = 0;
 
   /// Frames already sent still get a bounded time to leave. The handler hears no more of this connection.

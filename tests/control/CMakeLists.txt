@@ -1,0 +1,1 @@
+kvferry_test(control kvferry_transport ${CMAKE_DL_LIBS})

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "kvferry/detail/address.hpp"
+#include "kvferry/detail/system.hpp"
+
+namespace kvferry::detail {
+
+/// A listening TCP socket. It and the sockets that it accepts are non-blocking and closed on exec.
+class Listener {
+ public:
+  struct Accepted {
+    FileDescriptor socket;
+    Address remote;
+    int error = 0;  ///< Why there is no socket. 0 if nobody is waiting.
+  };
+
+  /// A name binds to its first IPv4 address, if it has one. Throws System for a port in use, and InvalidArgument for
+  /// a host that does not resolve, or that is not loopback when `beyondLoopback` is false.
+  Listener(Address const& address, bool beyondLoopback);
+
+  /// The numeric address and the port that were bound.
+  Address const& address() const { return address_; }
+  int fd() const { return socket_.get(); }
+
+  Accepted accept() const;
+
+ private:
+  FileDescriptor socket_;
+  Address address_;
+};
+
+/// Sends small writes at once, and probes an idle connection, so that one to a vanished host ends within a minute.
+void tuneConnection(int socket);
+
+}  // namespace kvferry::detail

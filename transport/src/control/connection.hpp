@@ -1,0 +1,128 @@
+#pragma once
+
+#include <boost/asio/posix/basic_stream_descriptor.hpp>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "control/endpoint.hpp"
+#include "control/event_loop.hpp"
+#include "control/session.hpp"
+#include "kvferry/detail/control.hpp"
+#include "kvferry/detail/system.hpp"
+
+namespace kvferry::detail {
+
+using Descriptor = boost::asio::posix::basic_stream_descriptor<Executor>;
+
+/// Storage for a connection's one pending read. Asio's own cache lasts only for one call of poll().
+struct ReadStorage {
+  alignas(std::max_align_t) std::array<std::byte, 256> bytes;
+};
+
+template <class T>
+struct ReadAllocator {
+  using value_type = T;
+
+  explicit ReadAllocator(ReadStorage* where) : storage(where) {}
+  template <class Other>
+  explicit(false) ReadAllocator(ReadAllocator<Other> const& other) : storage(other.storage) {}
+
+  static bool fits(std::size_t count) { return count * sizeof(T) <= sizeof(ReadStorage); }
+  T* allocate(std::size_t count) {
+    return fits(count) ? reinterpret_cast<T*>(storage) : std::allocator<T>().allocate(count);
+  }
+  void deallocate(T* pointer, std::size_t count) {
+    if (!fits(count)) std::allocator<T>().deallocate(pointer, count);
+  }
+  bool operator==(ReadAllocator const&) const = default;
+
+  ReadStorage* storage;
+};
+
+/// One TCP connection. A dial that tries several addresses or secrets goes through several of these under one id.
+struct Connection {
+  enum class State {
+    Resolving,
+    Connecting,
+    Handshaking,
+    Open,
+    Leaving,  ///< The handler is done with it. Output drains and input is discarded, until the peer closes too.
+    Closed,
+  };
+
+  /// What a dial carries from one attempt to the next.
+  struct Dial {
+    TimePoint deadline;
+    std::vector<Endpoint> endpoints;  ///< The first is being tried.
+    Session::Pairing pairing;
+    std::vector<std::vector<std::uint8_t>> early;  ///< Frames sent before the peer was authenticated.
+  };
+
+  Connection(Executor const& executor, TlsContext const* tls, ConnectionId number, std::string peer,
+             std::optional<Dial> dialled)
+      : id(number),
+        remote(std::move(peer)),
+        dial(std::move(dialled)),
+        state(dial ? State::Resolving : State::Handshaking),
+        session(dial ? Session(tls, dial->pairing) : Session(tls)),
+        socket(executor),
+        timer(executor) {}
+
+  /// Whether frames or a handshake can flow.
+  bool connected() const { return state == State::Handshaking || state == State::Open || state == State::Leaving; }
+
+  void adopt(FileDescriptor connected) {
+    socket.assign(connected.get());
+    connected.release();
+  }
+
+  /// False if the socket has no room for the rest. An error only ends the writing: the peer's last frames may still be
+  /// unread, and the read after them reports it.
+  bool writeSome() {
+    while (!writeEnded) {
+      auto const bytes = session.output();
+      if (bytes.empty()) break;
+      auto const count = ::send(socket.native_handle(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+      if (count >= 0) {
+        session.sent(static_cast<std::size_t>(count));
+      } else if (errno == EAGAIN) {
+        return false;
+      } else if (errno != EINTR) {
+        endWriting();
+      }
+    }
+    if (state == State::Leaving) endWriting();
+    return true;
+  }
+
+  void endWriting() {
+    if (!std::exchange(writeEnded, true)) ::shutdown(socket.native_handle(), SHUT_WR);
+  }
+
+  void closeSocket() {
+    timer.cancel();
+    if (!socket.is_open()) return;
+    // A forked child may hold a copy of the descriptor, and the peer must see the end all the same.
+    endWriting();
+    boost::system::error_code ignored;
+    socket.close(ignored);
+  }
+
+  ConnectionId id;
+  std::string remote;
+  std::optional<Dial> dial;  ///< Empty if it was accepted.
+  State state;
+  Session session;
+  Descriptor socket;
+  Timer timer;
+  ReadStorage readStorage;
+  bool reading = false;
+  bool writeBlocked = false;
+  bool writeEnded = false;
+  bool touched = false;  ///< It is in the list for the end of this burst.
+};
+
+}  // namespace kvferry::detail

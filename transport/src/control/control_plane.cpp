@@ -1,0 +1,410 @@
+// The control plane's sockets and timers. session.hpp describes the bytes that they carry.
+
+#include <sys/socket.h>
+
+#include <boost/asio/bind_allocator.hpp>
+#include <deque>
+#include <map>
+#include <unordered_map>
+
+#include "control/connection.hpp"
+#include "control/resolver.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/socket.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+using State = Connection::State;
+using ConnectionPtr = std::shared_ptr<Connection>;
+using AsioError = boost::system::error_code;
+
+/// Accepted connections that have not authenticated. One more evicts one, so strays cannot keep peers out.
+constexpr std::size_t kMaxStrangers = 512;
+constexpr int kAcceptsPerBurst = 16;
+constexpr Duration kAcceptPause = std::chrono::milliseconds(50);
+constexpr Duration kLeavingTime = std::chrono::seconds(5);
+constexpr Bytes kMaxQueuedBytes = 4 * ControlPlane::kMaxFrameBytes;
+
+ConnectionId newConnectionId() {
+  static std::atomic<ConnectionId> last = 0;
+  return ++last;
+}
+
+class AsioControlPlane final : public ControlPlane {
+ public:
+  AsioControlPlane(Options const& options, Handler& handler)
+      : options_(options),
+        handler_(handler),
+        tls_(options.secrets.empty() ? nullptr : std::make_unique<TlsContext>(options.secrets)),
+        loop_(options.spin),
+        listener_(std::in_place, options.listen, options.insecure || tls_),
+        address_(listener_->address()),
+        arrivals_(loop_.executor(), listener_->fd()) {}
+
+  ~AsioControlPlane() override { stop(); }
+
+  Address const& address() const override { return address_; }
+
+  void start() override {
+    std::scoped_lock const lock(threadMutex_);
+    thread_ = std::thread([this] {
+      nameThread("kvferry-control");
+      current = this;
+      loop_.run([this] { return endBurst(); });
+      closeSockets();
+    });
+  }
+
+  void stop() override {
+    loop_.stop();
+    if (current == this) return;
+    std::scoped_lock const lock(threadMutex_);
+    if (thread_.joinable()) thread_.join();
+    closeSockets();
+  }
+
+  void post(std::function<void()> task) override { loop_.post(std::move(task)); }
+
+  ConnectionId dial(Address const& address) override {
+    auto const c = add(newConnectionId(), address.toString(),
+                       Connection::Dial{deadlineAfter(Clock::now(), options_.connectTimeout)});
+    attempt(c, [&] {
+      if (auto const endpoint = Endpoint::numeric(address)) {
+        c->dial->endpoints = {*endpoint};
+        return connect(c);
+      }
+      expireAt(c, c->dial->deadline);
+      resolver_.lookUp(address);
+    });
+    return c->id;
+  }
+
+  void send(ConnectionId id, std::span<std::uint8_t const> frame) override {
+    if (frame.size() > kMaxFrameBytes) {
+      fail(ErrorCode::InvalidArgument, "a message of {} is above the limit of {}", formatBytes(frame.size()),
+           formatBytes(kMaxFrameBytes));
+    }
+    auto const found = connections_.find(id);
+    if (found == connections_.end()) return;
+    auto const c = found->second;
+    if (c->state == State::Leaving || c->writeEnded) return;
+    if (c->state != State::Open) {
+      c->dial->early.emplace_back(frame.begin(), frame.end());
+    } else if (c->session.queuedBytes() + frame.size() > kMaxQueuedBytes) {
+      lose(c, ErrorCode::PeerLost, fmt::format("it left {} of messages unread", formatBytes(kMaxQueuedBytes)));
+    } else {
+      c->session.send(frame);
+      touch(c);
+    }
+  }
+
+  void close(ConnectionId id) override {
+    std::erase_if(losses_, [&](auto const& loss) { return loss.first == id; });
+    auto const found = connections_.find(id);
+    if (found == connections_.end()) return;
+    auto const c = found->second;
+    if (c->state == State::Open) {
+      leave(c);
+    } else if (c->state != State::Leaving) {
+      remove(c);
+    }
+  }
+
+ private:
+  static inline thread_local AsioControlPlane const* current = nullptr;
+
+  /// Reads and accepts are started only here, so a burst is bounded however fast a peer sends.
+  TimePoint endBurst() {
+    while (!losses_.empty()) {
+      auto const loss = std::move(losses_.front());
+      losses_.pop_front();
+      guarded([&] { handler_.onClosed(loss.first, loss.second); });
+    }
+    auto due = Clock::now() + kAcceptPause;
+    guarded([&] { due = handler_.onIdle(); });
+
+    flushing_.swap(touched_);
+    for (auto const& c : flushing_) {
+      c->touched = false;
+      attempt(c, [&] { write(c); });
+    }
+    for (auto const& c : flushing_) attempt(c, [&] { read(c); });
+    flushing_.clear();
+    awaitArrivals();
+    return losses_.empty() && touched_.empty() ? due : TimePoint::min();
+  }
+
+  void touch(ConnectionPtr const& c) {
+    if (!std::exchange(c->touched, true)) touched_.push_back(c);
+  }
+
+  /// Whatever `step` throws ends the connection.
+  template <class Step>
+  void attempt(ConnectionPtr const& c, Step&& step) {
+    try {
+      step();
+    } catch (Error const& error) {
+      lose(c, error.code(), error.what());
+    } catch (std::exception const& error) {
+      lose(c, c->state == State::Open ? ErrorCode::PeerLost : ErrorCode::Unreachable, error.what());
+    }
+  }
+
+  // Accepting.
+
+  void awaitArrivals() {
+    if (std::exchange(accepting_, true)) return;
+    arrivals_.async_wait(Descriptor::wait_read, [this](AsioError) { acceptSome(); });
+  }
+
+  void acceptSome() {
+    accepting_ = false;
+    for (int i = 0; i < kAcceptsPerBurst; ++i) {
+      auto accepted = listener_->accept();
+      // Linux reports a lack of descriptors even if nobody is waiting, which is known only for the first.
+      if (accepted.error != 0 && i == 0) pauseAccepting(accepted.error);
+      if (!accepted.socket) return;
+      acceptError_ = 0;
+      if (strangers_.size() >= kMaxStrangers) evictStranger();
+      auto const c = add(newConnectionId(), accepted.remote.toString(), std::nullopt);
+      strangers_.emplace(c->id, c);
+      attempt(c, [&] {
+        c->adopt(std::move(accepted.socket));
+        expireAt(c, deadlineAfter(Clock::now(), options_.connectTimeout));
+        touch(c);
+      });
+    }
+  }
+
+  void pauseAccepting(int error) {
+    if (std::exchange(acceptError_, error) != error) {
+      log(LogLevel::Warning, "cannot accept connections on {}: {}", address_.toString(),
+          std::generic_category().message(error));
+    }
+    if (!strangers_.empty()) return evictStranger();
+    accepting_ = true;
+    acceptTimer_.expires_after(kAcceptPause);
+    acceptTimer_.async_wait([this](AsioError) { accepting_ = false; });
+  }
+
+  /// The oldest that is not in the middle of TLS, or else the oldest.
+  void evictStranger() {
+    auto const idle = std::ranges::find_if(strangers_, [](auto const& entry) {
+      return !entry.second->session.greeted() || entry.second->state == State::Leaving;
+    });
+    auto const c = (idle != strangers_.end() ? idle : strangers_.begin())->second;
+    lose(c, ErrorCode::Busy, "it had not authenticated, and its place was needed");
+  }
+
+  // Dialling.
+
+  void resolved(Resolver::Result const& result) {
+    std::vector<ConnectionPtr> waiting;
+    for (auto const& [id, c] : connections_) {
+      if (c->state == State::Resolving && c->remote == result.address) waiting.push_back(c);
+    }
+    for (auto const& c : waiting) {
+      c->dial->endpoints = result.endpoints;
+      attempt(c, [&] { result.endpoints.empty() ? lose(c, ErrorCode::Unreachable, result.failure) : connect(c); });
+    }
+  }
+
+  void connect(ConnectionPtr const& c) {
+    c->state = State::Connecting;
+    auto const& endpoints = c->dial->endpoints;
+    FileDescriptor socket(::socket(endpoints.front().family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    if (!socket ||
+        (::connect(socket.get(), endpoints.front().data(), endpoints.front().size) != 0 && errno != EINPROGRESS)) {
+      return connectFailed(c, errno);
+    }
+    tuneConnection(socket.get());
+    c->adopt(std::move(socket));
+
+    // An address that drops packets must leave time for the name's other addresses.
+    auto const now = Clock::now();
+    expireAt(c, now + (c->dial->deadline - now) / std::ssize(endpoints));
+    c->socket.async_wait(Descriptor::wait_write, [this, c](AsioError) {
+      if (c->state != State::Connecting) return;
+      int error = 0;
+      socklen_t size = sizeof error;
+      ::getsockopt(c->socket.native_handle(), SOL_SOCKET, SO_ERROR, &error, &size);
+      if (error != 0) return connectFailed(c, error);
+      c->state = State::Handshaking;
+      expireAt(c, c->dial->deadline);
+      touch(c);
+    });
+  }
+
+  void connectFailed(ConnectionPtr const& c, int error) {
+    auto& endpoints = c->dial->endpoints;
+    endpoints.erase(endpoints.begin());
+    if (endpoints.empty()) return lose(c, ErrorCode::Unreachable, std::generic_category().message(error));
+    redial(c);
+  }
+
+  void redial(ConnectionPtr const& c) {
+    remove(c);
+    auto const next = add(c->id, c->remote, c->dial);
+    attempt(next, [&] { connect(next); });
+  }
+
+  // Reading and writing.
+
+  void read(ConnectionPtr const& c) {
+    if (!c->connected() || std::exchange(c->reading, true)) return;
+    auto const space = c->session.inputSpace();
+    auto done = [this, c](AsioError error, std::size_t count) {
+      c->reading = false;
+      if (error) {
+        return lose(c, c->state == State::Open ? ErrorCode::PeerLost : ErrorCode::Unreachable,
+                    error == boost::asio::error::eof ? "the peer closed the connection" : error.message());
+      }
+      touch(c);
+      if (c->state == State::Handshaking || c->state == State::Open) attempt(c, [&] { received(c, count); });
+    };
+    c->socket.async_read_some(boost::asio::buffer(space.data(), space.size()),
+                              boost::asio::bind_allocator(ReadAllocator<char>(&c->readStorage), std::move(done)));
+  }
+
+  void received(ConnectionPtr const& c, std::size_t count) {
+    c->session.received(count);
+    if (c->state == State::Handshaking) handshake(c);
+    while (c->state == State::Open) {
+      auto const frame = c->session.nextFrame();
+      if (!frame) break;
+      guarded([&] { handler_.onFrame(c->id, *frame); });
+    }
+  }
+
+  void handshake(ConnectionPtr const& c) {
+    try {
+      c->session.handshake(inbound_ >= options_.maxConnections);
+    } catch (Error const& error) {
+      if (!c->dial) {
+        log(LogLevel::Info, "refused a connection from {}: {}", c->remote, error.what());
+        return leave(c);
+      }
+      auto const pairing = c->session.nextPairing();
+      if (!pairing) throw;
+      c->dial->pairing = *pairing;
+      return redial(c);
+    }
+    if (!c->session.established()) return;
+
+    c->state = State::Open;
+    c->timer.cancel();
+    if (c->dial) {
+      for (auto const& frame : std::exchange(c->dial->early, {})) c->session.send(frame);
+      guarded([&] { handler_.onDialled(c->id); });
+    } else {
+      strangers_.erase(c->id);
+      ++inbound_;
+      guarded([&] { handler_.onAccepted(c->id, c->remote); });
+    }
+  }
+
+  void write(ConnectionPtr const& c) {
+    if (c->connected() && !c->writeBlocked && !c->writeSome()) {
+      c->writeBlocked = true;
+      c->socket.async_wait(Descriptor::wait_write, [this, c](AsioError) {
+        c->writeBlocked = false;
+        touch(c);
+      });
+    }
+  }
+
+  // Beginning and ending.
+
+  ConnectionPtr add(ConnectionId id, std::string remote, std::optional<Connection::Dial> dial) {
+    return connections_[id] =
+               std::make_shared<Connection>(loop_.executor(), tls_.get(), id, std::move(remote), std::move(dial));
+  }
+
+  /// The connection ends at `deadline`, unless it has moved on to another state.
+  void expireAt(ConnectionPtr const& c, TimePoint deadline) {
+    c->timer.expires_at(deadline);
+    c->timer.async_wait([this, c, state = c->state](AsioError cancelled) {
+      if (cancelled || c->state != state) return;
+      if (state == State::Connecting) return connectFailed(c, ETIMEDOUT);
+      lose(c, ErrorCode::Unreachable,
+           fmt::format("{} within {}", state == State::Resolving ? "the name did not resolve" : "no answer came",
+                       formatDuration(options_.connectTimeout)));
+    });
+  }
+
+  void setFinalState(Connection& c, State state) {
+    if (c.state == State::Open && !c.dial) --inbound_;
+    c.state = state;
+  }
+
+  /// Closing a socket that has unread input resets it, which would discard the output.
+  void leave(ConnectionPtr const& c) {
+    setFinalState(*c, State::Leaving);
+    expireAt(c, Clock::now() + std::min(kLeavingTime, options_.connectTimeout));
+    touch(c);
+  }
+
+  void lose(ConnectionPtr const& c, ErrorCode code, std::string_view why) {
+    if (c->state == State::Closed) return;
+    if (c->state == State::Open) {
+      losses_.emplace_back(c->id, makeError(code, "lost the connection with {}: {}", c->remote, why));
+    } else if (c->state != State::Leaving && c->dial) {
+      losses_.emplace_back(c->id, makeError(code, "cannot connect to {}: {}", printable(c->remote), why));
+    } else if (c->state != State::Leaving) {
+      log(LogLevel::Debug, "dropped a connection from {}: {}", c->remote, why);
+    }
+    remove(c);
+  }
+
+  void remove(ConnectionPtr const& c) {
+    setFinalState(*c, State::Closed);
+    c->closeSocket();
+    strangers_.erase(c->id);
+    connections_.erase(c->id);
+  }
+
+  void closeSockets() {
+    if (!listener_) return;
+    arrivals_.release();
+    listener_.reset();
+    for (auto const& [id, c] : connections_) c->closeSocket();
+    connections_.clear();
+  }
+
+  Options options_;
+  Handler& handler_;
+  std::unique_ptr<TlsContext> tls_;
+  EventLoop loop_;
+  Resolver resolver_{[this](Resolver::Result result) { post([this, found = std::move(result)] { resolved(found); }); }};
+
+  std::optional<Listener> listener_;
+  Address address_;
+  Descriptor arrivals_;  ///< Borrows the listener's descriptor.
+  Timer acceptTimer_{loop_.executor()};
+  bool accepting_ = false;
+  int acceptError_ = 0;
+
+  std::unordered_map<ConnectionId, ConnectionPtr> connections_;
+  std::map<ConnectionId, ConnectionPtr> strangers_;
+  std::size_t inbound_ = 0;
+  std::vector<ConnectionPtr> touched_;
+  std::vector<ConnectionPtr> flushing_;
+  std::deque<std::pair<ConnectionId, Error>> losses_;  ///< Held for the end of the burst, outside the handler's calls.
+
+  std::mutex threadMutex_;
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<ControlPlane> ControlPlane::create(Options const& options, Handler& handler) {
+  checkSecrets(options.secrets);
+  try {
+    return std::make_unique<AsioControlPlane>(options, handler);
+  } catch (boost::system::system_error const& error) {
+    fail(ErrorCode::System, "cannot start the control plane: {}", error.code().message());
+  }
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,74 @@
+#include "control/endpoint.hpp"
+
+#include <netdb.h>
+#include <netinet/in.h>
+
+#include <array>
+#include <cstring>
+#include <memory>
+
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+int lookUp(Address const& address, int flags, std::vector<Endpoint>& found) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  hints.ai_flags = flags | AI_NUMERICSERV;
+  addrinfo* list = nullptr;
+  if (int const status = ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &list)) {
+    return status;
+  }
+  std::unique_ptr<addrinfo, void (*)(addrinfo*)> const owner(list, ::freeaddrinfo);
+  for (auto const* entry = list; entry != nullptr; entry = entry->ai_next) {
+    auto& endpoint = found.emplace_back();
+    endpoint.size = entry->ai_addrlen;
+    std::memcpy(&endpoint.storage, entry->ai_addr, entry->ai_addrlen);
+  }
+  return 0;
+}
+
+template <class SocketAddress>
+SocketAddress as(Endpoint const& endpoint) {
+  SocketAddress address{};
+  std::memcpy(&address, &endpoint.storage, sizeof address);
+  return address;
+}
+
+}  // namespace
+
+std::optional<Endpoint> Endpoint::numeric(Address const& address) {
+  std::vector<Endpoint> found;
+  if (lookUp(address, AI_NUMERICHOST, found) != 0) return std::nullopt;
+  return found.front();
+}
+
+std::vector<Endpoint> Endpoint::resolve(Address const& address) {
+  std::vector<Endpoint> found;
+  if (int const status = lookUp(address, 0, found)) {
+    fail(ErrorCode::Unreachable, "cannot resolve '{}': {}", printable(address.host), ::gai_strerror(status));
+  }
+  return found;
+}
+
+bool Endpoint::isLoopback() const {
+  if (family() == AF_INET) return ntohl(as<sockaddr_in>(*this).sin_addr.s_addr) >> 24U == IN_LOOPBACKNET;
+  auto const ip = as<sockaddr_in6>(*this).sin6_addr;
+  return IN6_IS_ADDR_LOOPBACK(&ip) || (IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == IN_LOOPBACKNET);
+}
+
+bool Endpoint::isWildcard() const {
+  if (family() == AF_INET) return as<sockaddr_in>(*this).sin_addr.s_addr == INADDR_ANY;
+  auto const ip = as<sockaddr_in6>(*this).sin6_addr;
+  return IN6_IS_ADDR_UNSPECIFIED(&ip);
+}
+
+Address Endpoint::address() const {
+  std::array<char, NI_MAXHOST> host{};
+  ::getnameinfo(data(), size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  return {host.data(),
+          ntohs(family() == AF_INET ? as<sockaddr_in>(*this).sin_port : as<sockaddr_in6>(*this).sin6_port)};
+}
+
+}  // namespace kvferry::detail

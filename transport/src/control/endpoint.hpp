@@ -1,0 +1,32 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <optional>
+#include <vector>
+
+#include "kvferry/detail/address.hpp"
+
+namespace kvferry::detail {
+
+/// A numeric address and port, as the socket calls take it.
+struct Endpoint {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+
+  /// Empty if the host is a name.
+  static std::optional<Endpoint> numeric(Address const& address);
+
+  /// May block on DNS. Gives at least one, or throws Unreachable.
+  static std::vector<Endpoint> resolve(Address const& address);
+
+  sockaddr* data() { return reinterpret_cast<sockaddr*>(&storage); }
+  sockaddr const* data() const { return reinterpret_cast<sockaddr const*>(&storage); }
+  int family() const { return storage.ss_family; }
+
+  bool isLoopback() const;
+  bool isWildcard() const;
+  Address address() const;
+};
+
+}  // namespace kvferry::detail

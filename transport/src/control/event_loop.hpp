@@ -1,0 +1,138 @@
+#pragma once
+
+#include <atomic>
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "kvferry/detail/log.hpp"
+#include "kvferry/units.hpp"
+
+namespace kvferry::detail {
+
+using Executor = boost::asio::io_context::executor_type;
+using Timer = boost::asio::basic_waitable_timer<Clock, boost::asio::wait_traits<Clock>, Executor>;
+
+/// Runs `action`, and logs what it throws. Whether it returned.
+template <class Action>
+bool guarded(Action&& action) noexcept {
+  try {
+    action();
+    return true;
+  } catch (std::exception const& error) {
+    log(LogLevel::Error, "unexpected error on the control thread: {}", error.what());
+  } catch (...) {
+    log(LogLevel::Error, "unexpected error on the control thread");
+  }
+  return false;
+}
+
+/// Runs Asio's handlers and posted tasks in bursts. Tasks have a queue of their own, so that posting to a loop that is
+/// awake takes no system call.
+class EventLoop {
+ public:
+  explicit EventLoop(Duration spin) : spin_(spin) {}
+
+  Executor executor() { return io_.get_executor(); }
+
+  /// Thread-safe, as is stop().
+  void post(std::function<void()> task) {
+    std::unique_lock lock(mutex_);
+    if (stopping_) return;
+    tasks_.push_back(std::move(task));
+    signal(lock);
+  }
+
+  /// Makes run() return, after the tasks posted so far and one more end of a burst.
+  void stop() {
+    std::unique_lock lock(mutex_);
+    stopping_ = true;
+    signal(lock);
+  }
+
+  /// `endBurst` follows each burst, and returns the time by which it must run again.
+  void run(std::function<TimePoint()> const& endBurst) {
+    auto const work = boost::asio::make_work_guard(io_);
+    for (;;) {
+      bool const last = runTasks();
+      auto due = Clock::now() + kRetryAfterError;
+      guarded([&] { due = endBurst(); });
+      if (last) return;
+      guarded([&] { awaitEvents(due); });
+    }
+  }
+
+ private:
+  static constexpr Duration kRetryAfterError = std::chrono::milliseconds(100);
+
+  void signal(std::unique_lock<std::mutex>& lock) {
+    signalled_.store(true, std::memory_order_relaxed);
+    bool const wake = std::exchange(asleep_, false);
+    lock.unlock();
+    if (wake) boost::asio::post(io_, [] {});
+  }
+
+  /// Whether the loop is to stop.
+  bool runTasks() {
+    std::unique_lock lock(mutex_);
+    running_.swap(tasks_);
+    signalled_.store(false, std::memory_order_relaxed);
+    bool const last = stopping_;
+    lock.unlock();
+    for (auto& task : running_) guarded(task);
+    running_.clear();
+    return last;
+  }
+
+  void awaitEvents(TimePoint due) {
+    auto const spinUntil = Clock::now() + spin_;
+    for (;;) {
+      if (io_.poll() > 0 || signalled_.load(std::memory_order_relaxed)) return;
+      auto const now = Clock::now();
+      if (now >= due) return;
+      if (now >= spinUntil) break;
+      // The thread that will produce the awaited event may need this core.
+      std::this_thread::yield();
+    }
+    setAlarm(due);
+    if (!setAsleep(true)) return;
+    guarded([&] { io_.run_one(); });
+    setAsleep(false);
+  }
+
+  /// False if there are tasks to run.
+  bool setAsleep(bool asleep) {
+    std::scoped_lock const lock(mutex_);
+    asleep_ = asleep && !signalled_.load(std::memory_order_relaxed);
+    return asleep_;
+  }
+
+  /// An alarm that is set too early is left alone: one needless burst costs less than a system call in every burst.
+  void setAlarm(TimePoint due) {
+    if (due >= alarmAt_) return;
+    alarmAt_ = due;
+    alarm_.expires_at(due);
+    alarm_.async_wait([this](boost::system::error_code cancelled) {
+      if (!cancelled) alarmAt_ = TimePoint::max();
+    });
+  }
+
+  Duration spin_;
+  boost::asio::io_context io_{1};
+  Timer alarm_{io_.get_executor()};
+  TimePoint alarmAt_ = TimePoint::max();
+  std::vector<std::function<void()>> running_;
+
+  std::mutex mutex_;
+  std::vector<std::function<void()>> tasks_;
+  bool asleep_ = false;
+  bool stopping_ = false;
+  std::atomic<bool> signalled_ = false;  ///< Written under the mutex, and read without it while spinning.
+};
+
+}  // namespace kvferry::detail

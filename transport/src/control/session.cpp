@@ -1,0 +1,142 @@
+#include "control/session.hpp"
+
+#include "kvferry/detail/control.hpp"
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+constexpr std::array<std::uint8_t, 8> kMagic{0x89, 'K', 'V', 'F', 'E', 'R', 'R', 'Y'};
+constexpr std::uint8_t kVersion = 1;
+constexpr std::size_t kPrefaceBytes = 12;
+constexpr std::size_t kLengthBytes = 4;
+
+constexpr std::size_t kHandshakeRead = 1_KiB;
+constexpr std::size_t kFrameRead = 32_KiB;
+
+/// OpenSSL's own buffer never shrinks, so it is given only this much at a time.
+constexpr std::size_t kEncryptedAtOnce = 64_KiB;
+
+}  // namespace
+
+Session::Session(TlsContext const* tls, Pairing pairing) : context_(tls), pairing_(pairing) {
+  writePreface(Answer::Accepted);
+}
+
+std::span<std::uint8_t> Session::inputSpace() {
+  wireIn_.shrink();
+  plainIn_.shrink();
+  return wireIn_.space(established_ ? kFrameRead : kHandshakeRead);
+}
+
+void Session::writePreface(Answer answer) {
+  wireOut_.append(kMagic);
+  wireOut_.append(std::array<std::uint8_t, 4>{kVersion, static_cast<std::uint8_t>(secretCount()),
+                                              static_cast<std::uint8_t>(answer), 0});
+}
+
+bool Session::readPreface(bool full) {
+  auto const preface = wireIn_.bytes();
+  auto const known = std::min(preface.size(), kMagic.size());
+  if (!std::ranges::equal(preface.first(known), std::span(kMagic).first(known))) {
+    fail(ErrorCode::Protocol, "the peer does not speak kvferry's control protocol");
+  }
+  if (preface.size() < kPrefaceBytes) return false;
+
+  peerSecrets_ = std::min<unsigned>(preface[9], TlsContext::kMaxSecrets);
+  auto answer = pairing_ ? static_cast<Answer>(preface[10]) : full ? Answer::Busy : Answer::Accepted;
+  if ((peerSecrets_ == 0) != (secretCount() == 0)) answer = Answer::OneSidedSecret;
+  if (preface[8] != kVersion) answer = Answer::UnknownVersion;
+  wireIn_.consume(kPrefaceBytes);
+
+  if (!pairing_) writePreface(answer);
+  failUnlessAccepted(answer);
+  return true;
+}
+
+void Session::failUnlessAccepted(Answer answer) const {
+  switch (answer) {
+    case Answer::Accepted:
+      return;
+    case Answer::Busy:
+      fail(ErrorCode::Busy, "{} has reached its limit on connections", pairing_ ? "the peer" : "this node");
+    case Answer::OneSidedSecret:
+      fail(ErrorCode::Unauthenticated, "{}: give both the same KVFERRY_SECRET or KVFERRY_SECRET_FILE",
+           secretCount() == 0 ? "the peer requires a secret and this node has none"
+                              : "this node requires a secret and the peer has none");
+    case Answer::UnknownVersion:
+      fail(ErrorCode::Protocol, "the peer uses another version of the control channel's preface");
+  }
+  fail(ErrorCode::Protocol, "the peer refused the connection with the unknown code {}", static_cast<int>(answer));
+}
+
+void Session::handshake(bool full) {
+  if (!greeted_) {
+    if (!readPreface(full)) return;
+    greeted_ = true;
+    if (context_ != nullptr && pairing_) tls_.emplace(*context_, pairing_->ours, pairing_->theirs);
+    if (context_ != nullptr && !pairing_) tls_.emplace(*context_);
+  }
+  if (tls_) {
+    tls_->feed(wireIn_);
+    if (!tls_->handshake()) return;
+    // Other handshakes may have finished since the preface was answered.
+    if (full && !pairing_) failUnlessAccepted(Answer::Busy);
+    tls_->decrypt(plainIn_);
+  }
+  established_ = true;
+}
+
+std::optional<Session::Pairing> Session::nextPairing() const {
+  if (!tls_ || !pairing_) return std::nullopt;
+  if (pairing_->theirs + 1 < peerSecrets_) return Pairing{pairing_->ours, pairing_->theirs + 1};
+  if (pairing_->ours + 1 < secretCount()) return Pairing{pairing_->ours + 1, 0};
+  return std::nullopt;
+}
+
+std::optional<std::span<std::uint8_t const>> Session::nextFrame() {
+  if (tls_ && !wireIn_.empty()) {
+    tls_->feed(wireIn_);
+    tls_->decrypt(plainIn_);
+  }
+  auto& input = tls_ ? plainIn_ : wireIn_;
+  auto const bytes = input.bytes();
+  if (bytes.size() < kLengthBytes) return std::nullopt;
+
+  std::size_t length = 0;
+  for (std::size_t i = 0; i < kLengthBytes; ++i) length |= std::size_t{bytes[i]} << (8 * i);
+  if (length > ControlPlane::kMaxFrameBytes) {
+    fail(ErrorCode::Protocol, "the peer announced a frame of {} bytes, and the limit is {}", length,
+         formatBytes(ControlPlane::kMaxFrameBytes));
+  }
+  if (bytes.size() - kLengthBytes < length) return std::nullopt;
+  input.consume(kLengthBytes + length);
+  return bytes.subspan(kLengthBytes, length);
+}
+
+void Session::send(std::span<std::uint8_t const> frame) {
+  auto& queue = tls_ ? plainOut_ : wireOut_;
+  auto const space = queue.space(kLengthBytes + frame.size());
+  for (std::size_t i = 0; i < kLengthBytes; ++i) space[i] = static_cast<std::uint8_t>(frame.size() >> (8 * i));
+  std::ranges::copy(frame, space.begin() + kLengthBytes);
+  queue.commit(kLengthBytes + frame.size());
+}
+
+std::span<std::uint8_t const> Session::output() {
+  if (tls_ && wireOut_.empty()) {
+    if (auto const count = std::min(plainOut_.size(), kEncryptedAtOnce)) {
+      tls_->encrypt(plainOut_.bytes().first(count));
+      plainOut_.consume(count);
+      plainOut_.shrink();
+    }
+    tls_->drain(wireOut_);
+  }
+  return wireOut_.bytes();
+}
+
+void Session::sent(std::size_t count) {
+  wireOut_.consume(count);
+  wireOut_.shrink();
+}
+
+}  // namespace kvferry::detail

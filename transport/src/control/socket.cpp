@@ -1,0 +1,68 @@
+#include "kvferry/detail/socket.hpp"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <algorithm>
+
+#include "control/endpoint.hpp"
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+void setOption(int socket, int level, int name, int value) { ::setsockopt(socket, level, name, &value, sizeof value); }
+
+Endpoint endpointToBind(Address const& address) {
+  try {
+    auto const endpoints = Endpoint::resolve(address);
+    auto const ipv4 = std::ranges::find(endpoints, AF_INET, &Endpoint::family);
+    return ipv4 != endpoints.end() ? *ipv4 : endpoints.front();
+  } catch (Error const& error) {
+    fail(ErrorCode::InvalidArgument, "cannot listen on {}: {}", printable(address.toString()), error.what());
+  }
+}
+
+}  // namespace
+
+Listener::Listener(Address const& address, bool beyondLoopback) {
+  auto endpoint = endpointToBind(address);
+  if (!beyondLoopback && !endpoint.isLoopback()) {
+    fail(ErrorCode::InvalidArgument,
+         "listening on {}, beyond loopback, needs a secret (KVFERRY_SECRET or KVFERRY_SECRET_FILE) or the insecure "
+         "option (--insecure)",
+         address.toString());
+  }
+  auto const action = "cannot listen on " + address.toString();
+  socket_ = FileDescriptor(::socket(endpoint.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!socket_) failSystem(action);
+  setOption(fd(), SOL_SOCKET, SO_REUSEADDR, 1);
+  if (endpoint.family() == AF_INET6) setOption(fd(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  if (::bind(fd(), endpoint.data(), endpoint.size) != 0 || ::listen(fd(), SOMAXCONN) != 0 ||
+      ::getsockname(fd(), endpoint.data(), &endpoint.size) != 0) {
+    failSystem(action);
+  }
+  address_ = endpoint.address();
+}
+
+Listener::Accepted Listener::accept() const {
+  for (;;) {
+    Endpoint remote;
+    FileDescriptor socket(::accept4(fd(), remote.data(), &remote.size, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (socket) {
+      tuneConnection(socket.get());
+      return {std::move(socket), remote.address()};
+    }
+    if (errno != EINTR && errno != ECONNABORTED) return {.error = errno == EAGAIN ? 0 : errno};
+  }
+}
+
+void tuneConnection(int socket) {
+  setOption(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  setOption(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  setOption(socket, IPPROTO_TCP, TCP_KEEPIDLE, 30);
+  setOption(socket, IPPROTO_TCP, TCP_KEEPINTVL, 10);
+  setOption(socket, IPPROTO_TCP, TCP_KEEPCNT, 3);
+}
+
+}  // namespace kvferry::detail
