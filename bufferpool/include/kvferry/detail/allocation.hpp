@@ -8,7 +8,8 @@
 
 namespace kvferry::detail {
 
-/// Owns one page-aligned run of bytes. Allocation throws OutOfMemory, or Unsupported for a GPU that is not there.
+/// Owns one run of bytes: on the host zeroed and page-aligned, on a GPU uninitialised and aligned to 256 bytes.
+/// Allocation throws OutOfMemory, or Unsupported for a GPU that is not there.
 class Allocation {
  public:
   /// Memory that other processes can map (see sharing.hpp): a memfd on the host, cudaMalloc on a GPU.
@@ -38,6 +39,7 @@ class Allocation {
 Bytes freeBytes(Memory memory);
 
 /// A blocking, contiguous copy between any two kinds of memory. The bytes have landed when it returns.
+/// It and fillBytes use a stream of their own, and so wait for no other, not even the default stream.
 void copyBytes(void* destination, Memory destinationMemory, void const* source, Memory sourceMemory, Bytes size);
 
 /// A blocking memset in any kind of memory.

@@ -1,0 +1,128 @@
+#include "gpu_memory.hpp"
+
+#include <bit>
+
+#include "cuda/driver.hpp"
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail::cuda {
+namespace {
+
+std::shared_ptr<std::byte> own(void* data, Memory gpu, cudaError_t (*release)(void*)) {
+  return {static_cast<std::byte*>(data),
+          [gpu, release](std::byte* address) { releaseQuietly(gpu, [&] { return release(address); }); }};
+}
+
+/// For calls whose failure only means that another path must be taken.
+void checkSupported(cudaError_t status, std::string_view action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  fail(ErrorCode::Unsupported, "{}: {} ({})", action, cudaGetErrorString(status), cudaGetErrorName(status));
+}
+
+cudaPointerAttributes attributesOf(void const* address) {
+  cudaPointerAttributes attributes{};
+  checkSupported(cudaPointerGetAttributes(&attributes, address), "cannot look up an address");
+  return attributes;
+}
+
+Extent allocationAround(void const* address) {
+  CUdeviceptr base = 0;
+  std::size_t size = 0;
+  auto const status = driver().memGetAddressRange(&base, &size, reinterpret_cast<CUdeviceptr>(address));
+  checkSupported(static_cast<cudaError_t>(status), "cannot find the allocation of a GPU address");
+  return {reinterpret_cast<std::byte*>(base), size};
+}
+
+bool isKnownToRefuseIpc(void const* address) {
+  // The driver writes a boolean of unspecified width.
+  std::uint64_t capable = 0;
+  return driver().pointerGetAttribute(&capable, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                                      reinterpret_cast<CUdeviceptr>(address)) == CUDA_SUCCESS &&
+         capable == 0;
+}
+
+}  // namespace
+
+std::shared_ptr<std::byte> allocateDevice(Memory gpu, Bytes size) {
+  DeviceScope const scope(gpu);
+  void* data = nullptr;
+  check(cudaMalloc(&data, size), fmt::format("cannot allocate {} on {}", formatBytes(size), gpu.toString()));
+  return own(data, gpu, cudaFree);
+}
+
+std::shared_ptr<std::byte> allocatePinned(Memory gpu, Bytes size) {
+  DeviceScope const scope(gpu);
+  void* data = nullptr;
+  check(cudaHostAlloc(&data, size, cudaHostAllocPortable | cudaHostAllocMapped),
+        fmt::format("cannot allocate {} of page-locked host memory", formatBytes(size)));
+  return own(data, gpu, cudaFreeHost);
+}
+
+Bytes freeDeviceBytes(Memory gpu) {
+  DeviceScope const scope(gpu);
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "cannot read the GPU's free memory");
+  return free;
+}
+
+bool canRegisterReadOnly(Memory gpu) { return hasAttribute(gpu, cudaDevAttrHostRegisterReadOnlySupported); }
+
+std::shared_ptr<void> registerHost(Extent pages, Memory gpu, Access access) {
+  DeviceScope const scope(gpu);
+  unsigned const flags =
+      cudaHostRegisterPortable | cudaHostRegisterMapped | (access == Access::Read ? cudaHostRegisterReadOnly : 0);
+  checkSupported(cudaHostRegister(pages.data, pages.size, flags),
+                 fmt::format("cannot page-lock {} of host memory for {}", formatBytes(pages.size), gpu.toString()));
+  auto registration = own(pages.data, gpu, cudaHostUnregister);
+  void* onDevice = nullptr;
+  checkSupported(cudaHostGetDevicePointer(&onDevice, pages.data, 0), "cannot map page-locked memory to the GPU");
+  if (onDevice != pages.data && !hasAttribute(gpu, cudaDevAttrCanUseHostPointerForRegisteredMem)) {
+    fail(ErrorCode::Unsupported, "{} cannot use host addresses for page-locked memory", gpu.toString());
+  }
+  return registration;
+}
+
+bool isPageLocked(std::byte const* address, Memory gpu) {
+  DeviceScope const scope(gpu);
+  auto const type = attributesOf(address).type;
+  if (type == cudaMemoryTypeDevice) fail(ErrorCode::InvalidArgument, "memory declared as host memory is on a GPU");
+  return type != cudaMemoryTypeUnregistered;
+}
+
+Extent ipcAllocationOf(std::byte const* address, Memory gpu) {
+  DeviceScope const scope(gpu);
+  auto const attributes = attributesOf(address);
+  if (attributes.type != cudaMemoryTypeDevice || attributes.device != gpu.device()) {
+    fail(ErrorCode::Unsupported, "the memory is not device memory of {}: it is managed, or lies elsewhere",
+         gpu.toString());
+  }
+  if (isKnownToRefuseIpc(address)) {
+    fail(ErrorCode::Unsupported,
+         "CUDA IPC takes only memory from cudaMalloc, not from cudaMallocAsync or the virtual memory API (PyTorch's "
+         "expandable segments, an engine's sleep mode)");
+  }
+  return allocationAround(address);
+}
+
+IpcHandle ipcHandleOf(std::byte* base, Memory gpu) {
+  DeviceScope const scope(gpu);
+  cudaIpcMemHandle_t handle{};
+  checkSupported(cudaIpcGetMemHandle(&handle, base),
+                 "CUDA IPC cannot export the memory, which must be from cudaMalloc (not cudaMallocAsync or expandable "
+                 "segments)");
+  return std::bit_cast<IpcHandle>(handle);
+}
+
+IpcMapping openIpcHandle(IpcHandle const& handle, Memory gpu) {
+  DeviceScope const scope(gpu);
+  void* data = nullptr;
+  checkSupported(cudaIpcOpenMemHandle(&data, std::bit_cast<cudaIpcMemHandle_t>(handle), cudaIpcMemLazyEnablePeerAccess),
+                 fmt::format("CUDA IPC cannot map the peer's memory on {}", gpu.toString()));
+  auto base = own(data, gpu, cudaIpcCloseMemHandle);
+  auto const mapped = allocationAround(data);
+  return {base, static_cast<Bytes>(mapped.data + mapped.size - base.get())};
+}
+
+}  // namespace kvferry::detail::cuda

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+
+#include "kvferry/detail/sharing.hpp"
+
+/// The CUDA memory calls that this folder needs. What they return as a pointer undoes the call when it is destroyed.
+namespace kvferry::detail::cuda {
+
+std::shared_ptr<std::byte> allocateDevice(Memory gpu, Bytes size);
+std::shared_ptr<std::byte> allocatePinned(Memory gpu, Bytes size);
+Bytes freeDeviceBytes(Memory gpu);
+
+enum class Access { Read, ReadWrite };
+
+bool canRegisterReadOnly(Memory gpu);
+
+/// Page-locks whole pages for every GPU, at their host addresses. Throws Unsupported with the reason.
+std::shared_ptr<void> registerHost(Extent pages, Memory gpu, Access access);
+
+/// Whether kernels on `gpu` can already use this host address.
+bool isPageLocked(std::byte const* address, Memory gpu);
+
+using IpcHandle = std::array<std::byte, 64>;
+
+/// The whole allocation that `address` lies in. Throws Unsupported unless it came from cudaMalloc on `gpu`.
+Extent ipcAllocationOf(std::byte const* address, Memory gpu);
+IpcHandle ipcHandleOf(std::byte* base, Memory gpu);
+
+struct IpcMapping {
+  std::shared_ptr<std::byte> base;
+  Bytes size = 0;
+};
+
+/// Throws Unsupported with the reason.
+IpcMapping openIpcHandle(IpcHandle const& handle, Memory gpu);
+
+}  // namespace kvferry::detail::cuda
