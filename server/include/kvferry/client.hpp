@@ -1,0 +1,150 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kvferry/kv_cache_manager.hpp"
+#include "kvferry/outcome.hpp"
+#include "kvferry/ticket.hpp"
+
+namespace kvferry {
+
+enum class SequencePhase {
+  Allocated,  ///< Its blocks wait to be written.
+  Receiving,  ///< A fetch is writing them.
+  Ready,      ///< They hold the cache, and must not be written.
+  Failed,     ///< Its fetch failed, and it holds no blocks any more.
+};
+
+/// "allocated", "receiving", "ready" or "failed".
+std::string_view toString(SequencePhase phase) noexcept;
+
+/// A server's sequence, as it was when the server answered.
+struct SequenceInfo {
+  std::string id;
+  SequencePhase state = SequencePhase::Allocated;
+  Tokens tokens = 0;
+  Tokens cachedTokens = 0;         ///< A reused prefix, whose blocks are shared and must not be written.
+  std::vector<BlockTable> tables;  ///< Into the layout that Client::attach gives.
+  Bytes kvBytes = 0;               ///< What Client::put takes and Client::get gives.
+  std::optional<Outcome> fetch;    ///< Once its fetch has ended.
+  std::optional<Outcome> offer;    ///< Once its latest offer has ended.
+};
+
+struct ClientOptions {
+  /// The server's shared secret, of which only a hash is sent. By default from KVFERRY_SECRET or KVFERRY_SECRET_FILE.
+  std::string secret;
+
+  /// The bearer token itself, for a client that is not given the secret.
+  std::string token;
+
+  /// How long the server may be silent, beyond any wait that the call asks for.
+  Duration timeout = std::chrono::seconds(30);
+};
+
+/// Drives one `kvferry serve` process over its HTTP API, and can map its pool.
+///
+/// Calls are thread-safe and block until the server answers. They throw the server's error, or Unreachable, PeerLost or
+/// Timeout if there is no answer. A call whose connection breaks is repeated once, in a way that cannot act twice.
+class Client {
+ public:
+  struct Allocate {
+    std::string salt;  ///< These three are as in SequenceOptions.
+    Tokens crossTokens = 0;
+    std::string inputKey;
+    std::optional<Duration> ttl;  ///< How long it may lie unused. By default the server's, or for ever if attached.
+  };
+
+  struct Ready {
+    std::optional<Range> layers;         ///< The model's layer numbers. All by default.
+    std::optional<Tokens> tokens;        ///< The leading tokens of those layers. All by default.
+    std::optional<std::string> payload;  ///< Replaces that of the sequence's streaming offers.
+  };
+
+  struct Offer {
+    std::string transfer;  ///< The id that the request's ranks share. Generated if empty.
+    std::optional<Duration> lease;
+    std::string payload;
+    bool streaming = false;       ///< Allows offering before the sequence is ready. Data moves as it is marked.
+    bool deleteWhenDone = false;  ///< Removes the sequence when its offers have ended, however they end.
+  };
+
+  struct Fetch {
+    std::vector<TokenId> tokens;  ///< If given, a cached prefix is skipped, and the result becomes one.
+    Allocate sequence;
+    std::optional<Duration> timeout;
+  };
+
+  /// "http://HOST:PORT" or "HOST:PORT". Connects only when a call needs to.
+  explicit Client(std::string_view url, ClientOptions const& options = {});
+  Client(Client&&) noexcept;
+  Client& operator=(Client&&) noexcept;
+
+  /// Detaches.
+  ~Client();
+
+  /// Maps the server's pool, writably. Throws Unsupported, with the reason, unless this is the server's host and user.
+  ///
+  /// Sequences made from now on belong to this attachment: the server frees them when it ends, by detach() or by the
+  /// death of this process. If the server ends it, by draining or dying, `onDetached` runs on another thread, and must
+  /// not attach, detach or destroy this client. The pool is unmapped when the attachment has ended and the last copy
+  /// of the layout is gone, so pointers never dangle: drop the layout in `onDetached`.
+  Layout attach(std::function<void()> onDetached = {});
+  bool attached() const;
+  void detach() noexcept;
+
+  /// As KvCacheManager::allocate.
+  SequenceInfo allocate(std::span<TokenId const> tokens, Allocate const& options);
+  SequenceInfo allocate(Tokens count, Allocate const& options);
+  SequenceInfo allocate(std::span<TokenId const> tokens) { return allocate(tokens, Allocate{}); }
+  SequenceInfo allocate(Tokens count) { return allocate(count, Allocate{}); }
+
+  /// This rank's shard, ordered layer, part, head, token, element, for a client that is not attached. put() makes the
+  /// sequence ready, and leaves its cached prefix as it is.
+  SequenceInfo put(std::string const& id, std::span<std::byte const> bytes);
+  std::vector<std::byte> get(std::string const& id);
+
+  /// Says that data written through the mapping is complete: synchronise the stream that wrote it first.
+  /// The sequence is ready once all its layers and tokens are.
+  SequenceInfo markReady(std::string const& id, Ready const& options);
+  SequenceInfo markReady(std::string const& id) { return markReady(id, Ready{}); }
+
+  /// This rank's ticket.
+  Ticket offer(std::string const& id, Offer const& options);
+  Ticket offer(std::string const& id) { return offer(id, Offer{}); }
+
+  /// Allocates a sequence and starts to fill it from the tickets, one from each context rank. Returns at once.
+  SequenceInfo fetch(std::span<Ticket const> tickets, Fetch const& options);
+  SequenceInfo fetch(std::span<Ticket const> tickets) { return fetch(tickets, Fetch{}); }
+
+  /// Waits up to `timeout` for the sequence to be ready or to fail.
+  SequenceInfo wait(std::string const& id, Duration timeout = Duration::zero());
+
+  /// Waits up to `timeout` for all the sequence's offers to end.
+  SequenceInfo waitForOffer(std::string const& id, Duration timeout);
+
+  /// Cancels what is in flight and frees the blocks. Does nothing for an unknown id.
+  void remove(std::string const& id);
+
+  /// As Transceiver::renew and Transceiver::release, for a generation server.
+  void renew(std::span<Ticket const> tickets);
+  void release(std::span<Ticket const> tickets);
+
+  /// For building a ticket before its offer exists.
+  Descriptor descriptor();
+
+  /// Any route, such as ("GET", "/v1/status"). Returns the response's body.
+  std::string request(std::string_view method, std::string_view target, std::string_view body = {});
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace kvferry
