@@ -37,4 +37,22 @@ struct IpcMapping {
 /// Throws Unsupported with the reason.
 IpcMapping openIpcHandle(IpcHandle const& handle, Memory gpu);
 
+/// A cudaMemPool_t.
+class OrderedPool {
+ public:
+  struct Usage {
+    Bytes reserved = 0;
+    Bytes used = 0;
+  };
+
+  static bool isSupported(Memory gpu) noexcept;
+  static std::unique_ptr<OrderedPool> create(Memory gpu);
+
+  virtual ~OrderedPool() = default;
+  virtual std::byte* allocate(Bytes size, CudaStream stream) = 0;
+  virtual void deallocate(std::byte* data, CudaStream stream) = 0;
+  virtual Usage usage() const = 0;
+  virtual void trimTo(Bytes keep) = 0;
+};
+
 }  // namespace kvferry::detail::cuda

@@ -44,4 +44,7 @@ Extent ipcAllocationOf(std::byte const*, Memory) { absent(); }
 IpcHandle ipcHandleOf(std::byte*, Memory) { absent(); }
 IpcMapping openIpcHandle(IpcHandle const&, Memory) { absent(); }
 
+bool OrderedPool::isSupported(Memory) noexcept { return false; }
+std::unique_ptr<OrderedPool> OrderedPool::create(Memory) { absent(); }
+
 }  // namespace kvferry::detail::cuda

@@ -1,0 +1,136 @@
+#include "kvferry/cuda_mem_pool.hpp"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "borrowed.hpp"
+#include "gpu_memory.hpp"
+#include "kvferry/detail/cuda.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
+
+namespace kvferry {
+
+namespace cuda = detail::cuda;
+
+class CudaMemPool::State {
+ public:
+  State(Memory gpu, Mode mode) : gpu_(gpu) {
+    if (!gpu.isCuda()) detail::fail(ErrorCode::InvalidArgument, "a CudaMemPool needs a GPU, not the host");
+    cuda::require(gpu);
+    if (mode == Mode::Auto && isSupported(gpu)) pool_ = cuda::OrderedPool::create(gpu);
+  }
+
+  std::byte* allocate(Bytes size, CudaStream stream) {
+    if (size == 0) detail::fail(ErrorCode::InvalidArgument, "cannot allocate 0 bytes");
+    refuseCapture(stream);
+    Block block{size, pool_ ? nullptr : cuda::allocateDevice(gpu_, size)};
+    auto* const data = pool_ ? pool_->allocate(size, stream) : block.plain.get();
+    std::scoped_lock const lock(mutex_);
+    live_.emplace(data, std::move(block));
+    liveBytes_ += size;
+    return data;
+  }
+
+  void deallocate(std::byte* data, CudaStream stream) {
+    refuseCapture(stream);
+    Block const block = forget(data);
+    if (pool_) {
+      pool_->deallocate(data, stream);
+    } else {
+      cuda::synchronize(gpu_, stream);
+    }
+  }
+
+  cuda::OrderedPool::Usage usage() const {
+    if (pool_) return pool_->usage();
+    std::scoped_lock const lock(mutex_);
+    return {liveBytes_, liveBytes_};
+  }
+
+  Memory gpu() const { return gpu_; }
+  cuda::OrderedPool* pool() const { return pool_.get(); }
+
+ private:
+  struct Block {
+    Bytes size;
+    std::shared_ptr<std::byte> plain;
+  };
+
+  /// In a capture the memory would belong to the graph, and exist only while that runs.
+  void refuseCapture(CudaStream stream) const {
+    if (cuda::isCapturing(gpu_, stream)) {
+      detail::fail(ErrorCode::InvalidArgument, "a CudaMemPool cannot use a stream that is being captured into a graph");
+    }
+  }
+
+  Block forget(std::byte* data) {
+    std::scoped_lock const lock(mutex_);
+    auto node = live_.extract(data);
+    if (!node) detail::fail(ErrorCode::InvalidArgument, "the memory was freed before, or is not from this pool");
+    liveBytes_ -= node.mapped().size;
+    return std::move(node.mapped());
+  }
+
+  Memory gpu_;
+  std::unique_ptr<cuda::OrderedPool> pool_;
+  mutable std::mutex mutex_;
+  std::map<std::byte*, Block> live_;
+  Bytes liveBytes_ = 0;
+};
+
+bool CudaMemPool::isSupported(Memory gpu) noexcept {
+  return gpu.isCuda() && gpu.device() < cuda::deviceCount() && cuda::OrderedPool::isSupported(gpu);
+}
+
+CudaMemPool& CudaMemPool::primary(Memory gpu) {
+  static std::mutex mutex;
+  // Never destroyed: the driver may be gone before static destructors run.
+  static auto* const pools = new std::map<int, CudaMemPool>;
+  std::scoped_lock const lock(mutex);
+  return pools->try_emplace(gpu.device(), gpu).first->second;
+}
+
+CudaMemPool::CudaMemPool(Memory gpu, Mode mode) : state_(std::make_shared<State>(gpu, mode)) {}
+
+CudaMemPool::~CudaMemPool() = default;
+
+std::byte* CudaMemPool::allocate(Bytes size, CudaStream stream) { return state_->allocate(size, stream); }
+
+void CudaMemPool::deallocate(std::byte* data, CudaStream stream) { state_->deallocate(data, stream); }
+
+std::shared_ptr<std::byte> CudaMemPool::allocateShared(Bytes size) {
+  auto const release = [state = state_](std::byte* data) {
+    try {
+      detail::Borrowed<cuda::Stream> stream(state->gpu());
+      state->deallocate(data, stream->get());
+      stream->synchronize();
+    } catch (Error const& error) {
+      detail::log(detail::LogLevel::Debug, "cannot return memory to its pool: {}", error.what());
+    }
+  };
+  detail::Borrowed<cuda::Stream> stream(memory());
+  std::shared_ptr<std::byte> data(allocate(size, stream->get()), release);
+  stream->synchronize();
+  return data;
+}
+
+Bytes CudaMemPool::reservedBytes() const { return state_->usage().reserved; }
+
+Bytes CudaMemPool::usedBytes() const { return state_->usage().used; }
+
+Bytes CudaMemPool::freeBytes() const {
+  auto const [reserved, used] = state_->usage();
+  return reserved - std::min(reserved, used);
+}
+
+void CudaMemPool::trimTo(Bytes keep) {
+  if (isStreamOrdered()) state_->pool()->trimTo(keep);
+}
+
+bool CudaMemPool::isStreamOrdered() const { return state_->pool() != nullptr; }
+
+Memory CudaMemPool::memory() const { return state_->gpu(); }
+
+}  // namespace kvferry
