@@ -39,9 +39,10 @@ struct KvCacheOptions {
   Topology topology;
   Rank rank = 0;
 
-  /// These two divide the pool among a hybrid model's groups, so that all fill together when requests have the typical
-  /// length. Window groups also get room for the tokens that one step computes.
+  /// These divide the pool among a hybrid model's groups, so that all fill together when requests and their inputs to
+  /// Cross groups have these typical lengths. Window groups also get room for the tokens that one step computes.
   Tokens requestTokens = 2048;
+  Tokens crossTokens = 2048;
   Tokens stepTokens = 8192;
 
   bool prefixReuse = true;
@@ -145,7 +146,8 @@ class Sequence {
   /// The same for a cache that was copied in, whose window groups hold only the tokens that they keep.
   void markFilled();
 
-  /// Gives window groups the blocks to compute the leading `tokens`. See SequenceOptions::firstChunk.
+  /// Gives window groups the blocks to compute the leading `tokens`: see SequenceOptions::firstChunk. Call it also to
+  /// compute a sequence that was for a fetch; that throws InvalidArgument if the reused prefix serves a fetch only.
   void reserve(Tokens tokens);
 
   /// Adds tokens, and blocks to compute them in. A last block that is shared or pinned is first replaced by a copy.
@@ -174,7 +176,7 @@ class Sequence {
 class KvCacheManager {
  public:
   /// Allocates the pool. Throws InvalidArgument if the budget does not hold one block of each group, and OutOfMemory.
-  KvCacheManager(CacheSpec spec, KvCacheOptions const& options);
+  KvCacheManager(CacheSpec const& spec, KvCacheOptions const& options);
   KvCacheManager(KvCacheManager&&) noexcept;
   KvCacheManager& operator=(KvCacheManager&&) noexcept;
   ~KvCacheManager();

@@ -31,6 +31,9 @@ struct StepRequest {
   /// Give one of these: a sequence, or an engine's own tables, one for each group.
   Sequence const* sequence = nullptr;
   std::span<BlockTable const> tables;
+
+  /// With `tables`, under CP without interleaving: the tokens that were divided. Later ones go to the last CP rank.
+  Tokens promptTokens = 0;
 };
 
 struct StepCounts {
@@ -76,7 +79,8 @@ class RuntimeBuffers {
 
   /// Refills the arrays, and allocates nothing. On a GPU that is one upload queued on `stream`, which must be the one
   /// that reads them and must not be capturing. It waits only if the four uploads before it are all still queued.
-  /// Throws InvalidArgument, leaving the arrays as they were, for a batch past the limits or a token with no block.
+  /// Throws InvalidArgument, leaving the arrays as they were, for a batch past the limits, or a new token that has
+  /// no block or that its sequence has computed already.
   StepCounts prepareStep(std::span<StepRequest const> requests, CudaStream stream = nullptr);
 
  private:

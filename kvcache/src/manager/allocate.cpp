@@ -1,0 +1,150 @@
+// Starting a sequence: finding its prefix, and taking its blocks.
+
+#include "kvferry/detail/cache_access.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "manager/cache.hpp"
+#include "manager/capacity.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+/// Everything but the tokens that a block's contents depend on. The length keeps the two strings apart.
+std::string rootKey(SequenceOptions const& options) {
+  return fmt::format("{}:{}:{}{}", options.crossTokens, options.salt.size(), options.salt, options.inputKey);
+}
+
+/// Computing needs the window that ends with the prefix. A fetch needs only what is left of it in the last window.
+Tokens firstNeeded(GroupSpec const& group, Tokens reused, Tokens tokens, SequenceOptions const& options) {
+  return windowStart(group, options.forFetch ? tokens : reused);
+}
+
+}  // namespace
+
+bool Cache::mayShare(std::span<TokenId const> ids, SequenceOptions const& options) const {
+  return tokensInNode_ != 0 && !ids.empty() && (options.crossTokens == 0 || !options.inputKey.empty());
+}
+
+/// The nodes of the longest prefix for which every group has the blocks that the sequence needs.
+std::vector<NodeId> Cache::match(std::span<TokenId const> ids, SequenceOptions const& options) const {
+  // Computing on from a prefix would need the recurrent state at its end, which is gone. A fetch brings the state.
+  if (!mayShare(ids, options) || (has(Retention::State) && !options.forFetch)) return {};
+
+  auto const& index = store_.index();
+  std::size_t const limit = (ids.size() - (options.forFetch ? 0 : 1)) / tokensInNode_;
+  std::vector<NodeId> path;
+  std::vector<Tokens> presentFrom(groups());
+  std::size_t usable = 0;
+  for (NodeId node = index.findRoot(rootKey(options)); node != kNoNode && path.size() < limit;) {
+    Tokens const begin = path.size() * tokensInNode_;
+    Tokens const end = begin + tokensInNode_;
+    node = index.findChild(node, ids.subspan(begin, tokensInNode_));
+    if (node == kNoNode) break;
+    path.push_back(node);
+
+    bool complete = true;
+    for (std::uint32_t g = 0; g < groups(); ++g) {
+      if (!holdsPrefixes(spec(g))) continue;
+      if (!index.place(path.back(), g)) {
+        presentFrom[g] = end;
+        // No longer prefix can do without this block.
+        if (spec(g).retention == Retention::All || begin < spec(g).sinkTokens) node = kNoNode;
+      }
+      complete = complete && presentFrom[g] <= firstNeeded(spec(g), end, ids.size(), options);
+    }
+    if (complete && node != kNoNode) usable = path.size();
+  }
+  path.resize(usable);
+  return path;
+}
+
+Tokens Cache::cachedTokens(std::span<TokenId const> ids, SequenceOptions const& options) const {
+  std::scoped_lock const lock(accounts_);
+  return match(ids, options).size() * tokensInNode_;
+}
+
+EntrySet Cache::entriesAtStart(Contents const& sequence, std::uint32_t group, SequenceOptions const& options) const {
+  TableMap const map = mapOf(sequence, group);
+  Tokens const tokens = sequence.tokens;
+  if (spec(group).retention == Retention::Cross) return {map.cover(0, options.crossTokens)};
+  if (spec(group).retention != Retention::Window) return {map.cover(0, tokens)};
+
+  Range const sinks = map.cover(0, std::min(tokens, spec(group).sinkTokens));
+  Range const kept = map.cover(windowStart(spec(group), tokens), tokens);
+  if (options.forFetch) return {sinks, kept};
+  Tokens const chunk = std::min(options.firstChunk.value_or(tokens), tokens - sequence.reused);
+  return {sinks, map.cover(windowStart(spec(group), sequence.reused), sequence.reused + chunk), kept};
+}
+
+void Cache::fillTable(Contents& sequence, std::uint32_t group, EntrySet const& entries,
+                      std::span<NodeId const> prefix) {
+  auto const& index = store_.index();
+  // Holding the whole prefix first keeps it from being evicted for the blocks that are taken below.
+  entries.forEachBelow(prefix.size(), [&](std::uint32_t i) { store_.hold(group, index.place(prefix[i], group)); });
+  auto& ids = sequence.tables[group].ids;
+  entries.forEachBelow(ids.size(), [&](std::uint32_t i) {
+    if (i >= prefix.size()) {
+      ids[i] = store_.take(group);
+      return;
+    }
+    Place const place = index.place(prefix[i], group);
+    ids[i] = place.tier == Tier::Pool ? place.block : store_.restore(group, prefix[i]);
+  });
+}
+
+Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOptions const& options) {
+  if (tokens == 0 || tokens > kMaxTokens || options.crossTokens > kMaxTokens) {
+    fail(ErrorCode::InvalidArgument, "a sequence needs 1 to {} tokens, not {}", kMaxTokens,
+         options.crossTokens > kMaxTokens ? options.crossTokens : tokens);
+  }
+  if (options.crossTokens != 0 && !has(Retention::Cross)) {
+    fail(ErrorCode::InvalidArgument, "crossTokens is {}, but the model has no cross attention", options.crossTokens);
+  }
+  Contents contents{.tokens = tokens,
+                    .promptTokens = tokens,
+                    .ids = {ids.begin(), ids.end()},
+                    .salt = options.salt,
+                    .tables = std::vector<BlockTable>(groups()),
+                    .validFrom = std::vector<Tokens>(groups())};
+
+  Sequence result;  // Before the locks, which its destructor needs.
+  Taking taking(*this);
+  auto const path = match(ids, options);
+  auto const prefixOf = [&](std::uint32_t g) { return std::span(path).first(holdsPrefixes(spec(g)) ? path.size() : 0); };
+  contents.chained = path.size();
+  contents.computed = contents.reused = path.size() * tokensInNode_;
+  contents.awaitsFill =
+      options.forFetch && (contents.reused < tokens || has(Retention::State) || options.crossTokens != 0);
+
+  for (std::uint32_t g = 0; g < groups(); ++g) {
+    bool const isCross = spec(g).retention == Retention::Cross;
+    if (isCross) contents.tables[g].tokens = options.crossTokens;
+    EntrySet const entries = entriesAtStart(contents, g, options);
+    std::uint64_t needed = entries.size();
+    entries.forEachBelow(prefixOf(g).size(), [&](std::uint32_t i) {
+      Place const place = store_.index().place(path[i], g);
+      if (place.tier == Tier::Pool && store_.pool(g).holds(place.block) != 0) --needed;
+    });
+    requireAvailable(g, needed);
+    contents.tables[g].ids.assign(mapOf(contents, g).entriesFor(isCross ? options.crossTokens : tokens), kNoBlock);
+    contents.validFrom[g] = std::min(contents.reused, firstNeeded(spec(g), contents.reused, tokens, options));
+  }
+
+  auto const sequence = newSequence(std::move(contents));
+  result = CacheAccess::own(sequence);
+  if (!path.empty()) {
+    store_.index().hold(sequence->tip = path.back());
+  } else if (mayShare(ids, options)) {
+    sequence->tip = store_.index().holdRoot(rootKey(options));
+  }
+  for (std::uint32_t g = 0; g < groups(); ++g) {
+    fillTable(*sequence, g, entriesAtStart(*sequence, g, options), prefixOf(g));
+  }
+  totals_.prefixQueries += ids.empty() ? 0 : 1;
+  totals_.prefixHits += path.empty() ? 0 : 1;
+  totals_.queriedTokens += ids.size();
+  totals_.reusedTokens += sequence->reused;
+  taking.finish();
+  return result;
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,97 @@
+#include "manager/block_mover.hpp"
+
+#include <algorithm>
+#include <thread>
+#include <tuple>
+
+#include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/gate.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+/// Keeps a copy's tokens far below kMaxTokens at any block size.
+constexpr std::size_t kMaxBlocksInCopy = 4096;
+
+/// The same memory with no windows, state or CP, so that any list of a group's blocks reads as one request.
+Layout flattened(Layout layout) {
+  for (auto& group : layout.spec.groups) {
+    group.retention = Retention::All;
+    group.window = group.sinkTokens = 0;
+  }
+  layout.rank /= layout.topology.cp;
+  layout.topology.cp = 1;
+  layout.topology.cpInterleave = 0;
+  return layout;
+}
+
+Layout allocateHostTier(Layout const& pool, PoolShape shape) {
+  if (std::all_of(shape.blocks.begin(), shape.blocks.end(), [](std::uint32_t count) { return count == 0; })) return {};
+  // A layout needs a block in every group, even in those that are never evicted.
+  for (auto& count : shape.blocks) count = std::max(count, 1U);
+  auto memory = Allocation::plain(Memory::host(), poolBytes(pool.spec, pool.topology, pool.rank, shape), pool.memory);
+  Layout layout = layOutPool(pool.spec, pool.topology, pool.rank, shape, Memory::host(), memory->data());
+  layout.owner = std::move(memory);
+  return flattened(std::move(layout));
+}
+
+void waitFor(CudaStream stream, Memory memory) {
+  if (!memory.isCuda()) return;
+  auto const gate = Gate::capture(stream, memory);
+  while (gate && !gate->isOpen()) std::this_thread::yield();
+}
+
+/// Sorts by group, and keeps only the last move to each block: those of one copy run in no order.
+void tidy(std::vector<Move>& moves) {
+  auto const destination = [](Move const& move) { return std::tuple(move.group, move.to); };
+  std::reverse(moves.begin(), moves.end());
+  std::ranges::stable_sort(moves, {}, destination);
+  moves.erase(std::ranges::unique(moves, {}, destination).begin(), moves.end());
+}
+
+}  // namespace
+
+BlockMover::BlockMover(Layout const& pool, PoolShape hostTier)
+    : pool_(flattened(pool)),
+      hostTier_(allocateHostTier(pool, std::move(hostTier))),
+      shard_(Shard::of(pool.spec, pool.topology, pool.rank)),
+      copier_(Copier::create(pool.memory)) {}
+
+void BlockMover::run(Moves moves, CudaStream stream) {
+  waitFor(stream, pool_.memory);
+  copy(moves.evictions, pool_, hostTier_);
+  copy(moves.restores, hostTier_, pool_);
+  copy(moves.clones, pool_, pool_);
+}
+
+void BlockMover::copy(std::vector<Move>& moves, Layout const& from, Layout const& to) {
+  tidy(moves);
+  for (std::span<Move const> rest = moves; !rest.empty();) {
+    std::size_t count = 1;
+    while (count < std::min(rest.size(), kMaxBlocksInCopy) && rest[count].group == rest[0].group) ++count;
+    copyInGroup(rest.first(count), from, to);
+    rest = rest.subspan(count);
+  }
+}
+
+void BlockMover::copyInGroup(std::span<Move const> moves, Layout const& from, Layout const& to) {
+  std::uint32_t const group = moves[0].group;
+  auto const& held = shard_.groups[group];
+  if (held.layers.empty()) return;
+
+  auto const tokens = static_cast<std::uint32_t>(moves.size() * pool_.groups[group].blockSize);
+  Blocks source{.tokens = tokens, .tables = std::vector<BlockTable>(pool_.groups.size())};
+  Blocks destination = source;
+  for (auto const& move : moves) {
+    source.tables[group].ids.push_back(move.from);
+    destination.tables[group].ids.push_back(move.to);
+  }
+  std::vector<Box> boxes;
+  boxes.reserve(held.heads.size());
+  for (std::uint32_t part = 0; part < held.heads.size(); ++part) {
+    boxes.push_back({group, part, held.layers, held.heads[part], {.end = tokens}});
+  }
+  copier_->run({.boxes = boxes, .source = Paged{&from, &source}, .destination = Paged{&to, &destination}});
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "kvferry/detail/copy.hpp"
+#include "kvferry/detail/pool_layout.hpp"
+
+namespace kvferry::detail {
+
+struct Move {
+  std::uint32_t group = 0;
+  BlockId from = kNoBlock;
+  BlockId to = kNoBlock;
+};
+
+/// The copies that one call needs. Evictions go first, because they empty the blocks that the others fill.
+struct Moves {
+  std::vector<Move> evictions;  ///< From the pool to the host tier. A later one to the same block replaces an earlier.
+  std::vector<Move> restores;   ///< From the host tier to the pool.
+  std::vector<Move> clones;     ///< Within the pool.
+
+  bool empty() const { return evictions.empty() && restores.empty() && clones.empty(); }
+};
+
+/// Owns the host tier's memory, and copies whole blocks. For one thread at a time.
+class BlockMover {
+ public:
+  BlockMover(Layout const& pool, PoolShape hostTier);
+
+  /// Waits for the work on `stream`, and then for the copies.
+  void run(Moves moves, CudaStream stream);
+
+ private:
+  void copy(std::vector<Move>& moves, Layout const& from, Layout const& to);
+  void copyInGroup(std::span<Move const> moves, Layout const& from, Layout const& to);
+
+  Layout pool_;
+  Layout hostTier_;
+  Shard shard_;
+  std::unique_ptr<Copier> copier_;
+};
+
+}  // namespace kvferry::detail

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "manager/prefix_index.hpp"
+
+namespace kvferry::detail {
+
+/// The accounts of one group's blocks in one tier. Every call takes constant time, and none allocates.
+class BlockPool {
+ public:
+  explicit BlockPool(std::uint32_t blocks) : records_(blocks + 1), end_(static_cast<BlockId>(blocks)) {
+    at(end_).older = at(end_).newer = end_;
+    free_.reserve(blocks);
+    for (BlockId id = end_; id-- > 0;) free_.push_back(id);
+  }
+
+  BlockCounts counts() const {
+    auto const total = static_cast<std::uint64_t>(end_);
+    return {total, free_.size(), cached_, total - available() - pinned_, pinned_};
+  }
+
+  bool hasFree() const { return !free_.empty(); }
+  std::uint64_t available() const { return free_.size() + cached_; }
+
+  /// The cached block that was released longest ago, or kNoBlock.
+  BlockId oldest() const { return cached_ == 0 ? kNoBlock : at(end_).newer; }
+
+  std::uint32_t holds(BlockId id) const { return at(id).holds; }
+
+  /// The prefix whose last block this is, or kNoNode. A block that has one is never written again.
+  NodeId node(BlockId id) const { return at(id).node; }
+  void setNode(BlockId id, NodeId node) { at(id).node = node; }
+
+  /// A free block, held once.
+  BlockId takeFree() {
+    BlockId const id = free_.back();
+    free_.pop_back();
+    at(id).holds = 1;
+    return id;
+  }
+
+  /// For a block that is cached or held.
+  void hold(BlockId id) {
+    if (at(id).holds++ != 0) return;
+    at(at(id).older).newer = at(id).newer;
+    at(at(id).newer).older = at(id).older;
+    --cached_;
+  }
+
+  /// With its last hold gone, a block is cached if it has a node, and free if not.
+  void drop(BlockId id) {
+    if (--at(id).holds != 0) return;
+    if (at(id).node == kNoNode) {
+      free_.push_back(id);
+      return;
+    }
+    at(id).older = at(end_).older;
+    at(id).newer = end_;
+    at(at(id).older).newer = at(end_).older = id;
+    ++cached_;
+  }
+
+  /// These mark one of a block's holds as a pin's.
+  void pin(BlockId id) { pinned_ += at(id).pins++ == 0 ? 1 : 0; }
+  void unpin(BlockId id) { pinned_ -= --at(id).pins == 0 ? 1 : 0; }
+
+ private:
+  struct Record {
+    std::uint32_t holds = 0;
+    std::uint32_t pins = 0;
+    NodeId node = kNoNode;
+    BlockId older = kNoBlock;
+    BlockId newer = kNoBlock;
+  };
+
+  Record& at(BlockId id) { return records_[static_cast<std::size_t>(id)]; }
+  Record const& at(BlockId id) const { return records_[static_cast<std::size_t>(id)]; }
+
+  std::vector<Record> records_;  ///< Cached blocks form a ring through the extra record `end_`.
+  BlockId end_;
+  std::vector<BlockId> free_;
+  std::uint64_t cached_ = 0;
+  std::uint64_t pinned_ = 0;
+};
+
+}  // namespace kvferry::detail

@@ -1,0 +1,104 @@
+#include "manager/cache.hpp"
+
+#include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "manager/capacity.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+Layout allocatePool(CacheSpec const& spec, KvCacheOptions const& options, CacheCapacity const& capacity) {
+  // A PP stage with no cache has an empty pool.
+  auto memory = Allocation::exportable(options.memory, std::max<Bytes>(capacity.poolBytes, 1));
+  // Attention kernels read whole blocks, and a stale NaN survives being masked. Host pages start as zeros.
+  if (options.memory.isCuda()) fillBytes(memory->data(), options.memory, std::byte{0}, memory->size());
+  Layout layout = layOutPool(spec, options.topology, options.rank, poolShape(options, capacity.blocks), options.memory,
+                             memory->data());
+  layout.owner = std::move(memory);
+  return layout;
+}
+
+/// Under CP a block is reusable only if it has the same share of the same run of tokens in every request.
+Tokens tokensInNode(CacheSpec const& spec, KvCacheOptions const& options) {
+  auto const& topology = options.topology;
+  bool const dealtEvenly =
+      topology.cp == 1 || (topology.cpInterleave != 0 && options.blockSize % topology.cpInterleave == 0);
+  bool const reuses = options.prefixReuse && dealtEvenly && std::ranges::any_of(spec.groups, holdsPrefixes);
+  return reuses ? Tokens{options.blockSize} * topology.cp : 0;
+}
+
+char const* adviceFor(Retention retention) {
+  if (retention == Retention::State) return "; a lower requestTokens gives state a larger share of the pool";
+  if (retention == Retention::Window) return "; prefill in chunks, or raise stepTokens or lower requestTokens";
+  if (retention == Retention::Cross) return "; a higher crossTokens gives it a larger share of the pool";
+  return "";
+}
+
+}  // namespace
+
+Cache::Cache(CacheSpec const& spec, KvCacheOptions const& options)
+    : capacity_(planCapacity(spec, options)),
+      layout_(allocatePool(spec, options, capacity_)),
+      tokensInNode_(tokensInNode(spec, options)),
+      stream_(options.stream),
+      mover_(layout_, poolShape(options, planHostTier(spec, options, capacity_))),
+      store_(capacity_.blocks, planHostTier(spec, options, capacity_), tokensInNode_) {}
+
+CacheStats Cache::stats() const {
+  std::scoped_lock const lock(accounts_);
+  CacheStats stats = totals_;
+  store_.report(stats);
+  return stats;
+}
+
+void Cache::clearPrefixes() {
+  std::scoped_lock const lock(accounts_);
+  store_.clearPrefixes();
+}
+
+void Cache::maskHashes(std::uint64_t mask) {
+  std::scoped_lock const lock(accounts_);
+  store_.index().maskHashes(mask);
+}
+
+Cache::Taking::Taking(Cache& cache) : cache_(cache), taking_(cache.taking_), accounts_(cache.accounts_) {
+  if (cache.broken_) fail(ErrorCode::DeviceFault, "the cache's contents are unknown, because a copy in it failed");
+}
+
+void Cache::Taking::finish() {
+  Moves moves = cache_.store_.finishMoves();
+  accounts_.unlock();
+  if (moves.empty()) return;
+  cache_.broken_ = true;
+  cache_.mover_.run(std::move(moves), cache_.stream_);
+  cache_.broken_ = false;
+}
+
+bool Cache::has(Retention retention) const {
+  return std::ranges::any_of(layout_.spec.groups, [&](GroupSpec const& group) { return group.retention == retention; });
+}
+
+TableMap Cache::mapOf(Contents const& sequence, std::uint32_t group) const {
+  bool const isCross = spec(group).retention == Retention::Cross;
+  return {layout_, group, isCross ? sequence.tables[group].tokens : sequence.promptTokens};
+}
+
+void Cache::requireAvailable(std::uint32_t group, std::uint64_t blocks) const {
+  auto const& pool = store_.pool(group);
+  if (blocks <= pool.available()) return;
+  auto const counts = pool.counts();
+  fail(ErrorCode::OutOfMemory,
+       "the cache is {}: group '{}' needs {} blocks, but only {} of its {} are free or cached ({} used, {} pinned){}",
+       blocks > counts.total ? "too small" : "full", printable(spec(group).name), blocks, pool.available(),
+       counts.total, counts.used, counts.pinned, adviceFor(spec(group).retention));
+}
+
+std::shared_ptr<SequenceState> Cache::newSequence(Contents contents) {
+  auto sequence = std::make_shared<SequenceState>();
+  static_cast<Contents&>(*sequence) = std::move(contents);
+  sequence->cache = shared_from_this();
+  ++totals_.sequences;
+  return sequence;
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kvferry/kv_cache_manager.hpp"
+#include "manager/block_mover.hpp"
+#include "manager/block_store.hpp"
+#include "manager/table_map.hpp"
+
+namespace kvferry::detail {
+
+/// What a sequence has. A block with a token that is not computed belongs to no other sequence, and has no node.
+struct Contents {
+  Tokens tokens = 0;
+  Tokens computed = 0;
+  Tokens reused = 0;
+  Tokens promptTokens = 0;   ///< At allocation.
+  std::vector<TokenId> ids;  ///< Of the leading tokens, as far as they are known.
+  std::string salt;
+  std::vector<BlockTable> tables;
+
+  /// For each group: its window has nothing of use from the end of the sinks up to this token.
+  std::vector<Tokens> validFrom;
+
+  NodeId tip = kNoNode;     ///< The last node of the computed prefix, held. None if the sequence shares nothing.
+  std::size_t chained = 0;  ///< That node's depth.
+
+  bool awaitsFill = false;  ///< It was allocated for a fetch, and is not complete.
+  bool hasRun = false;      ///< Its Cross blocks are filled.
+
+  bool isComplete() const { return computed == tokens && !awaitsFill; }
+};
+
+/// Shared by a Sequence and its pins. Guarded by the cache's accounts lock.
+struct SequenceState : Contents {
+  std::shared_ptr<Cache> cache;
+
+  /// Held for the whole of each call on the Sequence, so that none sees blocks that are still being copied.
+  std::mutex calls;
+
+  std::uint64_t version = 0;      ///< Changes with the tokens.
+  std::uint32_t currentPins = 0;  ///< Those taken at this version.
+  bool abandoned = false;         ///< Released, but its blocks wait for a pin through which they may yet be filled.
+
+  bool mayBeFilling() const { return currentPins != 0 && !isComplete(); }
+};
+
+/// A manager's state, which its sequences and pins keep alive.
+///
+/// Calls that take blocks run one at a time, under `taking_`, and copy without the accounts lock. So a pin, which ends
+/// on a transceiver's thread, never waits for a GPU.
+class Cache : public std::enable_shared_from_this<Cache> {
+ public:
+  Cache(CacheSpec const& spec, KvCacheOptions const& options);
+
+  Layout const& layout() const { return layout_; }
+  CacheCapacity const& capacity() const { return capacity_; }
+  CacheStats stats() const;
+  void clearPrefixes();
+  void setStream(CudaStream stream) { stream_ = stream; }
+  void maskHashes(std::uint64_t mask);
+  std::unique_lock<std::mutex> lockAccounts() const { return std::unique_lock(accounts_); }
+
+  // In allocate.cpp. `ids` is empty if the tokens are unknown.
+  Sequence allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOptions const& options);
+  Tokens cachedTokens(std::span<TokenId const> ids, SequenceOptions const& options) const;
+
+  // In resize.cpp.
+  void reserve(SequenceState& sequence, Tokens tokens);
+  void append(SequenceState& sequence, Tokens count, std::span<TokenId const> ids);
+  void truncate(SequenceState& sequence, Tokens tokens);
+  Sequence fork(SequenceState const& parent);
+
+  // In progress.cpp.
+  void markComputed(SequenceState& sequence, std::optional<Tokens> tokens);
+  void markFilled(SequenceState& sequence);
+  Blocks pin(std::shared_ptr<SequenceState> const& sequence);
+  void release(SequenceState& sequence) noexcept;
+
+ private:
+  class Pin;
+
+  /// The locks of a call that takes blocks. It checks everything, then changes the accounts, then calls finish().
+  class Taking {
+   public:
+    explicit Taking(Cache& cache);
+
+    /// Makes the copies that the accounts now assume.
+    void finish();
+
+   private:
+    Cache& cache_;
+    std::scoped_lock<std::mutex> taking_;
+    std::unique_lock<std::mutex> accounts_;
+  };
+
+  std::uint32_t groups() const { return static_cast<std::uint32_t>(layout_.groups.size()); }
+  GroupSpec const& spec(std::uint32_t group) const { return layout_.spec.groups[group]; }
+  bool has(Retention retention) const;
+  TableMap mapOf(Contents const& sequence, std::uint32_t group) const;
+  void requireAvailable(std::uint32_t group, std::uint64_t blocks) const;
+  std::shared_ptr<SequenceState> newSequence(Contents contents);
+
+  bool mayShare(std::span<TokenId const> ids, SequenceOptions const& options) const;
+  std::vector<NodeId> match(std::span<TokenId const> ids, SequenceOptions const& options) const;
+  EntrySet entriesAtStart(Contents const& sequence, std::uint32_t group, SequenceOptions const& options) const;
+  void fillTable(Contents& sequence, std::uint32_t group, EntrySet const& entries, std::span<NodeId const> prefix);
+
+  std::uint64_t countMissing(Contents const& sequence, std::uint32_t group, EntrySet const& entries) const;
+  void takeMissing(Contents& sequence, std::uint32_t group, EntrySet const& entries);
+  std::optional<std::uint32_t> entryToClone(Contents const& sequence, std::uint32_t group, Tokens count) const;
+  std::uint32_t firstUnsharedEntry(Contents const& sequence, std::uint32_t group) const;
+  bool hasWindow(Contents const& sequence, std::uint32_t group, Tokens at) const;
+  void rewindChain(Contents& sequence);
+
+  void fill(Contents& sequence, Tokens tokens);
+  void advance(Contents& sequence, Tokens tokens);
+  void publish(Contents& sequence);
+  void slideWindow(Contents& sequence, std::uint32_t group, Tokens before);
+  void dropBlocks(Contents& sequence) noexcept;
+
+  CacheCapacity const capacity_;
+  Layout const layout_;
+  Tokens const tokensInNode_;  ///< The request's tokens for each of this rank's blocks. 0 if nothing is reused.
+  std::atomic<CudaStream> stream_;
+
+  std::mutex taking_;
+  BlockMover mover_;
+  bool broken_ = false;
+
+  mutable std::mutex accounts_;
+  BlockStore store_;
+  CacheStats totals_;
+  std::vector<NodeId> path_;  ///< Scratch for publish().
+};
+
+}  // namespace kvferry::detail

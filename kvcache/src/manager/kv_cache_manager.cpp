@@ -1,0 +1,52 @@
+#include "kvferry/kv_cache_manager.hpp"
+
+#include "kvferry/detail/cache_access.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "manager/cache.hpp"
+#include "manager/capacity.hpp"
+
+namespace kvferry {
+namespace {
+
+detail::Cache& use(std::shared_ptr<detail::Cache> const& cache) {
+  if (!cache) detail::fail(ErrorCode::InvalidArgument, "the cache manager was moved from");
+  return *cache;
+}
+
+}  // namespace
+
+void detail::CacheAccess::maskHashes(KvCacheManager& manager, std::uint64_t mask) {
+  use(manager.cache_).maskHashes(mask);
+}
+
+KvCacheManager::KvCacheManager(CacheSpec const& spec, KvCacheOptions const& options)
+    : cache_(std::make_shared<detail::Cache>(spec, options)) {}
+
+KvCacheManager::KvCacheManager(KvCacheManager&&) noexcept = default;
+KvCacheManager& KvCacheManager::operator=(KvCacheManager&&) noexcept = default;
+KvCacheManager::~KvCacheManager() = default;
+
+CacheCapacity KvCacheManager::capacityFor(CacheSpec const& spec, KvCacheOptions const& options) {
+  return detail::planCapacity(spec, options);
+}
+
+CacheCapacity const& KvCacheManager::capacity() const { return use(cache_).capacity(); }
+Layout const& KvCacheManager::layout() const { return use(cache_).layout(); }
+
+Sequence KvCacheManager::allocate(std::span<TokenId const> tokens, SequenceOptions const& options) {
+  return use(cache_).allocate(tokens.size(), tokens, options);
+}
+
+Sequence KvCacheManager::allocate(Tokens count, SequenceOptions const& options) {
+  return use(cache_).allocate(count, {}, options);
+}
+
+Tokens KvCacheManager::cachedTokens(std::span<TokenId const> tokens, SequenceOptions const& options) const {
+  return use(cache_).cachedTokens(tokens, options);
+}
+
+void KvCacheManager::clearPrefixes() { use(cache_).clearPrefixes(); }
+void KvCacheManager::setStream(CudaStream stream) { use(cache_).setStream(stream); }
+CacheStats KvCacheManager::stats() const { return use(cache_).stats(); }
+
+}  // namespace kvferry

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kvferry/kv_cache_manager.hpp"
+
+namespace kvferry::detail {
+
+using NodeId = std::uint32_t;
+inline constexpr NodeId kNoNode = std::numeric_limits<NodeId>::max();
+
+enum class Tier : std::uint8_t { Pool, Host };
+
+/// Where one group keeps a node's block, if anywhere.
+struct Place {
+  BlockId block = kNoBlock;
+  Tier tier = Tier::Pool;
+
+  explicit operator bool() const { return block != kNoBlock; }
+  friend bool operator==(Place, Place) = default;
+};
+
+/// The known prefixes, as trees with one root for each salt and one node for each block of tokens.
+///
+/// A chained hash only finds candidates: a match needs the same parent and the same tokens, so a collision costs time
+/// and nothing else. The hash is keyed at random so that no prompt can be crafted to cost that time.
+///
+/// A node lives for as long as it is held. Its children hold it.
+class PrefixIndex {
+ public:
+  PrefixIndex(std::size_t tokensInNode, std::size_t groups, std::size_t expectedNodes);
+
+  NodeId findRoot(std::string const& key) const;
+  NodeId findChild(NodeId parent, std::span<TokenId const> tokens) const;
+
+  /// Finds or adds the root, and holds it.
+  NodeId holdRoot(std::string const& key);
+
+  /// Finds or adds a chain of nodes for `tokens` below `tip`, lists them in `path`, and moves a hold from `tip` to the
+  /// last.
+  void extend(NodeId& tip, std::span<TokenId const> tokens, std::vector<NodeId>& path);
+
+  void hold(NodeId node) { ++nodes_[node].holds; }
+  void drop(NodeId node) noexcept;
+
+  NodeId parentOf(NodeId node) const { return nodes_[node].parent; }
+  Place& place(NodeId node, std::size_t group) { return places_[node * groups_ + group]; }
+  Place place(NodeId node, std::size_t group) const { return places_[node * groups_ + group]; }
+
+  /// Makes every present node, and all that are added below them, unreachable from a root.
+  void retireAll();
+  bool isRetired(NodeId node) const { return nodes_[node].era != era_; }
+
+  void maskHashes(std::uint64_t mask) { hashMask_ = mask; }
+
+ private:
+  struct Node {
+    std::uint64_t hash = 0;
+    NodeId parent = kNoNode;
+    NodeId next = kNoNode;  ///< In its bucket, or among the unused nodes.
+    std::uint32_t holds = 0;
+    std::uint32_t era = 0;
+  };
+
+  std::uint64_t hashOf(std::uint64_t parentHash, std::span<TokenId const> tokens) const;
+  std::size_t bucketOf(std::uint64_t hash) const { return hash & (buckets_.size() - 1); }
+  NodeId find(NodeId parent, std::uint64_t hash, std::span<TokenId const> tokens) const;
+  NodeId add(Node const& node);
+  NodeId addChild(NodeId parent, std::uint64_t hash, std::span<TokenId const> tokens);
+  void unlist(NodeId node) noexcept;
+  void growBuckets();
+
+  std::size_t tokensInNode_;
+  std::size_t groups_;
+  std::uint64_t key_;
+  std::uint64_t hashMask_ = ~std::uint64_t{0};
+  std::uint64_t nextRoot_ = 0;
+  std::uint32_t era_ = 0;
+
+  std::vector<Node> nodes_;
+  std::vector<TokenId> tokens_;
+  std::vector<Place> places_;
+  NodeId unused_ = kNoNode;
+
+  std::vector<NodeId> buckets_;
+  std::map<std::string, NodeId> roots_;
+  std::map<NodeId, std::map<std::string, NodeId>::iterator> rootEntries_;
+  std::vector<std::uint64_t> hashes_;  ///< Scratch for extend().
+};
+
+}  // namespace kvferry::detail
