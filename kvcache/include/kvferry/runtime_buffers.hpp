@@ -85,6 +85,8 @@ class RuntimeBuffers {
 
  private:
   class Impl;
+  Impl& impl() const;
+
   std::unique_ptr<Impl> impl_;
 };
 

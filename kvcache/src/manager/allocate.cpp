@@ -109,7 +109,9 @@ Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOp
   Sequence result;  // Before the locks, which its destructor needs.
   Taking taking(*this);
   auto const path = match(ids, options);
-  auto const prefixOf = [&](std::uint32_t g) { return std::span(path).first(holdsPrefixes(spec(g)) ? path.size() : 0); };
+  auto const prefixOf = [&](std::uint32_t g) {
+    return std::span(path).first(holdsPrefixes(spec(g)) ? path.size() : 0);
+  };
   contents.chained = path.size();
   contents.computed = contents.reused = path.size() * tokensInNode_;
   contents.awaitsFill =

@@ -117,8 +117,8 @@ void Cache::publish(Contents& sequence) {
     if (!holdsPrefixes(spec(g))) continue;
     auto const& table = sequence.tables[g].ids;
     for (std::size_t i = first; i < last; ++i) {
-      bool const hasGap = std::max(i * tokensInNode_, spec(g).sinkTokens) <
-                          std::min((i + 1) * tokensInNode_, sequence.validFrom[g]);
+      bool const hasGap =
+          std::max(i * tokensInNode_, spec(g).sinkTokens) < std::min((i + 1) * tokensInNode_, sequence.validFrom[g]);
       if (table[i] != kNoBlock && !hasGap) store_.publish(g, table[i], path_[i - first]);
     }
   }
