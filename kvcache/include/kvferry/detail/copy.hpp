@@ -67,6 +67,9 @@ class Copier {
   /// Never blocks.
   virtual std::optional<Done> poll() = 0;
 
+  /// Kernel launches so far.
+  virtual std::uint64_t launches() const { return 0; }
+
   /// Adds, flushes and waits, with no other copy pending. Returns the checksum.
   std::uint64_t run(Copy const& copy, unsigned maxSms = 0);
 };

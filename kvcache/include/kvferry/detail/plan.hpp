@@ -42,6 +42,7 @@ struct Box {
   friend bool operator==(Box const&, Box const&) = default;
 };
 
+/// Any values are safe to pass: a size that overflows, or that of a part not in the spec, is the largest Bytes.
 Bytes bytesOf(CacheSpec const& spec, Box const& box);
 Bytes bytesOf(CacheSpec const& spec, std::span<Box const> boxes);
 
@@ -97,9 +98,41 @@ class Cutter {
   /// kMaxBoxesInPiece, and cuts fall on the receiver's block boundaries where they can. `maxBytes` is at least a cell.
   Bytes next(Bytes maxBytes, std::span<Tokens const> ready, std::vector<Box>& piece);
 
-  bool done() const;
+  bool done() const { return firstOpen_ == rows_.size(); }
 
   static constexpr std::size_t kMaxBoxesInPiece = 256;
+
+ private:
+  struct Whole {
+    Box box;
+    std::uint32_t tokens = 0;
+    std::uint32_t firstPosition = 0;  ///< Of its first token, in the receiver's block table.
+    std::size_t latest = 0;           ///< The box that it last added to a piece, which the next layer may extend.
+  };
+
+  /// One layer of one box.
+  struct Row {
+    std::uint32_t modelLayer = 0;
+    std::uint32_t whole = 0;
+    std::uint32_t layer = 0;
+    std::uint32_t tokensDone = 0;
+    std::uint32_t headsDone = 0;  ///< Of the next token, when one token is more than a piece.
+  };
+
+  struct Cut {
+    std::uint32_t tokens = 0;
+    std::uint32_t heads = 0;
+  };
+
+  std::uint32_t readyTokens(Row const& row, Tokens ready) const;
+  Cut chooseCut(Row const& row, std::uint32_t waiting, Bytes room, bool mustCut) const;
+  Bytes take(Row& row, Cut cut, std::vector<Box>& piece);
+
+  Layout const* receiver_;
+  Tokens requestTokens_;
+  std::vector<Whole> wholes_;
+  std::vector<Row> rows_;  ///< By model layer.
+  std::size_t firstOpen_ = 0;
 };
 
 }  // namespace kvferry::detail

@@ -1,0 +1,11 @@
+#include "copy/copiers.hpp"
+#include "kvferry/detail/cuda.hpp"
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail {
+
+std::unique_ptr<Copier> makeCudaCopier(Memory gpu) {
+  fail(ErrorCode::Unsupported, "cannot copy on {}: {}", gpu.toString(), cuda::whyUnavailable());
+}
+
+}  // namespace kvferry::detail
