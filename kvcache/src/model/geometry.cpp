@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "kvferry/detail/fail.hpp"
+#include "model/words.hpp"
 #include "spec/limits.hpp"
 #include "spec/parts.hpp"
 
@@ -28,11 +29,7 @@ std::string_view trimmed(std::string_view text) {
 class Fields {
  public:
   explicit Fields(std::string_view text) {
-    while (!text.empty()) {
-      auto const field = text.substr(0, text.find(','));
-      text.remove_prefix(std::min(text.size(), field.size() + 1));
-      add(field);
-    }
+    for (auto const field : split(text, ',')) add(field);
   }
 
   bool has(std::string_view key) const { return values_.contains(key); }
@@ -86,7 +83,7 @@ Parts partsOf(Fields const& fields, KvDtype dtype) {
 
 }  // namespace
 
-CacheSpec specFromGeometry(std::string_view text, std::optional<KvDtype> dtype) {
+ModelReading readGeometry(std::string_view text, std::optional<KvDtype> dtype) {
   Fields const fields(text);
   auto const ownDtype = fields.has("dtype") ? parseKvDtype(fields.text("dtype")) : KvDtype::Bf16;
 
@@ -106,7 +103,8 @@ CacheSpec specFromGeometry(std::string_view text, std::optional<KvDtype> dtype) 
     if (fields.has("sink_tokens")) group.sinkTokens = fields.number("sink_tokens", kMaxWindow, 0);
   }
   spec.validate();
-  return spec;
+  auto const ownSource = fields.has("dtype") ? DtypeSource::Config : DtypeSource::Default;
+  return {std::move(spec), dtype ? DtypeSource::Caller : ownSource};
 }
 
 }  // namespace kvferry::detail

@@ -3,13 +3,13 @@
 #include <optional>
 #include <string_view>
 
-#include "kvferry/spec.hpp"
+#include "kvferry/detail/model.hpp"
 
 namespace kvferry::detail {
 
 inline constexpr std::string_view kGeometryExample = "layers=32,kv_heads=8,head_size=128";
 
 /// Reads "layers=32,kv_heads=8,head_size=128". Throws InvalidArgument.
-CacheSpec specFromGeometry(std::string_view text, std::optional<KvDtype> dtype);
+ModelReading readGeometry(std::string_view text, std::optional<KvDtype> dtype);
 
 }  // namespace kvferry::detail

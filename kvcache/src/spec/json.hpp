@@ -5,9 +5,6 @@
 
 namespace kvferry::detail {
 
-/// The key that marks a file from CacheSpec::toJson(), and holds its version.
-inline constexpr char const* kSpecVersionKey = "kvferry_spec";
-
 /// The position of a string's closing quote, or one at or past the end of `text` if it has none.
 std::size_t endOfJsonString(std::string_view text, std::size_t openingQuote);
 

@@ -7,6 +7,9 @@
 
 namespace kvferry::detail {
 
+/// The key that marks a file from CacheSpec::toJson(), and holds its version.
+inline constexpr char const* kSpecVersionKey = "kvferry_spec";
+
 // Far above any real model. They bound what a peer's spec can make this process allocate or loop over.
 inline constexpr std::uint32_t kMaxLayers = 4096;
 inline constexpr std::uint32_t kMaxHeads = 65536;

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kvferry/spec.hpp"
+
+namespace kvferry::detail {
+
+enum class DtypeSource {
+  Caller,
+  Config,
+  Default,  ///< Neither named a type, so it is bf16.
+};
+
+struct ModelReading {
+  CacheSpec spec;
+  DtypeSource dtypeSource = DtypeSource::Caller;
+};
+
+/// CacheSpec::fromModel(), with where the KV type came from.
+ModelReading readModel(std::string_view model, std::optional<KvDtype> dtype);
+
+/// From the text of a config.json, or of a file written from CacheSpec::toJson(). Safe on any input.
+CacheSpec specFromConfigText(std::string_view text, std::optional<KvDtype> dtype = std::nullopt);
+
+/// The format of the spec's keys and values, or of its state if it has nothing else.
+std::string const& kvFormatOf(CacheSpec const& spec);
+
+std::vector<std::string_view> builtInModels();
+
+}  // namespace kvferry::detail

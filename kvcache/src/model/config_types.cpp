@@ -1,0 +1,73 @@
+#include "model/config_types.hpp"
+
+#include "kvferry/detail/fail.hpp"
+#include "model/words.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+bool isQuantised(KvDtype dtype) { return dtype != KvDtype::Fp32 && dtype != KvDtype::Fp16 && dtype != KvDtype::Bf16; }
+
+[[noreturn]] void failType(Config const& config, std::string_view key, std::string_view value) {
+  fail(ErrorCode::Unsupported, "{} is '{}', which is not a KV type: name one, as with --kv-dtype", config.quoted(key),
+       printable(value));
+}
+
+std::optional<KvDtype> typeAt(Config const& config, std::string_view key) {
+  auto const text = config.text({key});
+  if (!text || text == "auto") return std::nullopt;
+  auto name = lowerCase(*text);
+  if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
+  try {
+    return parseKvDtype(name);
+  } catch (Error const&) {
+    failType(config, key, *text);
+  }
+}
+
+std::optional<KvDtype> modelTypeOf(std::vector<Config> const& configs) {
+  for (auto const& config : configs) {
+    for (std::string_view const key : {"dtype", "torch_dtype"}) {
+      if (auto const dtype = typeAt(config, key)) return dtype;
+    }
+  }
+  return std::nullopt;
+}
+
+/// Quantised weights alone leave the cache as it is, but a checkpoint may also ask for a quantised cache.
+std::optional<KvDtype> quantisedCacheTypeOf(Config const& quantisation) {
+  if (auto const dtype = typeAt(quantisation, "kv_cache_quant_algo")) return dtype;
+  if (quantisation.isText({"kv_cache_scheme"})) return typeAt(quantisation, "kv_cache_scheme");
+  auto const scheme = quantisation.child("kv_cache_scheme");
+  if (!scheme) return std::nullopt;
+  auto const name = fmt::format("{}{}", scheme->text({"type"}).value_or(""), scheme->requireCount({"num_bits"}, 64));
+  if (name == "float8") return KvDtype::Fp8;
+  if (name == "int8") return KvDtype::Int8;
+  failType(quantisation, "kv_cache_scheme", name);
+}
+
+std::optional<KvDtype> cacheTypeOf(std::vector<Config> const& configs) {
+  for (auto const& config : configs) {
+    if (auto const dtype = typeAt(config, "kv_cache_dtype")) return dtype;
+    if (auto const quantisation = config.child("quantization_config")) {
+      if (auto const dtype = quantisedCacheTypeOf(*quantisation)) return dtype;
+    }
+  }
+  return modelTypeOf(configs);
+}
+
+}  // namespace
+
+ElementTypes elementTypesOf(std::vector<Config> const& configs, std::optional<KvDtype> requested) {
+  for (auto const& config : configs) config.ignore({"kv_cache_dtype"});
+  ElementTypes types;
+  if (auto const dtype = requested ? requested : cacheTypeOf(configs)) {
+    types.kv = *dtype;
+    types.source = requested ? DtypeSource::Caller : DtypeSource::Config;
+  }
+  auto const activations = isQuantised(types.kv) ? modelTypeOf(configs) : types.kv;
+  if (activations && !isQuantised(*activations)) types.activations = *activations;
+  return types;
+}
+
+}  // namespace kvferry::detail

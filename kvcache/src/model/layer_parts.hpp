@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "model/family.hpp"
+#include "model/layer_kinds.hpp"
+#include "spec/parts.hpp"
+
+namespace kvferry::detail {
+
+struct Layer {
+  Config config;  ///< The decoder's, under any settings of this layer's own.
+  LayerKind kind = LayerKind::None;
+  std::size_t index = 0;
+  std::size_t layers = 0;  ///< In the decoder.
+};
+
+std::optional<std::uint64_t> hiddenSizeOf(Config const& config);
+
+/// What an attention layer keeps for each token: K and V, or an MLA latent. Empty if it has been pruned away.
+Parts attentionParts(Layer const& layer, KvDtype dtype);
+
+/// Adds the key that a sparse indexer keeps for each token, if the layer has one.
+void addIndexerParts(Parts& parts, Layer const& layer);
+
+/// What a layer keeps for each request. `dtype` is that of the model's activations.
+Parts recurrentParts(Decoder const& decoder, KvDtype dtype);
+Parts convolutionParts(Config const& config, KvDtype dtype);
+
+/// For a model of a hybrid family that lists only attention layers.
+void ignoreUnusedStateKeys(Config const& config);
+
+}  // namespace kvferry::detail

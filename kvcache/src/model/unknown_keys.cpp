@@ -1,0 +1,75 @@
+#include "model/unknown_keys.hpp"
+
+#include <algorithm>
+
+#include "model/words.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+// A key is judged by the words of its name, and the first of these lists that matches decides.
+
+/// Whole keys that look alarming, and leave the cache as it is.
+constexpr std::string_view kHarmlessKeys =
+    "use_cache cache_implementation chunk_size mamba_chunk_size q_lora_rank first_k_dense_replace decoder_sparse_step "
+    "num_dense_layers dense_layers num_dense_blocks hidden_size_per_layer_input vocab_size_per_layer_input "
+    "query_pre_attn_scalar attn_temperature_tuning parallel_attn attn_impl attn_implementation _attn_implementation "
+    "_attn_implementation_autoset use_flash_attn use_flash_attention output_attentions output_hidden_states "
+    "use_mamba_kernels mamba_dt_rank linear_allow_neg_eigval linear_a_log_max linear_dt_max mla_use_nope "
+    "cla_share_factor relative_attention_num_buckets relative_attention_max_distance num_sparse_decoder_layers "
+    "use_weighted_layer_sum attn_uses_sequence_id num_ln_in_parallel_attn reorder_and_upcast_attn "
+    "activation_sparsity_pattern";
+
+/// Parts of a model that are not the decoder's main layers. An engine adds draft layers only when asked to speculate.
+constexpr std::string_view kOtherParts = "vision visual image img video audio speech encoder mtp nextn lm";
+
+/// Never harmless, whatever else the name says.
+constexpr std::string_view kCacheWords =
+    "kv cache cached caches window windows compress compressed compression compressor latent cla yoco recurrent loop "
+    "loops cycles headdim dsa nsa blocksparse";
+
+/// Settings of the weights and the arithmetic.
+constexpr std::string_view kHarmlessWords =
+    "moe expert experts mlp ffn ff router norm layernorm rmsnorm ln eps epsilon dropout pdrop bias rope rotary scale "
+    "scaling multiplier multipliers softcapping softcap softmax act activation init initializer gate gating alpha beta "
+    "factor loss embeddings embedding token ids clip";
+
+/// Suspect unless the value is a fraction, which no count is.
+constexpr std::string_view kShapeWords =
+    "attention attn head heads layer layers blocks key value query sliding swa local global sparse chunk chunked sink "
+    "sinks cross hybrid linear mamba ssm conv conv1d state states mla index indexer pattern types share shared sharing "
+    "mem memory mqa gqa rank";
+
+bool hasWordFrom(std::string_view key, std::string_view list) {
+  return std::ranges::any_of(split(key, '_'), [list](std::string_view word) { return isListed(word, list); });
+}
+
+bool bearsOnCache(Config::Unread const& unread) {
+  auto const key = lowerCase(unread.key);
+  if (isListed(key, kHarmlessKeys) || key.ends_with("_token_index") || hasWordFrom(key, kOtherParts)) return false;
+  if (hasWordFrom(key, kCacheWords) || key.ends_with("head_dim") || key.ends_with("_layer_ids")) return true;
+  return !hasWordFrom(key, kHarmlessWords) && !unread.isFraction && hasWordFrom(key, kShapeWords);
+}
+
+[[noreturn]] void refuseKey(Config const& config, std::string_view key) {
+  refuse(config.quoted(key) + " may change the cache in a way that is not known");
+}
+
+}  // namespace
+
+void requireNoUnknownKeys(Config const& config) {
+  for (auto const& unread : config.unread()) {
+    if (bearsOnCache(unread)) refuseKey(config, unread.key);
+  }
+}
+
+void requireNoUnknownWrapperKeys(Config const& wrapper, Config const& decoder) {
+  for (auto const& unread : wrapper.unread()) {
+    // Some wrappers repeat the decoder's settings.
+    if (hasWordFrom(unread.key, "kv cache cross compress") && bearsOnCache(unread) && !decoder.has({unread.key})) {
+      refuseKey(wrapper, unread.key);
+    }
+  }
+}
+
+}  // namespace kvferry::detail
