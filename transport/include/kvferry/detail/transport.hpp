@@ -94,6 +94,7 @@ class Transport {
     std::string listenHost = "127.0.0.1";  ///< Numeric. TCP uses its interface, or all of them for a wildcard.
     std::string dataInterface;             ///< Overrides that: interface names, separated by commas.
     std::string dataPorts;                 ///< "FIRST-LAST". Any port if empty.
+    bool alwaysRendezvous = false;  ///< Sends chunks as over RDMA on any link, so that tests can reach that code.
   };
 
   /// Both throw Unsupported, InvalidArgument or System, with the cause.

@@ -1,0 +1,112 @@
+#include "channel/session.hpp"
+
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+/// Raised only for a change that an older end cannot ignore.
+constexpr std::uint64_t kSignalVersion = 1;
+
+Error errorOfGoodbye(Signal const& goodbye) {
+  auto const code = parseErrorCode(goodbye.text("code"));
+  if (code == ErrorCode::Closed) return Error(ErrorCode::PeerLost, "the peer closed the channel");
+  bool const concernsBoth = code == ErrorCode::Mismatch || code == ErrorCode::Unreachable;
+  return makeError(concernsBoth ? *code : ErrorCode::PeerLost, "the peer reports: {}",
+                   printable(goodbye.text("why"), 500));
+}
+
+}  // namespace
+
+Session::Session(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events)
+    : backEnd_(backEnd), end_(end), lanes_(lanes), events_(std::move(events)) {}
+
+void Session::onSignal(std::string const& bytes) {
+  auto const held = lock();
+  if (ended()) return;
+  try {
+    auto const signal = Signal::decode(bytes);
+    if (signal.type() != "goodbye") {
+      handle(signal);
+    } else if (endWith(errorOfGoodbye(signal))) {
+      events_.failed(error());
+    }
+  } catch (Error const& problem) {
+    fail(problem);
+  }
+}
+
+void Session::close() {
+  auto const held = lock();
+  silenced_ = true;
+  if (endWith(Error(ErrorCode::Closed, "the channel was closed"))) sayGoodbye();
+}
+
+void Session::fail(Error const& error) {
+  auto const held = lock();
+  if (!endWith(error)) return;
+  sayGoodbye();
+  if (!silenced_) events_.failed(error);
+}
+
+void Session::abandon() {
+  auto const held = lock();
+  endWith(Error(ErrorCode::Closed, "the transport was destroyed"));
+}
+
+bool Session::endWith(Error const& error) {
+  if (ended()) return false;
+  error_ = error;
+  ended_.store(true, std::memory_order_release);
+  onEnded();
+  return true;
+}
+
+void Session::sayGoodbye() {
+  events_.signal(
+      Signal("goodbye").setText("code", std::string(toString(error().code()))).setText("why", error().what()).encode());
+}
+
+void Session::tell(Signal const& signal) {
+  auto const held = lock();
+  if (!ended()) events_.signal(signal.encode());
+}
+
+void Session::announce(Channel::Ready const& ready) {
+  auto const held = lock();
+  if (!ended()) events_.ready(ready);
+}
+
+Signal Session::greeting(std::string type) const {
+  Signal signal(std::move(type));
+  signal.setText("transport", backEnd_).setNumber("version", kSignalVersion).setNumber("lanes", lanes_);
+  return signal;
+}
+
+void Session::checkGreeting(Signal const& signal) const {
+  if (signal.text("transport") != backEnd_ || signal.number("version") != kSignalVersion) {
+    detail::fail(ErrorCode::Mismatch, "one end speaks version {} of the {} channel and the other version {} of {}",
+                 kSignalVersion, backEnd_, signal.number("version"), printable(signal.text("transport"), 20));
+  }
+  if (signal.number("lanes") != lanes_) {
+    detail::fail(ErrorCode::Mismatch, "one end of the channel has {} lanes and the other {}", lanes_,
+                 signal.number("lanes"));
+  }
+}
+
+void Session::refuseOutOfTurn(Signal const& signal) {
+  detail::fail(ErrorCode::Protocol, "the peer sent the channel signal '{}' out of turn", printable(signal.type(), 20));
+}
+
+void checkLanes(Transport::Options const& options) {
+  if (options.lanes == 0) fail(ErrorCode::InvalidArgument, "a transport needs at least one lane");
+  if (!options.wake) fail(ErrorCode::InvalidArgument, "a transport needs a way to wake its lanes");
+}
+
+void checkLanes(unsigned wanted, std::size_t available) {
+  if (wanted == 0 || wanted > available) {
+    fail(ErrorCode::InvalidArgument, "a channel cannot have {} lanes on a transport with {}", wanted, available);
+  }
+}
+
+}  // namespace kvferry::detail

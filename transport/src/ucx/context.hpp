@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kvferry/detail/ucx_settings.hpp"
+#include "ucx/library.hpp"
+
+namespace kvferry::detail::ucx {
+
+/// A UCP context for active messages, and the memory registered with it. It must outlive its workers.
+class Context {
+ public:
+  explicit Context(UcxSettings const& settings);
+  Context(Context const&) = delete;
+  Context& operator=(Context const&) = delete;
+  ~Context();
+
+  ucp_context_h get() const { return context_.get(); }
+
+  /// Each as "TRANSPORT/DEVICE".
+  std::vector<std::string> const& devices() const { return devices_; }
+  bool has(std::string_view transport) const;
+  bool hasCuda() const { return has("cuda_copy"); }
+  bool hasGpuDirectRdma() const;
+
+  ucp_mem_h enrol(std::byte* data, Bytes size, Memory memory);
+
+ private:
+  Owner<ucp_context, ucp_cleanup> context_;
+  std::vector<std::string> devices_;
+  std::vector<ucp_mem_h> registrations_;
+};
+
+bool isRdma(std::string_view transport);
+
+inline ucs_memory_type_t memoryType(Memory memory) {
+  return memory.isCuda() ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+}
+
+}  // namespace kvferry::detail::ucx

@@ -1,0 +1,103 @@
+#include "ucx/devices.hpp"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <sstream>
+#include <vector>
+
+#include "kvferry/detail/fail.hpp"
+#include "ucx/library.hpp"
+
+namespace kvferry::detail::ucx {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The address in the form that inet_ntop gives, or nothing for another family.
+std::string textOf(sockaddr const* address) {
+  std::string text(INET6_ADDRSTRLEN, '\0');
+  if (address != nullptr && address->sa_family == AF_INET) {
+    inet_ntop(AF_INET, &reinterpret_cast<sockaddr_in const*>(address)->sin_addr, text.data(), INET6_ADDRSTRLEN);
+  } else if (address != nullptr && address->sa_family == AF_INET6) {
+    inet_ntop(AF_INET6, &reinterpret_cast<sockaddr_in6 const*>(address)->sin6_addr, text.data(), INET6_ADDRSTRLEN);
+  }
+  return text.c_str();
+}
+
+std::string canonical(std::string const& host) {
+  sockaddr_in v4{.sin_family = AF_INET};
+  sockaddr_in6 v6{.sin6_family = AF_INET6};
+  if (inet_pton(AF_INET, host.c_str(), &v4.sin_addr) == 1) return textOf(reinterpret_cast<sockaddr*>(&v4));
+  if (inet_pton(AF_INET6, host.substr(0, host.find('%')).c_str(), &v6.sin6_addr) == 1) {
+    return textOf(reinterpret_cast<sockaddr*>(&v6));
+  }
+  fail(ErrorCode::InvalidArgument, "the listen address '{}' is not a numeric IPv4 or IPv6 address", printable(host));
+}
+
+std::string interfaceWith(std::string const& address) {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) failSystem("cannot list the network interfaces");
+  Owner<ifaddrs, freeifaddrs> const owner(first);
+  for (auto const* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    bool const inLoopbackRange = (entry->ifa_flags & IFF_LOOPBACK) != 0 && address.starts_with("127.");
+    if (!inLoopbackRange && textOf(entry->ifa_addr) != address) continue;
+    std::string const label = entry->ifa_name;
+    return label.substr(0, label.find(':'));
+  }
+  fail(ErrorCode::InvalidArgument, "no network interface has the listen address {}", address);
+}
+
+/// Such as "mlx5_0:1".
+std::vector<std::string> rdmaPorts() {
+  std::vector<std::string> ports;
+  std::error_code absent;
+  for (auto const& device : fs::directory_iterator("/sys/class/infiniband", absent)) {
+    for (auto const& port : fs::directory_iterator(device.path() / "ports", absent)) {
+      ports.push_back(device.path().filename().string() + ":" + port.path().filename().string());
+    }
+  }
+  return ports;
+}
+
+/// Returns whether `names` itself chooses among the RDMA ports.
+bool checkInterfaces(std::string const& names, std::vector<std::string> const& rdma) {
+  bool choosesRdma = false;
+  std::istringstream list(names);
+  for (std::string name; std::getline(list, name, ',');) {
+    if (std::find(rdma.begin(), rdma.end(), name) != rdma.end()) {
+      choosesRdma = true;
+    } else if (if_nametoindex(name.c_str()) == 0) {
+      fail(ErrorCode::InvalidArgument, "the data interface '{}' does not exist", printable(name));
+    }
+  }
+  return choosesRdma;
+}
+
+}  // namespace
+
+NetDevices netDevices(Transport::Options const& options) {
+  auto const address = canonical(options.listenHost);
+  auto const rdma = rdmaPorts();
+  bool const wildcard = address == "0.0.0.0" || address == "::";
+
+  NetDevices devices;
+  // Peers on loopback share this machine, and so can both use IPv4 whatever each listens on.
+  if (address.find(':') != std::string::npos && !wildcard && address != "::1") devices.families = "inet6,inet";
+  if (!options.dataInterface.empty()) {
+    devices.names = options.dataInterface;
+    if (checkInterfaces(devices.names, rdma)) return devices;
+  } else if (wildcard) {
+    return devices;
+  } else {
+    devices.names = interfaceWith(address);
+  }
+  for (auto const& port : rdma) devices.names += "," + port;
+  return devices;
+}
+
+}  // namespace kvferry::detail::ucx

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "kvferry/detail/transport.hpp"
+
+namespace kvferry::detail::ucx {
+
+struct NetDevices {
+  std::string names;     ///< For UCX_NET_DEVICES. Empty for all of them.
+  std::string families;  ///< For UCX_TCP_AF_PRIO. Empty for UCX's own order.
+};
+
+/// The interfaces that `options` allows TCP on, and every RDMA port. Throws InvalidArgument.
+NetDevices netDevices(Transport::Options const& options);
+
+}  // namespace kvferry::detail::ucx

@@ -1,0 +1,206 @@
+#include "ucx/handshake.hpp"
+
+#include <algorithm>
+
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail::ucx {
+namespace {
+
+/// Below this, UCX's own messages may not fit.
+constexpr Bytes kSmallestSegment = 2_KiB;
+
+std::string addressField(unsigned lane) { return fmt::format("address{}", lane); }
+
+/// UCX aborts on an address in a format that it does not know. The format is the low half of the first byte.
+void checkAddress(std::string const& address, Abilities const& own, Abilities const& peer) {
+  if (address.size() < 8) fail(ErrorCode::Protocol, "the peer's UCX address has only {} bytes", address.size());
+  if (unsigned const format = static_cast<unsigned char>(address[0]) & 0xfU; format > 1) {
+    fail(ErrorCode::Mismatch, "UCX {} cannot read address format {} of UCX {}", own.version, format + 1, peer.version);
+  }
+}
+
+}  // namespace
+
+Handshake::Handshake(Channel::End end, unsigned lanes, Channel::Events events, Abilities own,
+                     std::function<void(unsigned)> wake)
+    : Session("ucx", end, lanes, std::move(events)),
+      own_(std::move(own)),
+      wake_(std::move(wake)),
+      awaited_(end == Channel::End::Sending ? Step::Welcome : Step::Hello),
+      ownAddresses_(lanes) {}
+
+void Handshake::start() {
+  auto const held = lock();
+  if (end() == Channel::End::Receiving) return;
+  auto hello = introduction("hello");
+  if (own_.sharedMemory) marker_.emplace().describeIn(hello);
+  tell(hello);
+}
+
+Signal Handshake::introduction(std::string type) const {
+  return greeting(std::move(type))
+      .setText("ucx", own_.version)
+      .setNumber("tcp_segment", own_.segments.tcpReceive)
+      .setNumber("shm_segment", own_.segments.sharedMemory)
+      .setNumber("tcp_only", own_.tcpOnly)
+      .setNumber("shm", own_.sharedMemory)
+      .setNumber("rdma", own_.rdma)
+      .setNumber("gpu", own_.gpu)
+      .setNumber("cuda", own_.cuda)
+      .setNumber("gpu_direct", own_.gpuDirectRdma);
+}
+
+void Handshake::meet(Signal const& introduction) {
+  checkGreeting(introduction);
+  peer_ = {.version = printable(introduction.text("ucx"), 20),
+           .segments = {.tcpReceive = introduction.number("tcp_segment"),
+                        .sharedMemory = introduction.number("shm_segment")},
+           .tcpOnly = introduction.flag("tcp_only"),
+           .sharedMemory = introduction.flag("shm"),
+           .rdma = introduction.flag("rdma"),
+           .gpu = introduction.flag("gpu"),
+           .cuda = introduction.flag("cuda"),
+           .gpuDirectRdma = introduction.flag("gpu_direct")};
+  if (!peer_.version.starts_with(own_.version.substr(0, own_.version.find('.') + 1))) {
+    detail::fail(ErrorCode::Mismatch, "UCX {} cannot talk to UCX {}", own_.version, peer_.version);
+  }
+  if (std::min(peer_.segments.tcpReceive, peer_.segments.sharedMemory) < kSmallestSegment) {
+    detail::fail(
+        ErrorCode::Mismatch,
+        "UCX_TCP_RX_SEG_SIZE and UCX_MM_SEG_SIZE must be at least {}: one end has {} and {}, the other {} and {}",
+        kSmallestSegment, peer_.segments.tcpReceive, peer_.segments.sharedMemory, own_.segments.tcpReceive,
+        own_.segments.sharedMemory);
+  }
+  terms_.peerSegments = peer_.segments;
+}
+
+void Handshake::handle(Signal const& signal) {
+  auto const arrived = [&](char const* type, Step step, Step next) {
+    if (signal.type() != type) return false;
+    if (awaited_ != step) refuseOutOfTurn(signal);
+    awaited_ = next;
+    return true;
+  };
+  if (arrived("hello", Step::Hello, Step::Ready)) {
+    onHello(signal);
+  } else if (arrived("welcome", Step::Welcome, Step::Heard)) {
+    onWelcome(signal);
+  } else if (arrived("heard", Step::Heard, Step::Working)) {
+    finishIfProbed();
+  } else if (arrived("ready", Step::Ready, Step::Working)) {
+    onReady(signal);
+  }
+}
+
+void Handshake::onHello(Signal const& signal) {
+  meet(signal);
+  if (own_.sharedMemory) terms_.peerMarker = PeerMarker::find(signal);
+  terms_.sameHost = terms_.peerMarker.has_value();
+  terms_.key = randomWord();
+  agree();
+}
+
+void Handshake::laneListens(unsigned lane, std::string address) {
+  auto const held = lock();
+  ownAddresses_[lane] = std::move(address);
+  if (++listening_ < lanes()) return;
+  auto welcome = introduction("welcome").setNumber("key", terms_.key).setNumber("same_host", terms_.sameHost);
+  for (unsigned i = 0; i < lanes(); ++i) welcome.setBlob(addressField(i), ownAddresses_[i]);
+  tell(welcome);
+}
+
+void Handshake::onWelcome(Signal const& signal) {
+  meet(signal);
+  terms_.key = signal.number("key");
+  terms_.sameHost = signal.flag("same_host");
+  if (terms_.sameHost && !marker_) detail::fail(ErrorCode::Protocol, "the peer chose shared memory, which is off here");
+  if (!terms_.sameHost) marker_.reset();
+  for (unsigned lane = 0; lane < lanes(); ++lane) {
+    checkAddress(terms_.addresses.emplace_back(signal.blob(addressField(lane))), own_, peer_);
+  }
+  agree();
+}
+
+void Handshake::agree() {
+  agreed_.store(true, std::memory_order_release);
+  wakeLanes();
+}
+
+void Handshake::laneHeard() {
+  auto const held = lock();
+  if (++heard_ == lanes()) tell(Signal("heard"));
+}
+
+void Handshake::laneProbed(Route const& route) {
+  auto const held = lock();
+  routes_.push_back(route);
+  finishIfProbed();
+}
+
+void Handshake::finishIfProbed() {
+  if (routes_.size() < lanes() || awaited_ != Step::Working) return;
+  rdmaReads_ = std::ranges::all_of(routes_, &Route::rdmaReads);
+  Link const link = chooseLink();
+  auto reason = whyNotFaster(link);
+  tell(Signal("ready")
+           .setText("link", std::string(toString(link)))
+           .setText("reason", reason)
+           .setNumber("rdma_reads", rdmaReads_));
+  becomeReady(link, std::move(reason));
+}
+
+void Handshake::onReady(Signal const& signal) {
+  if (heard_ < lanes()) refuseOutOfTurn(signal);
+  rdmaReads_ = signal.flag("rdma_reads");
+  for (Link const link : {Link::CudaIpc, Link::SharedMemory, Link::Rdma, Link::Tcp}) {
+    if (signal.text("link") == toString(link)) return becomeReady(link, printable(signal.text("reason"), 400));
+  }
+  detail::fail(ErrorCode::Protocol, "the peer names the unknown link '{}'", printable(signal.text("link"), 20));
+}
+
+void Handshake::becomeReady(Link link, std::string reason) {
+  bool const gains = link == Link::CudaIpc || (rdmaReads_ && own_.gpuDirectRdma);
+  announce({.link = link, .gpuSlots = gains && own_.cuda && peer_.cuda, .reason = std::move(reason)});
+}
+
+/// The slowest of the lanes' links.
+Link Handshake::chooseLink() const {
+  if (own_.cuda && peer_.cuda && std::ranges::all_of(routes_, &Route::cudaIpc)) return Link::CudaIpc;
+  if (terms_.sameHost) return Link::SharedMemory;
+  auto const usesRdma = [](Route const& route) { return route.rdmaReads || route.messages == Link::Rdma; };
+  return std::ranges::all_of(routes_, usesRdma) ? Link::Rdma : Link::Tcp;
+}
+
+std::string Handshake::whyNotFaster(Link link) const {
+  auto const which = [](bool sending, bool receiving) {
+    return sending && receiving ? "both ends" : sending ? "the sending end" : "the receiving end";
+  };
+  if (link == Link::Tcp) {
+    if (own_.tcpOnly || peer_.tcpOnly)
+      return fmt::format("TCP was asked for at {}", which(own_.tcpOnly, peer_.tcpOnly));
+    return fmt::format("{}, and {}",
+                       own_.sharedMemory && peer_.sharedMemory ? "the peer is on another host, container or user"
+                                                               : "UCX's shared memory is off",
+                       own_.rdma && peer_.rdma
+                           ? std::string("UCX found no RDMA route between the two")
+                           : fmt::format("UCX has no RDMA device at {}", which(!own_.rdma, !peer_.rdma)));
+  }
+  if (link == Link::Rdma && !rdmaReads_) return "UCX cannot use RDMA reads here, so it copies every chunk";
+  if (link == Link::CudaIpc || !own_.gpu || !peer_.gpu) return {};
+  if (!own_.cuda || !peer_.cuda) return fmt::format("UCX has no CUDA support at {}", which(!own_.cuda, !peer_.cuda));
+  if (link == Link::SharedMemory) return "UCX cannot use CUDA IPC between the two, which needs two processes";
+  if (own_.gpuDirectRdma && peer_.gpuDirectRdma) return {};
+  return fmt::format("there is no GPUDirect RDMA at {}", which(!own_.gpuDirectRdma, !peer_.gpuDirectRdma));
+}
+
+void Handshake::laneLetGo() {
+  auto const held = lock();
+  if (++letGo_ == lanes()) marker_.reset();
+}
+
+void Handshake::wakeLanes() const {
+  for (unsigned lane = 0; lane < lanes(); ++lane) wake_(lane);
+}
+
+}  // namespace kvferry::detail::ucx

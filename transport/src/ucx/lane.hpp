@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "channel/completions.hpp"
+#include "kvferry/detail/system.hpp"
+#include "ucx/worker.hpp"
+
+namespace kvferry::detail::ucx {
+
+class Strand;
+
+/// One lane's workers, and the part of each channel that runs on it. Only adopt() is for other threads.
+class Lane {
+ public:
+  /// `sameHost` is null without shared memory.
+  Lane(unsigned index, Context const& network, Context const* sameHost);
+  ~Lane();
+
+  unsigned index() const { return index_; }
+  Completions& completions() { return completions_; }
+
+  /// A same-host channel gets a worker of its own: a peer that stops or dies while writing to a shared-memory queue
+  /// blocks that queue for every other writer.
+  std::shared_ptr<Worker> workerFor(Channel::End end, bool sameHost);
+
+  void adopt(std::shared_ptr<Strand> strand);
+  bool progress();
+  Transport::Sleep prepareSleep();
+
+ private:
+  void admitNewcomers();
+
+  unsigned const index_;
+  Context const* const sameHost_;
+  FileDescriptor epoll_;
+
+  // UCX joins the endpoints that two workers make to each other into one connection, so that closing one channel would
+  // break another. Hence one worker only dials, and one only answers.
+  std::shared_ptr<Worker> dialling_;
+  std::shared_ptr<Worker> answering_;
+
+  std::vector<std::shared_ptr<Strand>> strands_;
+  Completions completions_;
+  unsigned turns_ = 0;
+  unsigned refusedSleeps_ = 0;
+
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Strand>> newcomers_;
+  std::atomic<bool> hasNewcomers_ = false;
+};
+
+}  // namespace kvferry::detail::ucx

@@ -1,0 +1,36 @@
+#include "ucx/marker.hpp"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <filesystem>
+
+namespace kvferry::detail::ucx {
+namespace {
+
+std::string fileName(std::uint64_t name) { return fmt::format("kvferry-channel-{:016x}", name); }
+
+}  // namespace
+
+Marker::Marker() : name_(randomWord()), file_(memfd_create(fileName(name_).c_str(), MFD_CLOEXEC)) {}
+
+void Marker::describeIn(Signal& signal) const {
+  if (!file_) return;
+  signal.setNumber("marker", name_).setNumber("pid", getpid()).setNumber("fd", file_.get()).setNumber("uid", geteuid());
+}
+
+std::optional<PeerMarker> PeerMarker::find(Signal const& signal) {
+  if (!signal.has("marker") || signal.number("uid") != geteuid()) return std::nullopt;
+  PeerMarker marker;
+  marker.path_ = fmt::format("/proc/{}/fd/{}", signal.number("pid"), signal.number("fd"));
+  marker.target_ = fileName(signal.number("marker"));
+  return marker.present() ? std::optional(marker) : std::nullopt;
+}
+
+bool PeerMarker::present() const {
+  std::error_code gone;
+  return std::filesystem::read_symlink(path_, gone).string().find(target_) != std::string::npos;
+}
+
+}  // namespace kvferry::detail::ucx

@@ -1,0 +1,222 @@
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "ucx/recycling_list.hpp"
+#include "ucx/strand.hpp"
+
+namespace kvferry::detail::ucx {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Limits on chunks that arrive before their receives. A sender that waits for credits stays far below them.
+constexpr Bytes kMostEarlyBytes = 256_MiB;
+constexpr std::size_t kMostChunks = 4096;
+
+/// Time for a copy that this process had already started to finish, once the peer is gone.
+constexpr Duration kOwnCopyGrace = 500ms;
+
+void copyIn(WireBuffer const& buffer, Bytes offset, std::byte const* data, Bytes size) {
+  if (size == 0) return;
+  if (buffer.memory.isCuda()) return copyBytes(buffer.data + offset, buffer.memory, data, Memory::host(), size);
+  std::memcpy(buffer.data + offset, data, size);
+}
+
+/// Matches chunks to receives by tag. It has no endpoint, and UCX sees a slot only during a rendezvous.
+class ReceivingStrand final : public Strand, Inbox {
+ public:
+  ReceivingStrand(std::shared_ptr<Handshake> handshake, Lane& lane) : Strand(std::move(handshake), lane) {}
+
+  std::optional<Duration> pollInterval() const override {
+    if (handshake().ended()) return 5ms;
+    // Not every release raises an event when a GPU copy ends.
+    auto const onGpu = [](Chunk const& chunk) { return chunk.fetch && chunk.buffer.memory.isCuda(); };
+    if (needsWork_) return Duration::zero();
+    return std::any_of(chunks_.begin(), chunks_.end(), onGpu) ? std::optional<Duration>(20us) : std::nullopt;
+  }
+
+ private:
+  struct Chunk {
+    std::uint64_t tag = 0;
+    WireBuffer buffer;
+    WireCompletion* done = nullptr;  ///< Null until the receive is posted.
+    std::optional<Bytes> size;       ///< Unknown until the first message.
+    Bytes arrived = 0;
+    std::vector<std::byte> early;
+
+    void* descriptor = nullptr;  ///< A rendezvous that has not started,
+    Request fetch;               ///< and one that has.
+    bool awaitsSeal = false;
+  };
+
+  void start() override {
+    worker().listen(terms().key, *this);
+    handshake().laneListens(lane().index(), worker().address());
+  }
+
+  Chunk& chunkFor(std::uint64_t tag) {
+    for (auto& chunk : chunks_) {
+      if (chunk.tag == tag) return chunk;
+    }
+    if (chunks_.size() >= kMostChunks) fail(ErrorCode::Protocol, "over {} chunks are pending on a lane", kMostChunks);
+    return *chunks_.add({.tag = tag});
+  }
+
+  static void checkFits(Bytes size, WireBuffer const& buffer) {
+    if (size > buffer.capacity)
+      fail(ErrorCode::Protocol, "the peer sent {} bytes for a slot of {}", size, buffer.capacity);
+  }
+
+  void enqueue(std::uint64_t tag, WireBuffer const& buffer, Bytes /*bytes*/, WireCompletion& done) override {
+    Chunk& chunk = chunkFor(tag);
+    if (chunk.done != nullptr) fail(ErrorCode::Internal, "two receives have tag {}", tag);
+    if (chunk.size) {
+      checkFits(*chunk.size, buffer);
+      copyIn(buffer, 0, chunk.early.data(), chunk.early.size());
+      earlyBytes_ -= std::exchange(chunk.early, {}).size();
+      needsWork_ = true;
+    }
+    chunk.buffer = buffer;
+    chunk.done = &done;
+  }
+
+  void onMessage(Header const& header, std::byte const* data, Bytes size) override {
+    if (header.kind == MessageKind::Probe) ++probes_;
+    if (header.kind == MessageKind::Piece) onPiece(header, data, size);
+    if (header.kind == MessageKind::Seal && !std::exchange(chunkFor(header.tag).awaitsSeal, false)) {
+      fail(ErrorCode::Protocol, "the peer sealed chunk {}, which it had not sent", header.tag);
+    }
+  }
+
+  void onPiece(Header const& header, std::byte const* data, Bytes size) {
+    Chunk& chunk = chunkFor(header.tag);
+    Bytes const whole = header.chunkBytes;
+    if (chunk.size.value_or(whole) != whole || size > whole - chunk.arrived || header.offset > whole - size ||
+        chunk.awaitsSeal) {
+      fail(ErrorCode::Protocol, "a piece of chunk {} does not fit the rest", header.tag);
+    }
+    if (chunk.done != nullptr) {
+      checkFits(whole, chunk.buffer);
+      copyIn(chunk.buffer, header.offset, data, size);
+    } else if (size > 0) {
+      if (chunk.early.empty()) keepEarly(chunk, whole);
+      std::memcpy(chunk.early.data() + header.offset, data, size);
+    }
+    chunk.size = whole;
+    chunk.arrived += size;
+  }
+
+  void keepEarly(Chunk& chunk, Bytes size) {
+    if (size > kMostEarlyBytes - earlyBytes_) {
+      fail(ErrorCode::Protocol, "the peer sent over {} that nobody had asked for", formatBytes(kMostEarlyBytes));
+    }
+    chunk.early.resize(size);
+    earlyBytes_ += size;
+  }
+
+  void onRendezvous(Header const& header, void* descriptor, Bytes size) override {
+    Chunk& chunk = chunkFor(header.tag);
+    if (header.kind != MessageKind::Piece || chunk.size || size != header.chunkBytes || size == 0) {
+      fail(ErrorCode::Protocol, "the peer sent chunk {} twice, or with two sizes", header.tag);
+    }
+    if (chunk.done != nullptr) checkFits(size, chunk.buffer);
+    chunk.size = size;
+    chunk.descriptor = descriptor;
+    chunk.awaitsSeal = true;
+  }
+
+  void onBadMessage(Error const& error) override {
+    if (!badMessage_) badMessage_ = error;
+  }
+
+  bool work() override {
+    if (badMessage_) throw *badMessage_;
+    bool happened = std::exchange(needsWork_, false);
+    if (probes_ > 0 && !std::exchange(heard_, true)) handshake().laneHeard();
+    for (auto chunk = chunks_.begin(); chunk != chunks_.end();) {
+      if (chunk->done != nullptr && chunk->descriptor != nullptr) {
+        startFetch(*chunk);
+        happened = true;
+      }
+      if (chunk->fetch) pollFetch(*chunk);
+      if (chunk->done != nullptr && chunk->size == chunk->arrived && !chunk->awaitsSeal && !chunk->fetch) {
+        lane().completions().succeed(*chunk->done, chunk->arrived);
+        chunk = chunks_.remove(chunk);
+        happened = true;
+      } else {
+        ++chunk;
+      }
+    }
+    return happened;
+  }
+
+  void startFetch(Chunk& chunk) {
+    ucp_request_param_t parameters = parametersFor(chunk.buffer);
+    parameters.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    ucs_status_ptr_t const result = ucp_am_recv_data_nbx(worker().get(), std::exchange(chunk.descriptor, nullptr),
+                                                         chunk.buffer.data, *chunk.size, &parameters);
+    if (UCS_PTR_IS_ERR(result)) failFetch(UCS_PTR_STATUS(result));
+    chunk.fetch.reset(result);
+    if (!chunk.fetch) chunk.arrived = *chunk.size;
+  }
+
+  static void pollFetch(Chunk& chunk) {
+    ucs_status_t const status = ucp_request_check_status(chunk.fetch.get());
+    if (status == UCS_INPROGRESS) return;
+    if (status != UCS_OK) failFetch(status);
+    chunk.fetch.reset();
+    chunk.arrived = *chunk.size;
+  }
+
+  [[noreturn]] static void failFetch(ucs_status_t status) {
+    fail(ErrorCode::PeerLost, "UCX could not read a chunk from the peer: {}", ucs_status_string(status));
+  }
+
+  bool windDown() override {
+    worker().forget(terms().key);
+    if (terms().peerMarker && !peerGoneAt_ && !terms().peerMarker->present()) peerGoneAt_ = Clock::now();
+    for (auto chunk = chunks_.begin(); chunk != chunks_.end();) {
+      if (chunk->descriptor != nullptr) ucp_am_data_release(worker().get(), std::exchange(chunk->descriptor, nullptr));
+      if (chunk->fetch && mayBeWritten(*chunk)) {
+        ++chunk;
+        continue;
+      }
+      if (chunk->done != nullptr) failOperation(*chunk->done);
+      chunk = chunks_.remove(chunk);
+    }
+    return chunks_.empty() || (peerGoneAt_ && Clock::now() > *peerGoneAt_ + kOwnCopyGrace);
+  }
+
+  /// A rendezvous cannot be withdrawn. A read ends by itself, but where UCX fell back to having the sender write, only
+  /// the sender's end stops it, and on one host a failed request revokes nothing.
+  bool mayBeWritten(Chunk const& chunk) const {
+    ucs_status_t const status = ucp_request_check_status(chunk.fetch.get());
+    return status == UCS_INPROGRESS || (status != UCS_OK && terms().sameHost && !peerGoneAt_);
+  }
+
+  void letGo() override {
+    for (auto& chunk : chunks_) chunk.fetch.reset();
+    dropWorker();
+    for (auto chunk = chunks_.begin(); chunk != chunks_.end(); chunk = chunks_.remove(chunk))
+      failOperation(*chunk->done);
+  }
+
+  RecyclingList<Chunk> chunks_;
+  Bytes earlyBytes_ = 0;
+  unsigned probes_ = 0;
+  bool heard_ = false;
+  bool needsWork_ = false;
+  std::optional<Error> badMessage_;
+  std::optional<TimePoint> peerGoneAt_;
+};
+
+}  // namespace
+
+std::shared_ptr<Strand> makeReceivingStrand(std::shared_ptr<Handshake> handshake, Lane& lane) {
+  return std::make_shared<ReceivingStrand>(std::move(handshake), lane);
+}
+
+}  // namespace kvferry::detail::ucx

@@ -1,0 +1,204 @@
+#include <algorithm>
+#include <array>
+
+#include "kvferry/detail/fail.hpp"
+#include "ucx/recycling_list.hpp"
+#include "ucx/strand.hpp"
+
+namespace kvferry::detail::ucx {
+namespace {
+
+/// Room in a segment for UCX's headers and ours.
+constexpr Bytes kHeaderRoom = 1_KiB;
+
+/// Below this, copying costs less than the round trip of an RDMA read.
+constexpr Bytes kSmallestRendezvous = 16_KiB;
+
+/// The default segment of UCX's RDMA transports.
+constexpr Bytes kRdmaSegment = 8_KiB;
+
+constexpr std::array<std::byte, 1_KiB> kProbePayload{};
+
+/// Sends a chunk as eager pieces that each fit one UCX segment, so that UCX at the other end never holds a slot and
+/// nothing waits for a reply. Only where the receiver can read the slot itself does a chunk go by rendezvous.
+class SendingStrand final : public Strand {
+ public:
+  SendingStrand(std::shared_ptr<Handshake> handshake, Lane& lane, bool alwaysRendezvous)
+      : Strand(std::move(handshake), lane), alwaysRendezvous_(alwaysRendezvous) {}
+
+  std::optional<Duration> pollInterval() const override {
+    return closing_ ? std::optional<Duration>(std::chrono::milliseconds(1)) : std::nullopt;
+  }
+
+ private:
+  struct Send {
+    Header header;  ///< UCX reads it until `request` ends.
+    WireBuffer buffer;
+    WireCompletion* done = nullptr;  ///< Null for the probe.
+    bool rendezvous = false;
+    unsigned messages = 0;
+    Request request;
+  };
+
+  void start() override {
+    // UCX parses an address without knowing its length. Set bits end each of the lists in it.
+    std::string const address = terms().addresses[lane().index()] + std::string(4_KiB, '\xff');
+    ucp_ep_params_t parameters{};
+    parameters.field_mask =
+        UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+    parameters.address = reinterpret_cast<ucp_address_t const*>(address.data());
+    parameters.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    parameters.err_handler = {
+        [](void* self, ucp_ep_h, ucs_status_t status) { static_cast<SendingStrand*>(self)->endpointStatus_ = status; },
+        this};
+    ErrorTrap const trap;
+    ucp_ep_h endpoint = nullptr;
+    trap.check(ucp_ep_create(worker().get(), &parameters, &endpoint), "reach the peer", ErrorCode::Unreachable);
+    endpoint_ = endpoint;
+    sends_.add({.header = {.key = terms().key, .kind = MessageKind::Probe}});
+  }
+
+  void enqueue(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) override {
+    if (bytes > buffer.capacity) fail(ErrorCode::Internal, "{} bytes sent from a slot of {}", bytes, buffer.capacity);
+    bool const rendezvous = bytes > 0 && (buffer.memory.isCuda() || alwaysRendezvous_ ||
+                                          (route_.rdmaReads && bytes >= kSmallestRendezvous));
+    sends_.add({.header = {.key = terms().key, .tag = tag, .chunkBytes = bytes},
+                .buffer = buffer,
+                .done = &done,
+                .rendezvous = rendezvous});
+    // The chunk was just packed, so it is still in this core's cache.
+    try {
+      work();
+    } catch (Error const& error) {
+      handshake().fail(error);
+    }
+  }
+
+  bool work() override {
+    check(endpointStatus_);
+    bool happened = false;
+    for (auto send = sends_.begin(); send != sends_.end();) {
+      while (idle(*send) && !allSent(*send)) {
+        sendNext(*send);
+        happened = true;
+      }
+      if (!send->request) {
+        WireCompletion* const done = send->done;
+        Bytes const bytes = send->header.chunkBytes;
+        send = sends_.remove(send);
+        if (done == nullptr) return onProbed();
+        lane().completions().succeed(*done, bytes);
+        happened = true;
+      } else if (send->rendezvous) {
+        ++send;
+      } else {
+        break;  // The connection is full, and chunks are of use only when whole.
+      }
+    }
+    return happened;
+  }
+
+  bool idle(Send& send) {
+    if (!send.request) return true;
+    ucs_status_t const status = ucp_request_check_status(send.request.get());
+    if (status == UCS_INPROGRESS) return false;
+    send.request.reset();
+    check(status);
+    return true;
+  }
+
+  bool allSent(Send const& send) const {
+    if (send.rendezvous) return send.header.kind == MessageKind::Seal;
+    return send.messages > 0 && send.messages * pieceBytes_ >= send.header.chunkBytes;
+  }
+
+  void sendNext(Send& send) {
+    Header& header = send.header;
+    ucp_request_param_t parameters = parametersFor({});
+    parameters.flags = UCP_AM_SEND_FLAG_EAGER;
+    std::byte const* data = kProbePayload.data();
+    Bytes size = 0;
+    if (header.kind == MessageKind::Probe) {
+      // This flag holds the message until the peer's UCX has answered ours.
+      parameters.flags |= UCP_AM_SEND_FLAG_REPLY;
+      size = kProbePayload.size();
+    } else if (send.rendezvous && send.messages > 0) {
+      header.kind = MessageKind::Seal;
+    } else if (send.rendezvous) {
+      parameters = parametersFor(send.buffer);
+      parameters.flags = UCP_AM_SEND_FLAG_RNDV;
+      data = send.buffer.data;
+      size = header.chunkBytes;
+    } else if (header.chunkBytes > 0) {
+      header.offset = send.messages * pieceBytes_;
+      data = send.buffer.data + header.offset;
+      size = std::min(pieceBytes_, header.chunkBytes - header.offset);
+    }
+    parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+    ++send.messages;
+    ucs_status_ptr_t const result =
+        ucp_am_send_nbx(endpoint_, kMessageId, &header, sizeof header, data, size, &parameters);
+    if (UCS_PTR_IS_ERR(result)) check(UCS_PTR_STATUS(result));
+    send.request.reset(result);
+  }
+
+  bool onProbed() {
+    route_ = routeOf(endpoint_);
+    Segments const& own = handshake().own().segments;
+    Segments const& peer = terms().peerSegments;
+    Bytes segment = std::min(own.tcpSend, peer.tcpReceive);
+    if (terms().sameHost) segment = std::min(own.sharedMemory, peer.sharedMemory);
+    if (route_.messages == Link::Rdma) segment = kRdmaSegment;
+    pieceBytes_ = std::max(segment, 2 * kHeaderRoom) - kHeaderRoom;
+    handshake().laneProbed(route_);
+    return true;
+  }
+
+  void check(ucs_status_t status) const {
+    if (status == UCS_OK) return;
+    if (pieceBytes_ > 0)
+      fail(ErrorCode::PeerLost, "the UCX connection to the peer broke: {}", ucs_status_string(status));
+    fail(ErrorCode::Unreachable, "UCX could not connect to the peer's data port: {}", ucs_status_string(status));
+  }
+
+  bool windDown() override {
+    if (endpoint_ != nullptr) {
+      ucp_request_param_t parameters{};
+      parameters.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+      parameters.flags = UCP_EP_CLOSE_FLAG_FORCE;
+      ucs_status_ptr_t const result = ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &parameters);
+      if (UCS_PTR_IS_PTR(result)) closing_.reset(result);
+    }
+    // Even a forced close waits for room in a shared-memory queue. Destroying the worker does not.
+    if (ownWorker() != nullptr) return true;
+    auto const running = [](Request const& request) {
+      return request && ucp_request_check_status(request.get()) == UCS_INPROGRESS;
+    };
+    return !running(closing_);
+  }
+
+  void letGo() override {
+    closing_.reset();
+    for (auto& send : sends_) send.request.reset();
+    dropWorker();
+    for (auto send = sends_.begin(); send != sends_.end(); send = sends_.remove(send)) {
+      if (send->done != nullptr) failOperation(*send->done);
+    }
+  }
+
+  bool const alwaysRendezvous_;
+  ucp_ep_h endpoint_ = nullptr;
+  ucs_status_t endpointStatus_ = UCS_OK;
+  Request closing_;
+  Route route_;
+  Bytes pieceBytes_ = 0;  ///< Zero until the probe has gone.
+  RecyclingList<Send> sends_;
+};
+
+}  // namespace
+
+std::shared_ptr<Strand> makeSendingStrand(std::shared_ptr<Handshake> handshake, Lane& lane, bool alwaysRendezvous) {
+  return std::make_shared<SendingStrand>(std::move(handshake), lane, alwaysRendezvous);
+}
+
+}  // namespace kvferry::detail::ucx

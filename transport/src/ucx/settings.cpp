@@ -1,0 +1,135 @@
+#include "ucx/settings.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <optional>
+
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
+#include "ucx/devices.hpp"
+#include "ucx/library.hpp"
+
+namespace kvferry::detail {
+namespace ucx {
+namespace {
+
+// A power of two for the payload, and a little more for headers.
+constexpr Bytes kTcpSegment = 257_KiB;
+constexpr Bytes kSharedMemorySegment = 65_KiB;
+
+char const* userValue(std::string const& name) {
+  // UCX lets one transport's variable override that of its family.
+  if (name.starts_with("MM_")) {
+    if (char const* const value = std::getenv(("UCX_POSIX_" + name.substr(3)).c_str())) return value;
+  }
+  return std::getenv(("UCX_" + name).c_str());
+}
+
+std::optional<Bytes> userSize(std::string const& name) {
+  char const* const value = userValue(name);
+  if (value == nullptr) return std::nullopt;
+  std::string text = value;
+  // To UCX, "KB" is 1024 bytes too.
+  if (text.ends_with('b') || text.ends_with('B')) text.pop_back();
+  try {
+    return parseBytes(text);
+  } catch (Error const&) {
+    fail(ErrorCode::InvalidArgument, "UCX_{}='{}' is not a size", name, printable(value));
+  }
+}
+
+std::string portRange(std::string const& text) {
+  unsigned first = 0;
+  unsigned last = 0;
+  bool const parsed = text.size() <= 11 && std::sscanf(text.c_str(), "%u-%u", &first, &last) == 2;
+  if (!parsed || text != fmt::format("{}-{}", first, last) || first == 0 || first > last || last > 65535) {
+    fail(ErrorCode::InvalidArgument, "the data ports '{}' are not FIRST-LAST, from 1 to 65535", printable(text));
+  }
+  return text;
+}
+
+void addPlacement(UcxSettings& settings, Transport::Options const& options) {
+  if (options.tcpOnly) {
+    settings.emplace_back("TLS", options.gpu.isCuda() ? "tcp,cuda_copy" : "tcp");
+  } else {
+    addDefault(settings, "TLS", options.gpu.isCuda() ? "^sysv" : "^sysv,cuda_copy,cuda_ipc,gdr_copy");
+  }
+  auto const devices = netDevices(options);
+  if (!options.dataInterface.empty()) {
+    settings.emplace_back("NET_DEVICES", devices.names);
+  } else if (!devices.names.empty()) {
+    addDefault(settings, "NET_DEVICES", devices.names);
+  }
+  if (!devices.families.empty()) addDefault(settings, "TCP_AF_PRIO", devices.families);
+  if (!options.dataPorts.empty()) settings.emplace_back("TCP_PORT_RANGE", portRange(options.dataPorts));
+}
+
+/// Releases differ on whether a transport's setting carries the transport's name, so early ones get both spellings.
+bool modify(ucp_config_t* config, std::string const& name, std::string const& value) {
+  bool accepted = ucp_config_modify(config, name.c_str(), value.c_str()) == UCS_OK;
+  for (std::string_view const prefix : {"TCP_", "CUDA_IPC_"}) {
+    if (minorVersion() >= 18 || !name.starts_with(prefix)) continue;
+    accepted |= ucp_config_modify(config, name.c_str() + prefix.size(), value.c_str()) == UCS_OK;
+  }
+  return accepted;
+}
+
+}  // namespace
+
+Segments segments() {
+  auto const send = userSize("TCP_TX_SEG_SIZE");
+  auto const receive = userSize("TCP_RX_SEG_SIZE").value_or(std::max(send.value_or(0), kTcpSegment));
+  return {.tcpSend = send.value_or(std::min(receive, kTcpSegment)),
+          .tcpReceive = receive,
+          .sharedMemory = userSize("MM_SEG_SIZE").value_or(kSharedMemorySegment)};
+}
+
+void addDefault(UcxSettings& settings, std::string const& name, std::string value) {
+  if (userValue(name) == nullptr) settings.emplace_back(name, std::move(value));
+}
+
+}  // namespace ucx
+
+UcxSettings ucxSettings(Transport::Options const& options) {
+  auto const sizes = ucx::segments();
+  UcxSettings defaults{
+      {"WARN_INVALID_CONFIG", "n"},  // Our lists name transports and devices that may be absent.
+      {"TCP_TX_SEG_SIZE", std::to_string(sizes.tcpSend)},
+      {"TCP_RX_SEG_SIZE", std::to_string(sizes.tcpReceive)},
+      {"TCP_TX_BUFS_GROW", "2"},
+      {"TCP_RX_BUFS_GROW", "2"},
+      {"TCP_PUT_ENABLE", "n"},
+      {"TCP_CONN_NB", "y"},  // Otherwise a filtered port stalls the whole lane in connect().
+      {"MM_ERROR_HANDLING", "y"},
+      {"MM_SEG_SIZE", std::to_string(sizes.sharedMemory)},
+      {"MM_FIFO_SIZE", "16"},
+      {"MM_RX_BUFS_GROW", "20"},
+  };
+  if (options.gpu.isCuda()) {
+    defaults.emplace_back("CUDA_IPC_ENABLE_GET_ZCOPY", "on");
+    defaults.emplace_back("RNDV_PIPELINE_ERROR_HANDLING", "y");
+  }
+
+  UcxSettings settings;
+  for (auto const& [name, value] : defaults) ucx::addDefault(settings, name, value);
+  ucx::addPlacement(settings, options);
+  return settings;
+}
+
+void applyUcxSettings(UcxSettings const& settings, ucp_config* config) {
+  ucx::prepareLibrary();
+  for (auto entry = settings.begin(); entry != settings.end(); ++entry) {
+    auto const& [name, value] = *entry;
+    if (std::any_of(entry + 1, settings.end(), [&](auto const& later) { return later.first == entry->first; }))
+      continue;
+    ucx::ErrorTrap const trap;
+    if (ucx::modify(config, name, value)) continue;
+    // Tuning may be unknown to a release, but the limits on where UCX listens must hold.
+    if (name == "TLS" || name == "NET_DEVICES" || name == "TCP_PORT_RANGE") {
+      trap.check(UCS_ERR_INVALID_PARAM, fmt::format("set {}={}", name, printable(value)), ErrorCode::InvalidArgument);
+    }
+    log(LogLevel::Debug, "UCX {} does not take {}={}", ucp_get_version_string(), name, value);
+  }
+}
+
+}  // namespace kvferry::detail

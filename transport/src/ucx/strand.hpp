@@ -1,0 +1,77 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "ucx/handshake.hpp"
+#include "ucx/lane.hpp"
+
+namespace kvferry::detail::ucx {
+
+/// What WireBuffer::registration points to. A handle is null where that context has no use for one.
+struct Registration {
+  ucp_mem_h network = nullptr;
+  ucp_mem_h sameHost = nullptr;
+};
+
+/// One end of a channel on one lane, whose thread alone uses it. A finished strand holds nothing of UCX's.
+class Strand {
+ public:
+  Strand(Strand const&) = delete;
+  Strand& operator=(Strand const&) = delete;
+  virtual ~Strand() = default;
+
+  /// A send at a sending end. At a receiving end it is a receive, and `bytes` is the buffer's capacity.
+  void post(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done);
+
+  /// Returns whether anything happened.
+  bool advance();
+  bool finished() const { return finished_; }
+
+  /// The worker, if the lane's other strands do not share it.
+  Worker* ownWorker() const { return worker_ && terms().sameHost ? worker_.get() : nullptr; }
+
+  /// Set while the strand waits for something that raises no event.
+  virtual std::optional<Duration> pollInterval() const = 0;
+
+  /// Stops touching buffers, within a bounded time, for a transport that is being destroyed.
+  void abandon();
+
+ protected:
+  Strand(std::shared_ptr<Handshake> handshake, Lane& lane) : handshake_(std::move(handshake)), lane_(lane) {}
+
+  // What these three throw fails the channel. enqueue() throws only before it has taken the operation.
+  virtual void start() = 0;
+  virtual void enqueue(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) = 0;
+  virtual bool work() = 0;
+
+  /// After the channel has ended: fails what it safely can, and returns whether nothing is left to wait for.
+  virtual bool windDown() = 0;
+
+  /// Drops the requests, then the worker with dropWorker(), and fails the operations that remain.
+  virtual void letGo() = 0;
+
+  Handshake& handshake() const { return *handshake_; }
+  Handshake::Terms const& terms() const { return *handshake_->terms(); }
+  Lane& lane() const { return lane_; }
+  Worker& worker() const { return *worker_; }
+  void dropWorker() { worker_.reset(); }
+  void failOperation(WireCompletion& done) const { lane_.completions().fail(done, handshake_->error()); }
+
+  /// The memory type and, if there is one, the registration of a rendezvous buffer.
+  ucp_request_param_t parametersFor(WireBuffer const& buffer) const;
+
+ private:
+  bool startOrWork();
+  void finish();
+
+  std::shared_ptr<Handshake> const handshake_;
+  Lane& lane_;
+  std::shared_ptr<Worker> worker_;
+  bool finished_ = false;
+};
+
+std::shared_ptr<Strand> makeSendingStrand(std::shared_ptr<Handshake> handshake, Lane& lane, bool alwaysRendezvous);
+std::shared_ptr<Strand> makeReceivingStrand(std::shared_ptr<Handshake> handshake, Lane& lane);
+
+}  // namespace kvferry::detail::ucx

@@ -1,0 +1,174 @@
+#include <algorithm>
+#include <deque>
+
+#include "kvferry/detail/cuda.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
+#include "ucx/strand.hpp"
+
+namespace kvferry::detail {
+namespace ucx {
+namespace {
+
+class UcxChannel final : public Channel {
+ public:
+  UcxChannel(std::shared_ptr<Handshake> handshake, std::vector<std::shared_ptr<Strand>> strands, Memory gpu)
+      : handshake_(std::move(handshake)), strands_(std::move(strands)), gpu_(gpu) {}
+  ~UcxChannel() override { handshake_->close(); }
+
+  void onSignal(std::string const& bytes) override { handshake_->onSignal(bytes); }
+  void close() override { handshake_->close(); }
+
+  void send(unsigned lane, std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) override {
+    cuda::DeviceScope const device(gpu_);
+    strandOf(End::Sending, lane).post(tag, buffer, bytes, done);
+  }
+
+  void receive(unsigned lane, std::uint64_t tag, WireBuffer const& buffer, WireCompletion& done) override {
+    strandOf(End::Receiving, lane).post(tag, buffer, buffer.capacity, done);
+  }
+
+ private:
+  Strand& strandOf(End end, unsigned lane) const {
+    if (end != handshake_->end() || lane >= strands_.size()) {
+      fail(ErrorCode::InvalidArgument, "lane {} of this channel cannot {}", lane,
+           end == End::Sending ? "send" : "receive");
+    }
+    return *strands_[lane];
+  }
+
+  std::shared_ptr<Handshake> const handshake_;
+  std::vector<std::shared_ptr<Strand>> const strands_;
+  Memory const gpu_;
+};
+
+/// Two contexts divide UCX's devices, so that a same-host channel's workers open no port and no RDMA queue.
+UcxSettings settingsWithout(std::string const& devices, Transport::Options const& options) {
+  auto settings = ucxSettings(options);
+  // The receiver reads, so that no peer writes to a slot.
+  addDefault(settings, "RNDV_SCHEME", "get_zcopy");
+  settings.emplace_back(devices, "none");
+  return settings;
+}
+
+std::unique_ptr<Context> networkContext(Transport::Options const& options) {
+  auto context = std::make_unique<Context>(settingsWithout("SHM_DEVICES", options));
+  if (!context->has("tcp") && std::ranges::none_of(context->devices(), isRdma)) {
+    fail(ErrorCode::Unsupported,
+         "UCX has no TCP or RDMA device for {}: check UCX_TLS, UCX_NET_DEVICES and that it is up",
+         printable(options.dataInterface.empty() ? options.listenHost : options.dataInterface));
+  }
+  return context;
+}
+
+std::unique_ptr<Context> sameHostContext(Transport::Options const& options) {
+  if (options.tcpOnly) return nullptr;
+  try {
+    auto context = std::make_unique<Context>(settingsWithout("NET_DEVICES", options));
+    if (context->has("posix") || context->has("sysv")) return context;
+  } catch (Error const& error) {
+    log(LogLevel::Debug, "no shared memory: {}", error.what());
+  }
+  return nullptr;
+}
+
+class UcxTransport final : public Transport {
+ public:
+  explicit UcxTransport(Options const& options) : options_(options) {
+    cuda::DeviceScope const device(options.gpu);
+    network_ = networkContext(options);
+    sameHost_ = sameHostContext(options);
+    bool const cuda = options.gpu.isCuda() && !options.tcpOnly && network_->hasCuda();
+    own_ = {.version = ucp_get_version_string(),
+            .segments = segments(),
+            .tcpOnly = options.tcpOnly,
+            .sharedMemory = sameHost_ != nullptr,
+            .rdma = std::ranges::any_of(network_->devices(), isRdma),
+            .gpu = options.gpu.isCuda(),
+            .cuda = cuda,
+            .gpuDirectRdma = cuda && network_->hasGpuDirectRdma()};
+    if (cuda) gpu_ = options.gpu;
+    createLanes();
+  }
+
+  ~UcxTransport() override {
+    try {
+      cuda::DeviceScope const device(gpu_);
+      lanes_.clear();
+      sameHost_.reset();
+      network_.reset();
+    } catch (Error const& error) {
+      log(LogLevel::Warning, "closing UCX without its GPU: {}", error.what());
+    }
+  }
+
+  bool mayUseGpuSlots() const override {
+    return own_.gpuDirectRdma || (own_.cuda && sameHost_ && sameHost_->has("cuda_ipc"));
+  }
+
+  WireBuffer enrol(std::byte* data, Bytes size, Memory memory) override {
+    if (memory.isCuda() && memory != gpu_)
+      fail(ErrorCode::Unsupported, "UCX cannot use slots on {}", memory.toString());
+    cuda::DeviceScope const device(gpu_);
+    Registration registration;
+    if (memory.isCuda() ? own_.gpuDirectRdma : own_.rdma) registration.network = network_->enrol(data, size, memory);
+    if (memory.isCuda() && sameHost_) registration.sameHost = sameHost_->enrol(data, size, memory);
+    return {data, size, memory, &registrations_.emplace_back(registration)};
+  }
+
+  std::shared_ptr<Channel> open(Channel::End end, unsigned lanes, Channel::Events events) override {
+    checkLanes(lanes, lanes_.size());
+    auto const handshake = std::make_shared<Handshake>(end, lanes, std::move(events), own_, options_.wake);
+    std::vector<std::shared_ptr<Strand>> strands;
+    for (unsigned i = 0; i < lanes; ++i) {
+      Lane& lane = *lanes_[i];
+      strands.push_back(end == Channel::End::Sending ? makeSendingStrand(handshake, lane, options_.alwaysRendezvous)
+                                                     : makeReceivingStrand(handshake, lane));
+      lane.adopt(strands.back());
+    }
+    auto channel = std::make_shared<UcxChannel>(handshake, std::move(strands), gpu_);
+    handshake->start();
+    return channel;
+  }
+
+  bool progress(unsigned lane) override {
+    cuda::DeviceScope const device(gpu_);
+    return lanes_[lane]->progress();
+  }
+
+  Sleep prepareSleep(unsigned lane) override {
+    cuda::DeviceScope const device(gpu_);
+    return lanes_[lane]->prepareSleep();
+  }
+
+ private:
+  void createLanes() {
+    try {
+      for (unsigned i = 0; i < options_.lanes; ++i)
+        lanes_.push_back(std::make_unique<Lane>(i, *network_, sameHost_.get()));
+    } catch (Error const& error) {
+      if (options_.dataPorts.empty()) throw;
+      fail(error.code(), "{}; the data ports {} must include {} free ones", error.what(), options_.dataPorts,
+           2 * options_.lanes);
+    }
+  }
+
+  Options const options_;
+  Abilities own_;
+  Memory gpu_;  ///< The device whose context UCX needs to be current, if any.
+  std::unique_ptr<Context> network_;
+  std::unique_ptr<Context> sameHost_;
+  std::deque<Registration> registrations_;
+  std::vector<std::unique_ptr<Lane>> lanes_;
+};
+
+}  // namespace
+}  // namespace ucx
+
+std::unique_ptr<Transport> Transport::ucx(Options const& options) {
+  checkLanes(options);
+  cuda::require(options.gpu);
+  return std::make_unique<ucx::UcxTransport>(options);
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+
+#include "ucx/context.hpp"
+#include "ucx/wire.hpp"
+
+namespace kvferry::detail::ucx {
+
+/// Takes a channel's messages, from inside Worker::progress.
+class Inbox {
+ public:
+  /// `data` lasts until the call returns.
+  virtual void onMessage(Header const& header, std::byte const* data, Bytes size) = 0;
+
+  /// The inbox owns `descriptor` unless it throws, and must fetch or release it.
+  virtual void onRendezvous(Header const& header, void* descriptor, Bytes size) = 0;
+
+  /// What one of those threw.
+  virtual void onBadMessage(Error const& error) = 0;
+
+ protected:
+  ~Inbox() = default;
+};
+
+/// A UCP worker, for one thread at a time. Messages for a key that nobody listens to are dropped as they arrive.
+class Worker {
+ public:
+  /// The worker's descriptor is in `epoll` for as long as it lives.
+  Worker(Context const& context, int epoll);
+  Worker(Worker const&) = delete;
+  Worker& operator=(Worker const&) = delete;
+  ~Worker();
+
+  ucp_worker_h get() const { return worker_.get(); }
+  std::string address() const;
+
+  void listen(std::uint64_t key, Inbox& inbox) { inboxes_[key] = &inbox; }
+  void forget(std::uint64_t key) { inboxes_.erase(key); }
+
+  bool progress() { return ucp_worker_progress(get()) != 0; }
+
+  /// Whether the descriptor will now report the next event.
+  bool arm() { return ucp_worker_arm(get()) == UCS_OK; }
+
+ private:
+  static ucs_status_t dispatch(void* self, void const* header, std::size_t headerSize, void* data, std::size_t size,
+                               ucp_am_recv_param_t const* attributes);
+
+  std::unordered_map<std::uint64_t, Inbox*> inboxes_;
+  Owner<ucp_worker, ucp_worker_destroy> worker_;
+  int epoll_;
+  int fd_ = -1;
+};
+
+}  // namespace kvferry::detail::ucx
