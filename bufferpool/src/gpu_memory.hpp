@@ -17,11 +17,11 @@ enum class Access { Read, ReadWrite };
 
 bool canRegisterReadOnly(Memory gpu);
 
-/// Page-locks whole pages for every GPU, at their host addresses. Throws Unsupported with the reason.
-std::shared_ptr<void> registerHost(Extent pages, Memory gpu, Access access);
+/// Page-locks a range for every GPU, at its host address. Throws Unsupported with the reason.
+std::shared_ptr<void> registerHost(Extent range, Memory gpu, Access access);
 
-/// Whether kernels on `gpu` can already use this host address.
-bool isPageLocked(std::byte const* address, Memory gpu);
+/// How many bytes from this host address on are known to be usable by kernels already. 0 if the first is not.
+Bytes pageLockedBytesAt(std::byte const* address, Memory gpu);
 
 using IpcHandle = std::array<std::byte, 64>;
 
@@ -34,6 +34,7 @@ struct IpcMapping {
   Bytes size = 0;
 };
 
+/// The driver counts how often a handle is open, so two mappings of one handle end independently.
 /// Throws Unsupported with the reason.
 IpcMapping openIpcHandle(IpcHandle const& handle, Memory gpu);
 

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "cuda/driver.hpp"
+#include "host/mapping.hpp"
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::detail::cuda {
@@ -69,26 +70,34 @@ Bytes freeDeviceBytes(Memory gpu) {
 
 bool canRegisterReadOnly(Memory gpu) { return hasAttribute(gpu, cudaDevAttrHostRegisterReadOnlySupported); }
 
-std::shared_ptr<void> registerHost(Extent pages, Memory gpu, Access access) {
+std::shared_ptr<void> registerHost(Extent range, Memory gpu, Access access) {
   DeviceScope const scope(gpu);
   unsigned const flags =
       cudaHostRegisterPortable | cudaHostRegisterMapped | (access == Access::Read ? cudaHostRegisterReadOnly : 0);
-  checkSupported(cudaHostRegister(pages.data, pages.size, flags),
-                 fmt::format("cannot page-lock {} of host memory for {}", formatBytes(pages.size), gpu.toString()));
-  auto registration = own(pages.data, gpu, cudaHostUnregister);
+  checkSupported(cudaHostRegister(range.data, range.size, flags),
+                 fmt::format("cannot page-lock {} of host memory for {}", formatBytes(range.size), gpu.toString()));
+  auto registration = own(range.data, gpu, cudaHostUnregister);
   void* onDevice = nullptr;
-  checkSupported(cudaHostGetDevicePointer(&onDevice, pages.data, 0), "cannot map page-locked memory to the GPU");
-  if (onDevice != pages.data && !hasAttribute(gpu, cudaDevAttrCanUseHostPointerForRegisteredMem)) {
+  checkSupported(cudaHostGetDevicePointer(&onDevice, range.data, 0), "cannot map page-locked memory to the GPU");
+  if (onDevice != range.data && !hasAttribute(gpu, cudaDevAttrCanUseHostPointerForRegisteredMem)) {
     fail(ErrorCode::Unsupported, "{} cannot use host addresses for page-locked memory", gpu.toString());
   }
   return registration;
 }
 
-bool isPageLocked(std::byte const* address, Memory gpu) {
+Bytes pageLockedBytesAt(std::byte const* address, Memory gpu) {
   DeviceScope const scope(gpu);
   auto const type = attributesOf(address).type;
   if (type == cudaMemoryTypeDevice) fail(ErrorCode::InvalidArgument, "memory declared as host memory is on a GPU");
-  return type != cudaMemoryTypeUnregistered;
+  if (type == cudaMemoryTypeUnregistered) return 0;
+
+  auto const at = reinterpret_cast<CUdeviceptr>(address);
+  CUdeviceptr start = 0;
+  std::size_t size = 0;
+  bool const known = driver().pointerGetAttribute(&start, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, at) == CUDA_SUCCESS &&
+                     driver().pointerGetAttribute(&size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, at) == CUDA_SUCCESS &&
+                     at - start < size;
+  return known ? start + size - at : pageSize() - at % pageSize();
 }
 
 Extent ipcAllocationOf(std::byte const* address, Memory gpu) {

@@ -39,7 +39,7 @@ std::shared_ptr<std::byte> allocatePinned(Memory, Bytes) { absent(); }
 Bytes freeDeviceBytes(Memory) { absent(); }
 bool canRegisterReadOnly(Memory) { absent(); }
 std::shared_ptr<void> registerHost(Extent, Memory, Access) { absent(); }
-bool isPageLocked(std::byte const*, Memory) { absent(); }
+Bytes pageLockedBytesAt(std::byte const*, Memory) { absent(); }
 Extent ipcAllocationOf(std::byte const*, Memory) { absent(); }
 IpcHandle ipcHandleOf(std::byte*, Memory) { absent(); }
 IpcMapping openIpcHandle(IpcHandle const&, Memory) { absent(); }

@@ -26,6 +26,7 @@ class Export {
  public:
   /// Throws Unsupported, with the reason, for memory that cannot be exported: host memory that is not from
   /// Allocation::exportable, or GPU memory that is not from cudaMalloc. `note` is for the importer.
+  /// It keeps the Allocations that the extents lie in alive; other memory must outlive every Import of it.
   static std::unique_ptr<Export> create(Memory memory, std::span<Extent const> extents, std::string_view note);
 
   virtual ~Export() = default;
@@ -44,6 +45,7 @@ class Import {
 
   /// May take seconds for a large pool. Throws Unsupported with a reason that an operator can act on: another host,
   /// user or PID namespace, a GPU that is not visible, no peer access.
+  /// In the exporting process it shares the Allocations themselves, and refuses other GPU memory.
   static std::unique_ptr<Import> open(std::string_view reference, Options const& options);
 
   virtual ~Import() = default;
@@ -61,7 +63,8 @@ class Import {
 };
 
 /// Makes host memory addressable, at the same addresses, by kernels on `gpu` until the result is destroyed. Memory that
-/// is page-locked already is left alone. Throws Unsupported with the reason.
+/// is page-locked already is left alone. Calls may overlap each other. Does nothing if `gpu` is the host.
+/// Throws Unsupported with the reason.
 std::shared_ptr<void> pinHostMemory(std::span<Extent const> extents, Memory gpu);
 
 }  // namespace kvferry::detail

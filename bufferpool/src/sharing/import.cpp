@@ -1,0 +1,169 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "host/mapping.hpp"
+#include "kvferry/detail/cuda.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
+#include "kvferry/detail/sharing.hpp"
+#include "sharing/manifest.hpp"
+#include "sharing/pinning.hpp"
+#include "sharing/weak_table.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+using cuda::Access;
+
+/// One region of the exporter's, at its address here.
+struct Mapped {
+  std::shared_ptr<std::byte> bytes;
+  Bytes size = 0;
+};
+
+Manifest readManifest(Reference const& reference) {
+  auto const file = MemoryFile::openFrom(reference.pid, reference.fd, reference.token, false);
+  if (file.size > Manifest::kLargest) fail(ErrorCode::Unsupported, "the peer's manifest is too large");
+  std::string text(file.size, '\0');
+  if (::pread(file.fd.get(), text.data(), text.size(), 0) != std::ssize(text)) failSystem("cannot read the manifest");
+  return Manifest::parse(text);
+}
+
+/// Imports of one pool share a mapping, and so its page tables and its pin.
+std::shared_ptr<Mapped> mapFile(int pid, Manifest::Region const& region, Access access) {
+  bool const writable = access == Access::ReadWrite;
+  auto const file = MemoryFile::openFrom(pid, region.fd, region.token, writable);
+  auto const name = file.token + (writable ? " rw" : " r");
+  if (auto known = WeakTable<Mapped>::find(name)) return known;
+  auto mapped = std::make_shared<Mapped>(
+      Mapped{mapShared(file.fd.get(), file.size, writable ? PROT_READ | PROT_WRITE : PROT_READ), file.size});
+  prefault(mapped->bytes.get(), mapped->size);
+  WeakTable<Mapped>::add(name, mapped);
+  return mapped;
+}
+
+std::optional<Memory> findGpu(std::string const& uuid) {
+  for (int device = 0; device < cuda::deviceCount(); ++device) {
+    if (cuda::deviceInfo(Memory::cuda(device)).uuid == uuid) return Memory::cuda(device);
+  }
+  return std::nullopt;
+}
+
+class MappedImport final : public Import {
+ public:
+  MappedImport(std::shared_ptr<LocalExport> const& local, Memory user)
+      : memory_(user.isCuda() ? user : local->memory), extents_(local->extents), note_(local->note) {
+    if (std::ranges::count(local->owners, nullptr) > 0) {
+      fail(ErrorCode::Unsupported,
+           "the peer is in this process, where CUDA IPC cannot be used, and its GPU memory is not kvferry's to keep "
+           "alive");
+    }
+    owners_ = local->owners;
+    if (local->memory.isCuda()) {
+      onAnotherGpu_ = memory_ != local->memory;
+      cuda::enablePeerAccess(memory_, local->memory);
+    } else {
+      pins_.push_back(pinHostMemory(extents_, user));
+    }
+  }
+
+  MappedImport(int pid, Manifest const& manifest, Options const& options)
+      : memory_(options.user), note_(manifest.note) {
+    std::vector<Extent> regions;
+    if (!manifest.gpuUuid.empty()) chooseGpu(manifest.gpuUuid);
+    for (auto const& region : manifest.regions) {
+      regions.push_back(manifest.gpuUuid.empty() ? mapHost(pid, region, options.writable) : mapGpu(region));
+    }
+    for (auto const& piece : manifest.pieces) extents_.push_back(locate(piece, regions));
+  }
+
+  Memory memory() const override { return memory_; }
+  bool isOnAnotherGpu() const override { return onAnotherGpu_; }
+  std::vector<Extent> const& extents() const override { return extents_; }
+  std::string const& note() const override { return note_; }
+
+ private:
+  /// A GPU that is hidden from this process may still be reachable as a peer, so only opening the handle can tell.
+  void chooseGpu(std::string const& uuid) {
+    auto const owner = findGpu(uuid);
+    if (!memory_.isCuda()) {
+      if (!owner) {
+        fail(ErrorCode::Unsupported, "the peer's memory is on {}, which this process cannot use: {}", printable(uuid),
+             cuda::deviceCount() == 0 ? cuda::whyUnavailable() : "it is not in CUDA_VISIBLE_DEVICES");
+      }
+      memory_ = *owner;
+    }
+    if (owner && !cuda::canAccessPeer(memory_, *owner)) {
+      fail(ErrorCode::Unsupported, "{} has no peer access to {}, which holds the peer's memory", memory_.toString(),
+           owner->toString());
+    }
+    onAnotherGpu_ = owner != memory_;
+  }
+
+  Extent mapGpu(Manifest::Region const& region) {
+    auto const [base, size] = cuda::openIpcHandle(region.handle, memory_);
+    owners_.push_back(base);
+    return {base.get(), size};
+  }
+
+  Extent mapHost(int pid, Manifest::Region const& region, bool writable) {
+    if (!memory_.isCuda()) return mapAndPin(pid, region, writable ? Access::ReadWrite : Access::Read);
+    if (!writable && cuda::canRegisterReadOnly(memory_)) {
+      try {
+        return mapAndPin(pid, region, Access::Read);
+      } catch (Error const& error) {
+        log(LogLevel::Debug, "mapping the peer's pool writable, as read-only failed: {}", error.what());
+      }
+    }
+    return mapAndPin(pid, region, Access::ReadWrite);
+  }
+
+  Extent mapAndPin(int pid, Manifest::Region const& region, Access access) {
+    auto const mapped = mapFile(pid, region, access);
+    Extent const whole{mapped->bytes.get(), mapped->size};
+    auto pin = pinHostMemory({&whole, 1}, memory_, access);
+    owners_.push_back(mapped);
+    pins_.push_back(std::move(pin));
+    return whole;
+  }
+
+  static Extent locate(Manifest::Piece const& piece, std::vector<Extent> const& regions) {
+    if (piece.size == 0) return {};
+    if (piece.region >= regions.size() || piece.offset > regions[piece.region].size ||
+        piece.size > regions[piece.region].size - piece.offset) {
+      fail(ErrorCode::Unsupported, "the peer's manifest names an extent outside the memory that it exported");
+    }
+    return {regions[piece.region].data + piece.offset, piece.size};
+  }
+
+  Memory memory_;
+  bool onAnotherGpu_ = false;
+  std::vector<Extent> extents_;
+  std::string note_;
+  std::vector<std::shared_ptr<void>> owners_;
+  std::vector<std::shared_ptr<void>> pins_;  ///< After the owners, so that they end first.
+};
+
+}  // namespace
+
+std::unique_ptr<Import> Import::open(std::string_view text, Options const& options) try {
+  cuda::require(options.user);
+  auto const reference = Reference::parse(text);
+  if (!reference.isOnThisHost()) fail(ErrorCode::Unsupported, "the peer is on another host");
+  // A forked child has a copy of its parent's table, but not its GPU memory.
+  if (reference.pid == ::getpid()) {
+    if (auto const local = WeakTable<LocalExport>::find(std::string(text))) {
+      return std::make_unique<MappedImport>(local, options.user);
+    }
+  }
+  return std::make_unique<MappedImport>(reference.pid, readManifest(reference), options);
+} catch (Error const& error) {
+  // Whatever kept the mapping from being made, the staged path may still work.
+  if (error.code() == ErrorCode::DeviceFault) throw;
+  throw Error(ErrorCode::Unsupported, error.what());
+}
+
+}  // namespace kvferry::detail

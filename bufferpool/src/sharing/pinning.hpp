@@ -1,0 +1,10 @@
+#pragma once
+
+#include "gpu_memory.hpp"
+
+namespace kvferry::detail {
+
+/// pinHostMemory, for mappings that may be read-only.
+std::shared_ptr<void> pinHostMemory(std::span<Extent const> extents, Memory gpu, cuda::Access access);
+
+}  // namespace kvferry::detail

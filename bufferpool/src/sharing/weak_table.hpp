@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+namespace kvferry::detail {
+
+/// Finds the process's live objects of one type by name, without keeping them alive. Thread-safe.
+template <class Value>
+class WeakTable {
+ public:
+  static std::shared_ptr<Value> find(std::string const& name) {
+    std::scoped_lock const lock(mutex_);
+    auto const found = entries().find(name);
+    return found == entries().end() ? nullptr : found->second.lock();
+  }
+
+  static void add(std::string const& name, std::shared_ptr<Value> const& value) {
+    std::scoped_lock const lock(mutex_);
+    std::erase_if(entries(), [](auto const& entry) { return entry.second.expired(); });
+    entries()[name] = value;
+  }
+
+ private:
+  /// Never destroyed, because a thread may still import while the process exits.
+  static auto& entries() {
+    static auto* const instance = new std::map<std::string, std::weak_ptr<Value>>;
+    return *instance;
+  }
+
+  static inline std::mutex mutex_;
+};
+
+}  // namespace kvferry::detail
