@@ -130,7 +130,13 @@ std::array<TokenSet, 2> wantedTokens(Layout const& layout, Blocks const& blocks,
   } else if (skip >= tokens) {
     return {};
   }
-  if (spec.tiled) skip -= skip % blockSize;
+  if (spec.tiled) {
+    // Skipping past the sink tokens first keeps their last tile from moving for the sake of tokens that are not kept.
+    if (spec.retention == Retention::Window && skip >= spec.sinkTokens && tokens > spec.window) {
+      skip = std::max(skip, tokens - spec.window);
+    }
+    skip -= skip % blockSize;
+  }
 
   TokenSet const dealt = dealtTokens(spec, layout.topology, layout.rank, blockSize, tokens);
   auto const within = [&](Range retained) {
