@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/system.hpp"
 #include "ucx/library.hpp"
 
 namespace kvferry::detail::ucx {
@@ -78,7 +79,38 @@ bool checkInterfaces(std::string const& names, std::vector<std::string> const& r
   return choosesRdma;
 }
 
+/// On every address, without listening.
+bool canBind(unsigned port) {
+  if (FileDescriptor const v6{socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0)}) {
+    int const off = 0;
+    setsockopt(v6.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+    sockaddr_in6 const any{.sin6_family = AF_INET6, .sin6_port = htons(port)};
+    return bind(v6.get(), reinterpret_cast<sockaddr const*>(&any), sizeof any) == 0;
+  }
+  FileDescriptor const v4(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in const any{.sin_family = AF_INET, .sin_port = htons(port)};
+  return bind(v4.get(), reinterpret_cast<sockaddr const*>(&any), sizeof any) == 0;
+}
+
 }  // namespace
+
+PortRange PortRange::parse(std::string const& text) {
+  PortRange range;
+  bool const parsed = text.size() <= 11 && std::sscanf(text.c_str(), "%u-%u", &range.first, &range.last) == 2;
+  if (!parsed || text != fmt::format("{}-{}", range.first, range.last) || range.first == 0 ||
+      range.first > range.last || range.last > 65535) {
+    fail(ErrorCode::InvalidArgument, "the data ports '{}' are not FIRST-LAST, from 1 to 65535", printable(text));
+  }
+  return range;
+}
+
+void PortRange::requireFree(unsigned count) const {
+  unsigned found = 0;
+  for (unsigned port = first; port <= last && found < count; ++port) found += canBind(port) ? 1 : 0;
+  if (found < count) {
+    fail(ErrorCode::System, "UCX needs {} free data ports, two a lane, and {}-{} has {}", count, first, last, found);
+  }
+}
 
 NetDevices netDevices(Transport::Options const& options) {
   auto const address = canonical(options.listenHost);

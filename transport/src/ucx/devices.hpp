@@ -14,4 +14,15 @@ struct NetDevices {
 /// The interfaces that `options` allows TCP on, and every RDMA port. Throws InvalidArgument.
 NetDevices netDevices(Transport::Options const& options);
 
+struct PortRange {
+  unsigned first = 0;
+  unsigned last = 0;
+
+  /// "FIRST-LAST". Throws InvalidArgument.
+  static PortRange parse(std::string const& text);
+
+  /// Throws System unless that many are free. Some releases of UCX search a full range for ever.
+  void requireFree(unsigned count) const;
+};
+
 }  // namespace kvferry::detail::ucx

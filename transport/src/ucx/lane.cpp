@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 /// Polling a worker costs a system call, and one that no channel uses has only old connections to clear away.
 constexpr unsigned kTurnsPerUnusedPoll = 64;
 
-/// UCX refuses to sleep while a send waits for room in shared memory, since no event announces room.
+/// UCX may go on refusing to sleep, as when a peer has stopped in the middle of writing to shared memory.
 Duration pauseAfter(unsigned refusedSleeps) {
   if (refusedSleeps < 4) return Duration::zero();
   return refusedSleeps < 200 ? Duration(20us) : Duration(1ms);

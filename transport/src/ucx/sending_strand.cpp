@@ -8,6 +8,8 @@
 namespace kvferry::detail::ucx {
 namespace {
 
+using namespace std::chrono_literals;
+
 /// Room in a segment for UCX's headers and ours.
 constexpr Bytes kHeaderRoom = 1_KiB;
 
@@ -27,7 +29,11 @@ class SendingStrand final : public Strand {
       : Strand(std::move(handshake), lane), alwaysRendezvous_(alwaysRendezvous) {}
 
   std::optional<Duration> pollInterval() const override {
-    return closing_ ? std::optional<Duration>(std::chrono::milliseconds(1)) : std::nullopt;
+    if (closing_) return 1ms;
+    // No event announces room in a shared-memory queue.
+    auto const waitsForRoom = [](Send const& send) { return send.request && !send.rendezvous; };
+    if (ownWorker() == nullptr || std::none_of(sends_.begin(), sends_.end(), waitsForRoom)) return std::nullopt;
+    return std::min<Duration>((Clock::now() - lastSent_) / 2, 2ms);
   }
 
  private:
@@ -136,6 +142,7 @@ class SendingStrand final : public Strand {
     }
     parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
     ++send.messages;
+    lastSent_ = Clock::now();
     ucs_status_ptr_t const result =
         ucp_am_send_nbx(endpoint_, kMessageId, &header, sizeof header, data, size, &parameters);
     if (UCS_PTR_IS_ERR(result)) check(UCS_PTR_STATUS(result));
@@ -191,6 +198,7 @@ class SendingStrand final : public Strand {
   ucs_status_t endpointStatus_ = UCS_OK;
   Request closing_;
   Route route_;
+  TimePoint lastSent_;
   Bytes pieceBytes_ = 0;  ///< Zero until the probe has gone.
   RecyclingList<Send> sends_;
 };

@@ -13,9 +13,12 @@ namespace kvferry::detail {
 namespace ucx {
 namespace {
 
-// A power of two for the payload, and a little more for headers.
+// Whole pages of payload, and a little more for headers.
 constexpr Bytes kTcpSegment = 257_KiB;
-constexpr Bytes kSharedMemorySegment = 65_KiB;
+constexpr Bytes kSharedMemorySegment = 61_KiB;
+
+/// UCX takes a larger setting, but keeps the length of a shared-memory message in 16 bits.
+constexpr Bytes kLargestSharedMemorySegment = 63_KiB;
 
 char const* userValue(std::string const& name) {
   // UCX lets one transport's variable override that of its family.
@@ -38,16 +41,6 @@ std::optional<Bytes> userSize(std::string const& name) {
   }
 }
 
-std::string portRange(std::string const& text) {
-  unsigned first = 0;
-  unsigned last = 0;
-  bool const parsed = text.size() <= 11 && std::sscanf(text.c_str(), "%u-%u", &first, &last) == 2;
-  if (!parsed || text != fmt::format("{}-{}", first, last) || first == 0 || first > last || last > 65535) {
-    fail(ErrorCode::InvalidArgument, "the data ports '{}' are not FIRST-LAST, from 1 to 65535", printable(text));
-  }
-  return text;
-}
-
 void addPlacement(UcxSettings& settings, Transport::Options const& options) {
   if (options.tcpOnly) {
     settings.emplace_back("TLS", options.gpu.isCuda() ? "tcp,cuda_copy" : "tcp");
@@ -61,7 +54,9 @@ void addPlacement(UcxSettings& settings, Transport::Options const& options) {
     addDefault(settings, "NET_DEVICES", devices.names);
   }
   if (!devices.families.empty()) addDefault(settings, "TCP_AF_PRIO", devices.families);
-  if (!options.dataPorts.empty()) settings.emplace_back("TCP_PORT_RANGE", portRange(options.dataPorts));
+  if (options.dataPorts.empty()) return;
+  auto const ports = PortRange::parse(options.dataPorts);
+  settings.emplace_back("TCP_PORT_RANGE", fmt::format("{}-{}", ports.first, ports.last));
 }
 
 /// Releases differ on whether a transport's setting carries the transport's name, so early ones get both spellings.
@@ -79,9 +74,10 @@ bool modify(ucp_config_t* config, std::string const& name, std::string const& va
 Segments segments() {
   auto const send = userSize("TCP_TX_SEG_SIZE");
   auto const receive = userSize("TCP_RX_SEG_SIZE").value_or(std::max(send.value_or(0), kTcpSegment));
-  return {.tcpSend = send.value_or(std::min(receive, kTcpSegment)),
-          .tcpReceive = receive,
-          .sharedMemory = userSize("MM_SEG_SIZE").value_or(kSharedMemorySegment)};
+  return {
+      .tcpSend = send.value_or(std::min(receive, kTcpSegment)),
+      .tcpReceive = receive,
+      .sharedMemory = std::min(userSize("MM_SEG_SIZE").value_or(kSharedMemorySegment), kLargestSharedMemorySegment)};
 }
 
 void addDefault(UcxSettings& settings, std::string const& name, std::string value) {

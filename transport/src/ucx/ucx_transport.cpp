@@ -4,6 +4,7 @@
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
+#include "ucx/devices.hpp"
 #include "ucx/strand.hpp"
 
 namespace kvferry::detail {
@@ -88,7 +89,9 @@ class UcxTransport final : public Transport {
             .cuda = cuda,
             .gpuDirectRdma = cuda && network_->hasGpuDirectRdma()};
     if (cuda) gpu_ = options.gpu;
-    createLanes();
+    if (!options.dataPorts.empty()) PortRange::parse(options.dataPorts).requireFree(2 * options.lanes);
+    for (unsigned i = 0; i < options.lanes; ++i)
+      lanes_.push_back(std::make_unique<Lane>(i, *network_, sameHost_.get()));
   }
 
   ~UcxTransport() override {
@@ -142,17 +145,6 @@ class UcxTransport final : public Transport {
   }
 
  private:
-  void createLanes() {
-    try {
-      for (unsigned i = 0; i < options_.lanes; ++i)
-        lanes_.push_back(std::make_unique<Lane>(i, *network_, sameHost_.get()));
-    } catch (Error const& error) {
-      if (options_.dataPorts.empty()) throw;
-      fail(error.code(), "{}; the data ports {} must include {} free ones", error.what(), options_.dataPorts,
-           2 * options_.lanes);
-    }
-  }
-
   Options const options_;
   Abilities own_;
   Memory gpu_;  ///< The device whose context UCX needs to be current, if any.
