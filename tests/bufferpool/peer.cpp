@@ -1,0 +1,132 @@
+#include "bufferpool/peer.hpp"
+
+#include <gtest/gtest.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <iostream>
+#include <random>
+
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::test {
+namespace {
+
+using namespace detail;
+
+constexpr std::array<Bytes, 4> kSampleSizes{1_MiB, 0, 5000, 2_MiB + 3};
+
+void serveExport(Memory memory) {
+  SamplePool const pool(memory);
+  auto const exported = Export::create(memory, pool.extents, SamplePool::note());
+  std::cout << exported->reference() << std::endl;
+  for (std::string line; std::getline(std::cin, line);) {
+    std::cout << std::to_integer<int>(contentsOf(pool.extents[0], memory)[0]) << std::endl;
+  }
+}
+
+[[noreturn]] void runPeer(std::vector<std::string> const& arguments) {
+  try {
+    if (arguments.size() > 2 && ::setuid(static_cast<uid_t>(std::stoul(arguments[2]))) != 0) failSystem("setuid");
+    if (arguments[0] == "export") {
+      serveExport(Memory(arguments[1]));
+    } else {
+      auto const difference = differenceFromSample(*Import::open(arguments[1], {}));
+      std::cout << (difference.empty() ? "ok" : difference) << std::endl;
+    }
+  } catch (Error const& error) {
+    std::cout << toString(error.code()) << ": " << error.what() << std::endl;
+  }
+  // LeakSanitizer cannot inspect a process that has changed its user.
+  ::_exit(0);
+}
+
+}  // namespace
+
+Contents pattern(Bytes size, unsigned seed) {
+  std::minstd_rand random(seed + 1);
+  Contents contents(size);
+  for (auto& byte : contents) byte = static_cast<std::byte>(random() >> 8U);
+  return contents;
+}
+
+Contents contentsOf(Extent extent, Memory memory) {
+  Contents contents(extent.size);
+  copyBytes(contents.data(), Memory::host(), extent.data, memory, extent.size);
+  return contents;
+}
+
+SamplePool::SamplePool(Memory memory)
+    : large(Allocation::exportable(memory, 4_MiB + 100)),
+      small(Allocation::exportable(memory, 6000)),
+      extents{{large->data(), kSampleSizes[0]},
+              {},
+              {small->data() + 1000, kSampleSizes[2]},
+              {large->data() + 2_MiB + 97, kSampleSizes[3]}} {
+  for (unsigned i = 0; i < extents.size(); ++i) {
+    copyBytes(extents[i].data, memory, pattern(extents[i].size, i).data(), Memory::host(), extents[i].size);
+  }
+}
+
+std::string SamplePool::note() { return {"two\nlines\0\xff", 11}; }
+
+std::string differenceFromSample(Import const& import) {
+  if (import.note() != SamplePool::note()) return "the note differs";
+  if (import.extents().size() != kSampleSizes.size()) return "the number of extents differs";
+  for (unsigned i = 0; i < kSampleSizes.size(); ++i) {
+    if (contentsOf(import.extents()[i], import.memory()) != pattern(kSampleSizes[i], i)) {
+      return fmt::format("extent {} differs", i);
+    }
+  }
+  return {};
+}
+
+Peer::Peer(std::vector<std::string> arguments) {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) failSystem("socketpair");
+  socket_ = FileDescriptor(ends[0]);
+  FileDescriptor const theirs(ends[1]);
+  timeval const patience{.tv_sec = 60};
+  ::setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+
+  arguments.insert(arguments.begin(), {"/proc/self/exe", "--peer"});
+  std::vector<char*> pointers;
+  for (auto& argument : arguments) pointers.push_back(argument.data());
+  pointers.push_back(nullptr);
+  posix_spawn_file_actions_t actions;
+  ::posix_spawn_file_actions_init(&actions);
+  for (int const fd : {STDIN_FILENO, STDOUT_FILENO}) ::posix_spawn_file_actions_adddup2(&actions, theirs.get(), fd);
+  int const result = ::posix_spawn(&pid_, pointers[0], &actions, nullptr, pointers.data(), environ);
+  ::posix_spawn_file_actions_destroy(&actions);
+  if (result != 0) failSystem("posix_spawn", result);
+}
+
+std::string Peer::readLine() {
+  std::string line;
+  for (char next = 0; ::read(socket_.get(), &next, 1) == 1 && next != '\n';) line += next;
+  return line;
+}
+
+int Peer::firstByte() {
+  ::send(socket_.get(), "\n", 1, MSG_NOSIGNAL);
+  return std::stoi(readLine());
+}
+
+void Peer::kill() {
+  if (pid_ == 0) return;
+  ::kill(pid_, SIGKILL);
+  ::waitpid(std::exchange(pid_, 0), nullptr, 0);
+}
+
+}  // namespace kvferry::test
+
+int main(int count, char** arguments) {
+  if (count > 3 && std::string_view(arguments[1]) == "--peer")
+    kvferry::test::runPeer({arguments + 2, arguments + count});
+  testing::InitGoogleTest(&count, arguments);
+  return RUN_ALL_TESTS();
+}

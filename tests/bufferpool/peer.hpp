@@ -1,0 +1,50 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/sharing.hpp"
+#include "kvferry/detail/system.hpp"
+
+namespace kvferry::test {
+
+using Contents = std::vector<std::byte>;
+
+Contents pattern(Bytes size, unsigned seed);
+Contents contentsOf(detail::Extent extent, Memory memory);
+
+/// Two allocations, and four extents of which one is empty and two share an allocation. Extent N holds pattern N.
+struct SamplePool {
+  explicit SamplePool(Memory memory);
+
+  static std::string note();
+
+  std::shared_ptr<detail::Allocation> large;
+  std::shared_ptr<detail::Allocation> small;
+  std::vector<detail::Extent> extents;
+};
+
+/// What is wrong with an import of a SamplePool, or nothing.
+std::string differenceFromSample(detail::Import const& import);
+
+/// This program, started again, because CUDA does not survive a fork. Its arguments are one of:
+///   export MEMORY [UID]     says the reference of a SamplePool, then answers each line with the first byte of the pool
+///   import REFERENCE [UID]  says "ok", or what went wrong
+class Peer {
+ public:
+  explicit Peer(std::vector<std::string> arguments);
+  Peer(Peer const&) = delete;
+  Peer& operator=(Peer const&) = delete;
+  ~Peer() { kill(); }
+
+  std::string readLine();
+  int firstByte();
+  void kill();
+
+ private:
+  int pid_ = 0;
+  detail::FileDescriptor socket_;
+};
+
+}  // namespace kvferry::test
