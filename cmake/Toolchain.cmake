@@ -33,6 +33,11 @@ if(KVFERRY_HAS_CUDA)
   # The static runtime lets a CUDA build start on a host with no driver.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
+    # Debian 12 has CMake 3.25.1, which does not know that nvcc takes C++20.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
   find_package(CUDAToolkit REQUIRED)
 endif()
 message(STATUS "kvferry: CUDA support ${KVFERRY_HAS_CUDA}")
