@@ -138,6 +138,7 @@ TEST(BufferManager, WaitersAreServedInOrderAndNotOvertaken) {
   }
   for (auto& waiter : waiters) {
     held = {};
+    EXPECT_FALSE(manager.tryLeaseSlot(kSend));
     EXPECT_FALSE(manager.tryLeaseChunk(kSend));
     held = waiter.get();
   }

@@ -60,7 +60,7 @@ std::size_t Stock::assignSlot(Duration timeout) {
   return await({.slotAs = SlotTable::State::Assigned}, timeout).slot.value();
 }
 
-Stock::Grant Stock::await(Want const& want, Duration timeout) {
+Stock::Grant Stock::await(Want want, Duration timeout) {
   auto const deadline = deadlineAfter(Clock::now(), std::max(timeout, Duration::zero()));
   Lock lock(mutex_);
   Place const place(*this, want);

@@ -47,7 +47,8 @@ class Stock : public std::enable_shared_from_this<Stock> {
     std::optional<std::size_t> slot;
   };
 
-  Grant await(Want const& want, Duration timeout);
+  /// It takes a copy, whose address tells this caller from the others in the line.
+  Grant await(Want want, Duration timeout);
   std::optional<Grant> attempt(Want const& want, Lock& lock);
   std::byte* grow(FallbackPool::Request const& request, FallbackTable::Eviction eviction, Lock& lock);
   std::shared_ptr<std::byte> allocate(Bytes size) const;
