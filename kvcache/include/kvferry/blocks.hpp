@@ -15,6 +15,8 @@ using BlockId = std::int32_t;
 /// Stands for a block that has left a window.
 inline constexpr BlockId kNoBlock = -1;
 
+inline constexpr std::size_t kMaxSaltBytes = 1024;
+
 /// The blocks of one group, in token order. Under CP they hold this rank's tokens only, packed.
 /// Entries whose tokens do not move (a skipped prefix, tokens outside a window) are never looked at.
 struct BlockTable {

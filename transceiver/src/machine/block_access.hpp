@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "kvferry/blocks.hpp"
+#include "kvferry/outcome.hpp"
+
+namespace kvferry::detail {
+
+/// The only way to a transfer's blocks. A copy runs between enter() and leave(), and none enters after close(), so once
+/// the access is closed and quiet nothing will touch the blocks again. Thread-safe.
+class BlockAccess {
+ public:
+  BlockAccess(std::string id, TransferKind kind, Blocks blocks, TimePoint created)
+      : id(std::move(id)), kind(kind), blocks(std::move(blocks)), created(created) {}
+
+  [[nodiscard]] bool enter() {
+    auto state = state_.load();
+    while ((state & kClosed) == 0) {
+      if (state_.compare_exchange_weak(state, state + 1)) return true;
+    }
+    return false;
+  }
+
+  /// Returns whether this made a closed access quiet.
+  bool leave() { return state_.fetch_sub(1) == (kClosed | 1U); }
+
+  void close() { state_.fetch_or(kClosed); }
+  bool isQuiet() const { return state_.load() == kClosed; }
+
+  std::string const id;
+  TransferKind const kind;
+  Blocks const blocks;
+  TimePoint const created;
+
+ private:
+  static constexpr std::uint32_t kClosed = 1U << 31U;
+  std::atomic<std::uint32_t> state_ = 0;
+};
+
+}  // namespace kvferry::detail

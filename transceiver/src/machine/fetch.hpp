@@ -1,0 +1,111 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "machine/actions.hpp"
+
+namespace kvferry::detail {
+
+/// A plan, with the ticket's descriptors in place of its ranks.
+struct Itinerary {
+  struct Stop {
+    Descriptor sender;
+    std::vector<Box> boxes;
+  };
+
+  std::vector<Stop> sources;
+  std::vector<Descriptor> unread;
+
+  /// Throws as makePlan does.
+  static Itinerary of(Layout const& layout, Ticket const& ticket, Blocks const& blocks, Tokens skipTokens);
+
+  /// Both kinds.
+  std::vector<Descriptor> senders() const;
+};
+
+struct FetchRequest {
+  std::shared_ptr<BlockAccess> access;
+  Itinerary itinerary;
+  std::shared_ptr<Gate> gate;
+  Duration timeout{};
+  Bytes skippedBytes = 0;
+};
+
+struct Fetch;
+
+/// A fetch's dealings with one sender.
+struct Leg {
+  enum class State { Unasked, Asked, Granted };
+
+  /// A piece counts only when this side's checksum and the sender's are both in, and equal.
+  struct Audit {
+    std::vector<Box> boxes;
+    std::optional<std::uint64_t> ours;
+    std::optional<std::uint64_t> theirs;
+  };
+
+  Fetch& fetch;
+  Itinerary::Stop const& stop;
+  wire::Attempt attempt;
+  Cutter cutter;
+
+  State state = State::Unasked;
+  bool redialled = false;
+  bool queued = false;    ///< For a turn at the peer's slots.
+  bool checking = false;  ///< A Check is unanswered.
+  std::vector<Tokens> ready;
+  std::shared_ptr<Blocks const> sourceBlocks;
+  std::map<std::uint64_t, Audit> audits;
+  Bytes moved = 0;
+  std::string payload;
+};
+
+/// One fetch's progress: which layers are complete, and which of those the senders have confirmed.
+///
+/// A confirmation vouches for everything read before it was asked for. So the fetch goes in rounds: it notes what is
+/// complete, asks every sender, and when all have answered that much is certain. Usually there is one round, at the
+/// end.
+struct Fetch {
+  Fetch(Layout const& layout, FetchRequest request, wire::Attempt& nextAttempt);
+  Fetch(Fetch const&) = delete;
+
+  void noteArrived(CacheSpec const& spec, std::span<Box const> boxes);
+
+  /// Opens a round if none is open and there is something to confirm, and returns whether it did.
+  /// The legs to ask are then marked as `checking`.
+  bool beginRound();
+  bool isRoundAnswered() const;
+
+  /// What the fetch is waiting for, in a word and in a sentence.
+  char const* phase() const;
+  std::string whatIsMissing() const;
+
+  FetchRequest request;
+  std::deque<Leg> legs;
+  std::multimap<TimePoint, Fetch*>::iterator deadline;
+  Route route;
+  std::optional<TimePoint> started;
+
+  /// The caller waits for single layers, so each is confirmed as it completes.
+  bool byLayer = false;
+
+  struct Round {
+    bool isLast = false;
+    std::vector<std::uint32_t> layers;
+  };
+  std::optional<Round> round;
+
+ private:
+  bool hasEverything() const;
+
+  Bytes total_ = 0;
+  Bytes missing_ = 0;
+  std::vector<Bytes> missingInLayer_;
+  std::vector<std::uint32_t> unconfirmed_;  ///< Complete layers that no round has covered.
+};
+
+}  // namespace kvferry::detail

@@ -1,0 +1,269 @@
+#include "machine/machine.hpp"
+
+#include <algorithm>
+
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
+#include "kvferry/detail/system.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Patience is counted in heartbeats and not read from the clock, so that a process which was itself suspended does not
+/// blame its peers, or its GPU, when it wakes.
+constexpr unsigned kBeatsPerTimeout = 4;
+
+/// Connecting and launched copies get at least this long, however short the peer timeout.
+constexpr Duration kLeastPatience = 10s;
+
+constexpr Duration kFirstGatePoll = 20us;
+constexpr Duration kSlowestGatePoll = 200us;
+constexpr Duration kCostOfAGate = 4us;
+
+/// A slot can become available with no event, when the device has memory for the fallback pool again.
+constexpr Duration kSlotRetry = 20ms;
+
+Error closedError() { return {ErrorCode::Closed, "the transceiver was closed"}; }
+
+}  // namespace
+
+Machine::Machine(Settings settings, Actions& actions, TimePoint now)
+    : context_{std::move(settings), actions, now},
+      endings_(context_),
+      sender_(context_, endings_),
+      receiver_(context_, endings_),
+      nextBeat_(now) {}
+
+TimePoint Machine::tick() {
+  auto const now = context_.now;
+  if (now >= nextBeat_) beat();
+  auto next = std::min(sender_.offers().expire(), receiver_.expire());
+  if (now >= nextGatePoll_) pollGates();
+  endings_.sweep();
+  bool const sendsWait = sender_.pump();
+  if (receiver_.pump() || sendsWait) next = std::min(next, now + kSlotRetry);
+  return std::min({next, receiver_.remotes().tick(), nextBeat_, nextGatePoll_});
+}
+
+void Machine::beat() {
+  auto const timeout = context_.settings.peerTimeout;
+  auto const interval = timeout / kBeatsPerTimeout;
+  auto const patience = std::max<unsigned>(kBeatsPerTimeout, kLeastPatience / interval);
+  nextBeat_ = deadlineAfter(context_.now, interval);
+  endings_.beat(patience);
+  receiver_.remotes().beat();
+
+  for (auto next = connections_.begin(); next != connections_.end();) {
+    auto const id = (next++)->first;
+    guarded(id, [&](Connection& connection) {
+      if (++connection.silentBeats > kBeatsPerTimeout) {
+        fail(ErrorCode::Timeout, "the peer has not answered for {}", formatDuration(timeout));
+      }
+      if (connection.silentBeats > 1) context_.actions.send(id, wire::Ping{});
+
+      auto const flow = connection.inbound ? sender_.beat(id) : receiver_.remotes().find(id)->peer->beat();
+      connection.stuckBeats = flow == Flow::Moving ? 0 : connection.stuckBeats + 1;
+      if (flow == Flow::SettingUp && connection.stuckBeats > 2 * patience) {
+        fail(ErrorCode::Timeout, "the peer answers, but the data channel did not come up; are the data ports open?");
+      }
+      if (flow == Flow::Stalled && connection.stuckBeats > 2 * kBeatsPerTimeout) {
+        fail(ErrorCode::Timeout, "the peer answers, but no chunk has moved for {}", formatDuration(2 * timeout));
+      }
+    });
+  }
+}
+
+void Machine::pollGatesSoon() {
+  gatePollInterval_ = kFirstGatePoll;
+  nextGatePoll_ = std::min(nextGatePoll_, context_.now + gatePollInterval_);
+}
+
+void Machine::pollGates() {
+  auto const waiting = static_cast<Duration::rep>(sender_.offers().pollGates() + receiver_.pollGates());
+  gatePollInterval_ = std::min(kSlowestGatePoll, gatePollInterval_ * 9 / 8);
+  nextGatePoll_ = waiting == 0 ? TimePoint::max() : context_.now + gatePollInterval_ + waiting * kCostOfAGate;
+}
+
+void Machine::offer(OfferRequest request) {
+  if (closed_) {
+    request.first = {};
+    endings_.add(std::move(request.access), {.error = closedError()}, {});
+    return;
+  }
+  if (request.first.gate) pollGatesSoon();
+  sender_.offers().add(std::move(request));
+}
+
+void Machine::markReady(BlockAccess const& offer, Mark mark, std::optional<std::string> payload) {
+  if (mark.gate) pollGatesSoon();
+  sender_.offers().mark(offer, std::move(mark), std::move(payload));
+}
+
+void Machine::fetch(FetchRequest request) {
+  if (closed_) {
+    request.gate.reset();
+    endings_.add(std::move(request.access), {.error = closedError()}, {});
+    return;
+  }
+  if (request.gate) pollGatesSoon();
+  std::vector<std::string> addresses;
+  for (auto const& stop : request.itinerary.sources) addresses.push_back(stop.sender.address);
+  receiver_.add(std::move(request));
+  for (auto const& address : addresses) wantRoute(address);
+}
+
+void Machine::probe(std::string const& address, RouteCallback callback) {
+  if (closed_) {
+    callback({}, closedError());
+    return;
+  }
+  receiver_.probe(address, std::move(callback));
+  wantRoute(address);
+}
+
+void Machine::wantRoute(std::string const& address) {
+  auto const& peer = receiver_.remotes().at(address).peer;
+  if (!peer || peer->isRouted()) return;
+  auto const id = peer->connection();
+  guarded(id, [&](Connection&) { receiver_.update(id, [](Peer&) {}); });
+}
+
+void Machine::cancel(BlockAccess const& transfer) {
+  auto const error =
+      makeError(ErrorCode::Cancelled, "the {} of '{}' was cancelled", toString(transfer.kind), transfer.id);
+  if (transfer.kind == TransferKind::Offer) {
+    sender_.offers().end(transfer, error);
+  } else {
+    receiver_.end(transfer, error);
+  }
+}
+
+void Machine::release(std::string const& id, Itinerary const& itinerary) {
+  for (auto const& sender : itinerary.senders()) {
+    if (!closed_) receiver_.remotes().notify(sender.address, wire::Release{id, sender.incarnation});
+  }
+}
+
+void Machine::renew(std::string const& id, Itinerary const& itinerary) {
+  for (auto const& sender : itinerary.senders()) {
+    if (!closed_) receiver_.remotes().notify(sender.address, wire::Renew{id, sender.incarnation});
+  }
+}
+
+void Machine::close() {
+  closed_ = true;
+  sender_.offers().endAll(closedError());
+  receiver_.endAll(closedError());
+  receiver_.remotes().endProbes(closedError());
+  while (!connections_.empty()) drop(connections_.begin()->first, {ErrorCode::PeerLost, "the node has shut down"});
+}
+
+template <class Event>
+void Machine::guarded(ConnectionId connection, Event event) {
+  auto const entry = connections_.find(connection);
+  if (entry == connections_.end()) return;
+  try {
+    event(entry->second);
+  } catch (Error const& error) {
+    // What was an invalid argument to the code that checked it came from the peer.
+    Error const reason(error.code() == ErrorCode::InvalidArgument ? ErrorCode::Protocol : error.code(), error.what());
+    log(LogLevel::Warning, "closing a connection: {}", reason.what());
+    drop(connection, reason);
+  }
+}
+
+void Machine::drop(ConnectionId connection, Error const& error) {
+  context_.actions.send(connection, wire::Goodbye{std::string(toString(error.code())), error.what()});
+  onClosed(connection, error);
+}
+
+void Machine::onClosed(ConnectionId connection, Error const& error) {
+  auto const entry = connections_.extract(connection);
+  bool const inbound = entry && entry.mapped().inbound;
+  if (!inbound && receiver_.remotes().find(connection) == nullptr) return;
+  context_.actions.close(connection);
+  if (inbound) {
+    sender_.onClosed(connection);
+  } else {
+    receiver_.onClosed(connection, error);
+  }
+}
+
+void Machine::onAccepted(ConnectionId connection) {
+  if (closed_) {
+    context_.actions.close(connection);
+    return;
+  }
+  connections_[connection].inbound = true;
+  sender_.onAccepted(connection);
+}
+
+void Machine::onDialled(ConnectionId connection) {
+  if (closed_) {
+    onClosed(connection, closedError());
+    return;
+  }
+  connections_.try_emplace(connection);
+  receiver_.remotes().find(connection)->peer->onDialled();
+}
+
+void Machine::onFrame(ConnectionId id, std::span<std::uint8_t const> frame) {
+  guarded(id, [&](Connection& connection) {
+    connection.silentBeats = 0;
+    auto message = wire::decode(frame);
+    if (std::holds_alternative<wire::Unknown>(message) || std::holds_alternative<wire::Pong>(message)) return;
+    if (std::holds_alternative<wire::Ping>(message)) {
+      context_.actions.send(id, wire::Pong{});
+    } else if (auto const* goodbye = std::get_if<wire::Goodbye>(&message)) {
+      onClosed(id, wire::remoteError(goodbye->code, goodbye->message));
+    } else if (connection.inbound) {
+      sender_.onMessage(id, message);
+    } else {
+      receiver_.onMessage(id, message);
+    }
+  });
+}
+
+void Machine::onMapped(ConnectionId id, std::shared_ptr<Mapping const> mapping) {
+  guarded(id, [&](Connection&) { receiver_.update(id, [&](Peer& peer) { peer.onMapped(std::move(mapping)); }); });
+}
+
+void Machine::onMapFailed(ConnectionId id, std::string const& reason) {
+  guarded(id, [&](Connection&) { receiver_.update(id, [&](Peer& peer) { peer.onMapFailed(reason); }); });
+}
+
+void Machine::onChannelReady(ConnectionId id, Channel::Ready const& ready) {
+  guarded(id, [&](Connection& connection) {
+    if (connection.inbound) {
+      sender_.onChannelReady(id, ready);
+    } else {
+      receiver_.update(id, [&](Peer& peer) { peer.onChannelReady(ready); });
+    }
+  });
+}
+
+void Machine::onChannelFailed(ConnectionId id, Error const& error) {
+  if (!connections_.contains(id)) return;
+  log(LogLevel::Info, "a data channel failed: {}", error.what());
+  drop(id, error);
+}
+
+void Machine::onJobDone(Job const& job) {
+  if (job.slot) context_.actions.returnSlot(*job.slot);
+  if (job.kind == Job::Kind::Read || job.kind == Job::Kind::Receive) {
+    receiver_.onJobDone(job);
+  } else {
+    sender_.onJobDone(job);
+  }
+  if (job.wireError) onChannelFailed(job.connection, *job.wireError);
+}
+
+void Machine::describe(Status& status) const {
+  sender_.describe(status);
+  receiver_.describe(status);
+  endings_.describe(status);
+}
+
+}  // namespace kvferry::detail

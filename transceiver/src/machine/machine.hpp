@@ -1,0 +1,80 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+
+#include "machine/receiver.hpp"
+#include "machine/sender.hpp"
+
+namespace kvferry::detail {
+
+/// One node's whole protocol, without I/O, threads or a clock: events in, Actions out.
+///
+/// Call setTime() before a burst of events, and tick() after it and at the time that tick() last returned. Events for
+/// a connection that has closed are ignored, and no call throws because of what a peer sent.
+class Machine {
+ public:
+  Machine(Settings settings, Actions& actions, TimePoint now);
+
+  void setTime(TimePoint now) { context_.now = now; }
+  TimePoint tick();
+
+  // The caller's requests. No two offers, and no two fetches, that have not ended may share an id.
+  void offer(OfferRequest request);
+  void markReady(BlockAccess const& offer, Mark mark, std::optional<std::string> payload);
+  void fetch(FetchRequest request);
+  void confirmByLayer(BlockAccess const& fetch) { receiver_.confirmByLayer(fetch); }
+  void cancel(BlockAccess const& transfer);
+  void release(std::string const& id, Itinerary const& itinerary);
+  void renew(std::string const& id, Itinerary const& itinerary);
+  void probe(std::string const& address, RouteCallback callback);
+  void drain() { sender_.offers().drain(); }
+
+  /// Ends every transfer and connection, now and from now on.
+  void close();
+
+  // The world's answers.
+  void onAccepted(ConnectionId connection);
+  void onDialled(ConnectionId connection);
+  void onFrame(ConnectionId connection, std::span<std::uint8_t const> frame);
+  void onClosed(ConnectionId connection, Error const& error);
+  void onMapped(ConnectionId connection, std::shared_ptr<Mapping const> mapping);
+  void onMapFailed(ConnectionId connection, std::string const& reason);
+  void onChannelReady(ConnectionId connection, Channel::Ready const& ready);
+  void onChannelFailed(ConnectionId connection, Error const& error);
+  void onJobDone(Job const& job);
+
+  /// Adds the peers and the transfers.
+  void describe(Status& status) const;
+
+ private:
+  struct Connection {
+    bool inbound = false;
+    unsigned silentBeats = 0;
+    unsigned stuckBeats = 0;
+  };
+
+  /// Runs an event on a connection that is still open, and closes the connection if it throws.
+  template <class Event>
+  void guarded(ConnectionId connection, Event event);
+
+  void drop(ConnectionId connection, Error const& error);
+  void wantRoute(std::string const& address);
+  void beat();
+  void pollGatesSoon();
+  void pollGates();
+
+  Context context_;
+  Endings endings_;
+  Sender sender_;
+  Receiver receiver_;
+  std::map<ConnectionId, Connection> connections_;
+  bool closed_ = false;
+
+  TimePoint nextBeat_;
+  TimePoint nextGatePoll_ = TimePoint::max();
+  Duration gatePollInterval_{};
+};
+
+}  // namespace kvferry::detail

@@ -1,0 +1,239 @@
+#include "machine/sender.hpp"
+
+#include <algorithm>
+
+#include "kvferry/detail/fail.hpp"
+#include "machine/handshake.hpp"
+#include "machine/turns.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+/// Several ranks may read each offer, so there is room for more reads than transfers.
+constexpr std::size_t kReadsPerTransfer = 4;
+
+}  // namespace
+
+void Sender::onAccepted(ConnectionId connection) {
+  sessions_.emplace(connection, Session{connection, Outbox(context_, connection)});
+}
+
+void Sender::onMessage(ConnectionId connection, wire::Message& message) {
+  auto& session = sessions_.at(connection);
+  if (std::holds_alternative<wire::Hello>(message) == (session.reader != nullptr)) {
+    fail(ErrorCode::Protocol, "a connection starts with one hello");
+  }
+  std::visit(
+      [&](auto& each) {
+        if constexpr (requires { this->handle(session, each); }) {
+          handle(session, each);
+        } else {
+          fail(ErrorCode::Protocol, "the receiver sent a message that only a sender may");
+        }
+      },
+      message);
+}
+
+void Sender::handle(Session& session, wire::Hello& hello) {
+  auto const version = std::min(hello.newestVersion, wire::kNewestVersion);
+  if (version < std::max(hello.oldestVersion, wire::kOldestVersion)) {
+    fail(ErrorCode::Mismatch,
+         "no protocol version in common: the context side speaks {} to {}, and the generation side {} to {}",
+         wire::kOldestVersion, wire::kNewestVersion, hello.oldestVersion, hello.newestVersion);
+  }
+  if (!hello.identity) fail(ErrorCode::Protocol, "the hello has no identity");
+
+  auto welcome = context_.settings.self;
+  welcome.version = version;
+  requireCompatible(welcome.identity, *hello.identity);
+
+  auto const& layout = *context_.settings.layout;
+  auto const& who = hello.identity->descriptor;
+  session.reader = std::make_shared<Reader const>(
+      Reader{who, readersOf(layout.spec, layout.topology, layout.rank, who.topology, who.rank)});
+  context_.actions.send(session.connection, std::move(welcome));
+}
+
+void Sender::handle(Session& session, wire::Open& open) { session.outbox.open(open.lanes); }
+
+void Sender::handle(Session& session, wire::Signal& signal) {
+  if (!session.outbox.isOpen()) fail(ErrorCode::Protocol, "a signal came before the data channel was opened");
+  context_.actions.signalChannel(session.connection, signal.bytes);
+}
+
+void Sender::handle(Session& session, wire::Fetch& fetch) {
+  auto const attempt = fetch.attempt;
+  if (session.reads.contains(attempt)) fail(ErrorCode::Protocol, "attempt {} was begun twice", attempt);
+  wire::checkTransferId(fetch.id);
+  if (fetch.salt.size() > kMaxSaltBytes || fetch.crossTokens.size() > context_.settings.layout->groups.size()) {
+    fail(ErrorCode::Protocol, "the fetch of '{}' is oversized", fetch.id);
+  }
+  fetch.route.reason = printable(fetch.route.reason, 1000);
+  session.route = fetch.route;
+
+  if (auto const error = whyNotServed(fetch)) {
+    context_.actions.send(session.connection,
+                          wire::Refuse{attempt, std::string(toString(error->code())), error->what()});
+    return;
+  }
+  ++reads_;
+  offers_.join(session.reads[attempt] = {session.connection, session.reader, std::move(fetch)});
+}
+
+std::optional<Error> Sender::whyNotServed(wire::Fetch const& fetch) const {
+  auto const& self = context_.settings.self.identity.descriptor;
+  if (!isMeant(fetch.sender.incarnation)) {
+    return makeError(ErrorCode::StaleTicket, "the context rank has restarted since it issued the ticket for '{}'",
+                     fetch.id);
+  }
+  if (fetch.sender.topology != self.topology || fetch.sender.rank != self.rank) {
+    return makeError(ErrorCode::Mismatch, "the ticket expects rank {} of {}, but this is rank {} of {}",
+                     fetch.sender.rank, fetch.sender.topology.toString(), self.rank, self.topology.toString());
+  }
+  if (reads_ / kReadsPerTransfer >= context_.settings.maxTransfers) {
+    return makeError(ErrorCode::Busy, "the context rank already has {} fetches pending", reads_);
+  }
+  return std::nullopt;
+}
+
+bool Sender::isMeant(std::uint64_t incarnation) const {
+  return incarnation == 0 || incarnation == context_.settings.self.identity.descriptor.incarnation;
+}
+
+void Sender::handle(Session& session, wire::Credit& credit) {
+  Job job{.kind = Job::Kind::Decline,
+          .connection = session.connection,
+          .attempt = credit.attempt,
+          .tag = credit.tag,
+          .lane = credit.lane};
+  if (auto const* offer = offerOf(session, credit.attempt)) {
+    job.kind = Job::Kind::Send;
+    job.access = offer->access;
+    job.bytes = checkedBytes(*offer, credit.boxes);
+    job.boxes = std::move(credit.boxes);
+    job.checksum = credit.checksum;
+    if (auto const limit = context_.settings.self.identity.chunkBytes; job.bytes > limit) {
+      fail(ErrorCode::Protocol, "the peer asked for a chunk of {} bytes, where a slot has {}", job.bytes, limit);
+    }
+  }
+  bool const wasIdle = !session.outbox.hasQueue();
+  session.outbox.add(std::move(job));
+  if (wasIdle) backlog_.push_back(session.connection);
+}
+
+void Sender::handle(Session& session, wire::Audit& audit) {
+  auto const* offer = offerOf(session, audit.attempt);
+  if (offer == nullptr) return;
+  auto const bytes = checkedBytes(*offer, audit.boxes);
+  session.outbox.add({.kind = Job::Kind::Audit,
+                      .connection = session.connection,
+                      .attempt = audit.attempt,
+                      .tag = audit.tag,
+                      .access = offer->access,
+                      .boxes = std::move(audit.boxes),
+                      .bytes = bytes,
+                      .checksum = true});
+}
+
+Bytes Sender::checkedBytes(Offer const& offer, std::vector<Box> const& boxes) const {
+  auto const& layout = *context_.settings.layout;
+  auto const& blocks = offer.access->blocks;
+  try {
+    if (boxes.empty() || boxes.size() > Cutter::kMaxBoxesInPiece) fail(ErrorCode::Protocol, "{} boxes", boxes.size());
+    checkBoxes(layout, blocks, boxes);
+    for (auto const& box : boxes) {
+      auto const needed = tokensNeeded(layout, blocks.tokens, box);
+      for (auto i = box.layers.begin; i < box.layers.end; ++i) {
+        auto const layer = layout.spec.groups[box.group].layers[i];
+        if (offer.ready[layer] < needed) fail(ErrorCode::Protocol, "layer {} is not ready", layer);
+      }
+    }
+  } catch (Error const& error) {
+    fail(ErrorCode::Protocol, "the peer asked for cells outside the offer '{}': {}", offer.access->id, error.what());
+  }
+  return bytesOf(layout.spec, boxes);
+}
+
+void Sender::handle(Session& session, wire::Check& check) {
+  // An offer that is still here has held its blocks without a break, so whatever was read before now is right.
+  if (auto const* offer = offerOf(session, check.attempt)) {
+    context_.actions.send(session.connection, wire::Confirm{check.attempt, offer->isAllReady() ? offer->payload : ""});
+  }
+}
+
+void Sender::handle(Session& session, wire::Finish& finish) {
+  auto const read = session.reads.find(finish.attempt);
+  if (read == session.reads.end()) return;
+  offers_.withdraw(read->second, finish.succeeded, finish.bytes);
+  forget(session, finish.attempt);
+}
+
+void Sender::handle(Session& session, wire::Release& release) {
+  wire::checkTransferId(release.id);
+  if (isMeant(release.incarnation)) offers_.release(release.id, session.reader);
+}
+
+void Sender::handle(Session&, wire::Renew& renew) {
+  if (isMeant(renew.incarnation)) offers_.renew(renew.id);
+}
+
+Offer* Sender::offerOf(Session& session, wire::Attempt attempt) {
+  auto const read = session.reads.find(attempt);
+  if (read == session.reads.end()) return nullptr;
+  if (read->second.offer == nullptr) fail(ErrorCode::Protocol, "attempt {} went on before its grant", attempt);
+  return read->second.offer;
+}
+
+void Sender::onRefused(Read& read) { forget(sessions_.at(read.connection), read.request.attempt); }
+
+void Sender::forget(Session& session, wire::Attempt attempt) {
+  session.outbox.withdraw(attempt);
+  session.reads.erase(attempt);
+  --reads_;
+}
+
+void Sender::onChannelReady(ConnectionId connection, Channel::Ready const& ready) {
+  sessions_.at(connection).outbox.onReady(ready);
+}
+
+void Sender::onJobDone(Job const& job) {
+  if (job.copyError) offers_.end(*job.access, *job.copyError);
+  auto const session = sessions_.find(job.connection);
+  if (session == sessions_.end()) return;
+  session->second.outbox.onJobDone(job);
+  if (job.checksum && job.copied)
+    context_.actions.send(job.connection, wire::Digest{job.attempt, job.tag, *job.copied});
+}
+
+void Sender::onClosed(ConnectionId connection) {
+  auto& reads = sessions_.at(connection).reads;
+  for (auto& [attempt, read] : reads) offers_.withdraw(read, false, 0);
+  reads_ -= reads.size();
+  std::erase(backlog_, connection);
+  sessions_.erase(connection);
+}
+
+bool Sender::pump() {
+  takeTurns(backlog_, [&](ConnectionId connection) {
+    auto& outbox = sessions_.at(connection).outbox;
+    if (!outbox.startNext()) return Turn::Blocked;
+    return outbox.hasQueue() ? Turn::Again : Turn::Done;
+  });
+  return !backlog_.empty();
+}
+
+Flow Sender::beat(ConnectionId connection) {
+  auto& session = sessions_.at(connection);
+  return session.reader ? session.outbox.beat() : Flow::SettingUp;
+}
+
+void Sender::describe(Status& status) const {
+  offers_.describe(status);
+  for (auto const& [connection, session] : sessions_) {
+    if (!session.reader) continue;
+    auto const& who = session.reader->descriptor;
+    status.peers.push_back({who.address, who.rank, TransferKind::Offer, session.route});
+  }
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,170 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kvferry/detail/plan.hpp"
+#include "kvferry/outcome.hpp"
+#include "kvferry/ticket.hpp"
+
+/// The control channel's messages. docs/protocol.md gives their encoding and order.
+namespace kvferry::detail::wire {
+
+inline constexpr std::uint32_t kOldestVersion = 1;
+inline constexpr std::uint32_t kNewestVersion = 1;
+
+/// Names one fetch's dealings with one sender.
+using Attempt = std::uint64_t;
+
+/// What each end says of itself.
+struct Identity {
+  Descriptor descriptor;
+  std::string spec;  ///< CacheSpec::toJson
+  std::vector<std::uint32_t> blockSizes;
+  bool gpu = false;
+  std::vector<std::string> paths;  ///< The staged paths that it can serve.
+  std::uint32_t lanes = 0;
+  Bytes chunkBytes = 0;
+};
+
+// Either direction.
+
+struct Ping {};
+struct Pong {};
+
+/// The last message of a connection that its writer closes for a reason.
+struct Goodbye {
+  std::string code;
+  std::string message;
+};
+
+/// For the other end of the data channel.
+struct Signal {
+  std::string bytes;
+};
+
+/// A message of a later release, which is ignored.
+struct Unknown {};
+
+// Receiver to sender.
+
+struct Hello {
+  std::uint32_t oldestVersion = kOldestVersion;
+  std::uint32_t newestVersion = kNewestVersion;
+  std::optional<Identity> identity;  ///< Not read if there is no version in common.
+};
+
+/// Asks for a data channel.
+struct Open {
+  std::uint32_t lanes = 0;
+};
+
+struct Fetch {
+  Attempt attempt = 0;
+  std::string id;
+  Descriptor sender;  ///< As the ticket has it.
+  Tokens tokens = 0;
+  std::vector<Tokens> crossTokens;  ///< For each Cross group.
+  std::string salt;
+  std::optional<std::uint64_t> tokenHash;
+  Route route;
+};
+
+/// A chunk that the receiver has a slot for. It is answered on the data channel whatever becomes of the attempt.
+struct Credit {
+  Attempt attempt = 0;
+  std::uint64_t tag = 0;
+  std::uint32_t lane = 0;
+  std::vector<Box> boxes;
+  bool checksum = false;
+};
+
+/// Asks for the checksum of cells that the receiver reads directly.
+struct Audit {
+  Attempt attempt = 0;
+  std::uint64_t tag = 0;
+  std::vector<Box> boxes;
+};
+
+/// Asks whether the lease has held until now.
+struct Check {
+  Attempt attempt = 0;
+};
+
+/// Ends an attempt. One that succeeded also releases the offer.
+struct Finish {
+  Attempt attempt = 0;
+  bool succeeded = false;
+  Bytes bytes = 0;
+};
+
+struct Release {
+  std::string id;
+  std::uint64_t incarnation = 0;
+};
+
+struct Renew {
+  std::string id;
+  std::uint64_t incarnation = 0;
+};
+
+// Sender to receiver.
+
+struct Welcome {
+  std::uint32_t version = kNewestVersion;
+  Identity identity;
+  std::string pool;         ///< Export::reference, or empty if the pool cannot be mapped.
+  std::string poolProblem;  ///< Why not.
+};
+
+/// The offer exists and matches.
+struct Grant {
+  Attempt attempt = 0;
+  std::vector<Tokens> ready;       ///< For each model layer.
+  std::vector<BlockTable> tables;  ///< For the direct path only.
+};
+
+struct Ready {
+  Attempt attempt = 0;
+  Range layers;
+  Tokens tokens = 0;
+};
+
+/// The checksum of a Credit's or an Audit's cells.
+struct Digest {
+  Attempt attempt = 0;
+  std::uint64_t tag = 0;
+  std::uint64_t checksum = 0;
+};
+
+struct Confirm {
+  Attempt attempt = 0;
+  std::string payload;  ///< Once all the offer's data is ready.
+};
+
+/// Ends an attempt from the sender's side.
+struct Refuse {
+  Attempt attempt = 0;
+  std::string code;
+  std::string message;
+};
+
+using Message = std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Fetch, Credit, Audit, Check, Finish,
+                             Release, Renew, Welcome, Grant, Ready, Digest, Confirm, Refuse>;
+
+std::vector<std::uint8_t> encode(Message const& message);
+
+/// Throws Protocol. Any bytes are safe to pass.
+Message decode(std::span<std::uint8_t const> frame);
+
+/// An error that a peer reported, as this side should see it.
+Error remoteError(std::string const& code, std::string const& message);
+
+/// Throws InvalidArgument unless it is 1 to 256 printable characters without spaces.
+void checkTransferId(std::string_view id);
+
+}  // namespace kvferry::detail::wire

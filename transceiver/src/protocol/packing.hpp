@@ -1,0 +1,194 @@
+#pragma once
+
+#include <bit>
+#include <concepts>
+#include <cstring>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kvferry/detail/fail.hpp"
+
+/// Structs to and from MessagePack maps. A struct takes part by specialising Schema, which names each field once for
+/// both directions. Reading ignores keys that it does not know, and throws Protocol for anything else that is amiss.
+namespace kvferry::detail::wire {
+
+using Json = nlohmann::json;
+
+inline constexpr std::size_t kMaxNesting = 16;
+inline constexpr std::size_t kMaxValues = 1U << 18U;
+
+/// `static void fields(auto& field, auto& value)` calls field(key, member) or field.binary(key, member) for each
+/// member.
+template <class T>
+struct Schema;
+
+/// `static Json pack(T const&)` and `static T unpack(Json const&)`, for a type that is not a map.
+template <class T>
+struct Scalar;
+
+template <class T>
+concept HasScalar = requires(T const& value) { Scalar<T>::pack(value); };
+
+template <class T>
+Json pack(T const& value);
+template <class T>
+void unpack(Json const& json, T& value);
+
+static_assert(std::endian::native == std::endian::little, "binary fields are little-endian");
+
+struct FieldWriter {
+  Json& map;
+
+  template <class T>
+  void operator()(char const* key, T const& value) {
+    map[key] = pack(value);
+  }
+
+  template <class T>
+  void operator()(char const* key, std::optional<T> const& value) {
+    if (value) (*this)(key, *value);
+  }
+
+  void binary(char const* key, auto const& items) {
+    auto const* first = reinterpret_cast<std::uint8_t const*>(items.data());
+    map[key] = Json::binary({first, first + items.size() * sizeof(items[0])});
+  }
+};
+
+struct FieldReader {
+  Json const& map;
+
+  Json const& at(char const* key) const {
+    auto const found = map.find(key);
+    if (found == map.end()) fail(ErrorCode::Protocol, "'{}' is missing", key);
+    return *found;
+  }
+
+  template <class T>
+  void operator()(char const* key, T& value) {
+    auto const& json = at(key);
+    try {
+      unpack(json, value);
+    } catch (Error const& error) {
+      fail(ErrorCode::Protocol, "'{}': {}", key, error.what());
+    }
+  }
+
+  template <class T>
+  void operator()(char const* key, std::optional<T>& value) {
+    if (map.contains(key)) (*this)(key, value.emplace());
+  }
+
+  void binary(char const* key, auto& items) {
+    auto const& json = at(key);
+    if (!json.is_binary() || json.get_binary().size() % sizeof(items[0]) != 0) {
+      fail(ErrorCode::Protocol, "'{}' is not binary, or not a whole number of items", key);
+    }
+    auto const& bytes = json.get_binary();
+    items.resize(bytes.size() / sizeof(items[0]));
+    if (!bytes.empty()) std::memcpy(items.data(), bytes.data(), bytes.size());
+  }
+};
+
+template <class T>
+Json pack(T const& value) {
+  if constexpr (std::integral<T> || std::same_as<T, std::string>) {
+    return value;
+  } else if constexpr (HasScalar<T>) {
+    return Scalar<T>::pack(value);
+  } else if constexpr (requires { value.begin(); }) {
+    auto array = Json::array();
+    for (auto const& item : value) array.push_back(pack(item));
+    return array;
+  } else {
+    auto map = Json::object();
+    FieldWriter writer{map};
+    Schema<T>::fields(writer, value);
+    return map;
+  }
+}
+
+template <class T>
+void unpack(Json const& json, T& value) {
+  auto const expect = [](bool holds, char const* what) {
+    if (!holds) fail(ErrorCode::Protocol, "expected {}", what);
+  };
+  if constexpr (std::same_as<T, bool>) {
+    expect(json.is_boolean(), "true or false");
+    value = json.get<bool>();
+  } else if constexpr (std::unsigned_integral<T>) {
+    expect(json.is_number_unsigned() && json.get<std::uint64_t>() <= std::numeric_limits<T>::max(),
+           "an unsigned number in range");
+    value = json.get<T>();
+  } else if constexpr (std::same_as<T, std::string>) {
+    expect(json.is_string(), "a string");
+    value = json.get<std::string>();
+  } else if constexpr (HasScalar<T>) {
+    value = Scalar<T>::unpack(json);
+  } else if constexpr (requires { value.begin(); }) {
+    expect(json.is_array(), "an array");
+    value.resize(json.size());
+    for (std::size_t i = 0; i < value.size(); ++i) unpack(json[i], value[i]);
+  } else {
+    expect(json.is_object(), "a map");
+    FieldReader reader{json};
+    Schema<T>::fields(reader, value);
+  }
+}
+
+template <class T>
+T unpacked(Json const& json) {
+  T value{};
+  unpack(json, value);
+  return value;
+}
+
+/// Walks a document without building it, so that its depth and size are known to be safe first.
+class BoundsCheck {
+ public:
+  bool null() { return count(); }
+  bool boolean(bool) { return count(); }
+  bool number_integer(std::int64_t) { return count(); }
+  bool number_unsigned(std::uint64_t) { return count(); }
+  bool number_float(double, std::string const&) { return count(); }
+  bool string(std::string&) { return count(); }
+  bool binary(Json::binary_t&) { return count(); }
+  bool key(std::string&) { return true; }
+  bool start_object(std::size_t) { return descend(); }
+  bool start_array(std::size_t) { return descend(); }
+  bool end_object() { return ascend(); }
+  bool end_array() { return ascend(); }
+  bool parse_error(std::size_t position, std::string const&, Json::exception const&) {
+    fail(ErrorCode::Protocol, "not MessagePack, at byte {}", position);
+  }
+
+ private:
+  bool count() {
+    if (++values_ > kMaxValues) fail(ErrorCode::Protocol, "more than {} values", kMaxValues);
+    return true;
+  }
+  bool descend() {
+    if (++depth_ > kMaxNesting) fail(ErrorCode::Protocol, "nested more than {} deep", kMaxNesting);
+    return count();
+  }
+  bool ascend() {
+    --depth_;
+    return true;
+  }
+
+  std::size_t values_ = 0;
+  std::size_t depth_ = 0;
+};
+
+inline Json parseDocument(std::span<std::uint8_t const> bytes) {
+  auto const* first = reinterpret_cast<char const*>(bytes.data());
+  BoundsCheck check;
+  Json::sax_parse(first, first + bytes.size(), &check, Json::input_format_t::msgpack);
+  return Json::from_msgpack(first, first + bytes.size());
+}
+
+}  // namespace kvferry::detail::wire

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <thread>
+
+#include "machine/actions.hpp"
+#include "runtime/tuning.hpp"
+
+namespace kvferry::detail {
+
+/// Maps and unmaps senders' pools on a thread of its own, since either can take seconds.
+class Mapper {
+ public:
+  /// Given the mapping, or null and the reason.
+  using Callback = std::function<void(std::shared_ptr<Mapping const>, std::string const&)>;
+
+  Mapper(Layout const& layout, Tuning const& tuning);
+
+  /// Waits for the mapping in progress, and for the unmapping of those that have been dropped.
+  ~Mapper();
+
+  void map(wire::Welcome welcome, Callback callback);
+
+ private:
+  class Queue;
+
+  std::shared_ptr<Mapping const> open(wire::Welcome const& welcome);
+  std::shared_ptr<void> pinOwnPool(Memory gpu);
+
+  Layout const& layout_;
+  Tuning const& tuning_;
+  std::map<int, std::weak_ptr<void>> pins_;
+  std::shared_ptr<Queue> queue_;
+  std::thread thread_;
+};
+
+}  // namespace kvferry::detail

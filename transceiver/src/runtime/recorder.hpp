@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <vector>
+
+#include "kvferry/status.hpp"
+#include "machine/actions.hpp"
+
+namespace kvferry::detail {
+
+/// Adds up the time that chunks spend in each stage, and keeps the latest as a trace. Thread-safe.
+class Recorder {
+ public:
+  explicit Recorder(std::size_t traceEvents) : capacity_(traceEvents) {}
+
+  void record(Job const& job, Stage stage, TimePoint begin, TimePoint end) {
+    nanoseconds_[static_cast<std::size_t>(stage)].fetch_add((end - begin).count(), std::memory_order_relaxed);
+    if (capacity_ == 0) return;
+    std::lock_guard const lock(mutex_);
+    if (events_.size() == capacity_) events_.pop_front();
+    events_.push_back({job.access->id, job.access->kind, stage, job.lane, job.bytes, begin, end});
+  }
+
+  std::vector<TraceEvent> takeTrace() {
+    std::lock_guard const lock(mutex_);
+    std::vector<TraceEvent> events(std::move_iterator(events_.begin()), std::move_iterator(events_.end()));
+    events_.clear();
+    return events;
+  }
+
+  void describe(Status& status) const {
+    for (std::size_t i = 0; i < nanoseconds_.size(); ++i) {
+      status.stageTime[static_cast<Stage>(i)] = Duration(nanoseconds_[i].load(std::memory_order_relaxed));
+    }
+  }
+
+ private:
+  std::size_t const capacity_;
+  std::array<std::atomic<Duration::rep>, 4> nanoseconds_{};
+  std::mutex mutex_;
+  std::deque<TraceEvent> events_;
+};
+
+}  // namespace kvferry::detail

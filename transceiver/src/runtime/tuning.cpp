@@ -1,0 +1,130 @@
+#include "runtime/tuning.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/system.hpp"
+#include "machine/handshake.hpp"
+
+namespace kvferry {
+namespace detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr unsigned kMaxLanes = 64;
+constexpr Bytes kDefaultLimit = 256_MiB;
+constexpr Bytes kSmallestChunk = 4_KiB;
+constexpr Bytes kLargestChunk = 1_GiB;
+
+/// With fewer cores, a thread that spins takes them from one that has work.
+constexpr unsigned kCoresToSpin = 8;
+
+long knob(char const* name, long otherwise) {  // TEMPORARY
+  char const* value = std::getenv(name);
+  return value != nullptr ? std::atol(value) : otherwise;
+}
+
+void validate(Memory memory, TransceiverOptions const& options) {
+  auto const require = [](bool holds, char const* what) {
+    if (!holds) fail(ErrorCode::InvalidArgument, "{}", what);
+  };
+  require(options.lanes.value_or(1) >= 1 && options.lanes.value_or(1) <= kMaxLanes, "lanes must be from 1 to 64");
+  require(options.chunkBytes.value_or(1) >= 1 && options.chunkBytes.value_or(1) <= kLargestChunk,
+          "the chunk size must be from 1 B to 1 GiB");
+  require(options.maxSms.value_or(1) >= 1, "the cap on SMs must be at least 1");
+  require(options.maxTransfers >= 1, "the limit on transfers must be at least 1");
+  require(options.lease > 0s && options.maxLease > 0s && options.timeout > 0s, "leases and timeouts must be positive");
+  require(options.peerTimeout >= 10ms, "the peer timeout must be at least 10 ms");
+  require(options.path != Path::Nccl || memory.isCuda(),
+          "the path nccl needs a cache on a GPU, and this one is on the host");
+}
+
+unsigned defaultLanes(Memory memory, Path path) {
+  if (path == Path::Nccl || (path == Path::Direct && memory.isCuda())) return 1;
+  // A GPU's host also runs the engine's threads, so it gives us half of its cores at most.
+  return std::clamp(memory.isCuda() ? usableCores() / 2 : usableCores(), 1U, 8U);
+}
+
+/// A host chunk should stay in a core's cache between its copy and its send. A GPU chunk should outweigh a launch.
+Bytes defaultChunk(Memory memory, Path path) {
+  if (path == Path::Nccl) return 8_MiB;
+  return memory.isCuda() ? 4_MiB : 512_KiB;
+}
+
+/// Chunks in flight that keep one peer's lanes busy.
+std::size_t defaultWindow(unsigned lanes, Path path) {
+  return knob("KVF_WINDOW", path == Path::Nccl ? 10 : std::max(2 * lanes, 8U));
+}
+
+void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp) {
+  auto const given = std::max(options.stagingBytes.value_or(0), options.fallbackBytes.value_or(0));
+  auto chunk = defaultChunk(memory, options.path);
+  if (given != 0) chunk = std::min(chunk, std::max(kSmallestChunk, given / 8 / kSmallestChunk * kSmallestChunk));
+  chunk = options.chunkBytes.value_or(std::max(chunk, cell));
+  if (chunk < cell) {
+    fail(ErrorCode::InvalidArgument, "a chunk of {} cannot hold one of this model's cells, of {}", formatBytes(chunk),
+         formatBytes(cell));
+  }
+  tuning.chunkBytes = chunk;
+
+  // A lone peer gets two thirds of all slots, so those are allocated at start-up, and the rest when more peers come.
+  bool const both = gpuSlotsHelp && options.path != Path::Nccl;
+  auto const pair = 2 * chunk;
+  auto wanted = defaultWindow(tuning.lanes, options.path) * 3 / 2;
+  if (both) wanted += wanted / 3;
+  wanted = std::clamp<std::size_t>(wanted, 1, std::max<Bytes>(1, knob("KVF_LIMIT", kDefaultLimit) / pair));
+
+  SlotCounts all;
+  all.preallocated = options.stagingBytes ? *options.stagingBytes / pair : wanted - wanted / 3;
+  all.fallback = options.fallbackBytes   ? *options.fallbackBytes / pair
+                 : all.preallocated == 0 ? wanted
+                                         : all.preallocated / 2;
+  if (!options.stagingBytes && !options.fallbackBytes) all.fallback = wanted / 3;
+  if (all.total() == 0 || (options.stagingBytes.value_or(0) != 0 && all.preallocated == 0)) {
+    fail(ErrorCode::InvalidArgument, "staging needs room for a chunk in each direction, which is {}",
+         formatBytes(pair));
+  }
+
+  if (options.path == Path::Nccl) {
+    tuning.gpuSlots = all;
+    return;
+  }
+  if (both) tuning.gpuSlots = {all.preallocated / 4, all.total() / 4 - all.preallocated / 4};
+  tuning.hostSlots = {all.preallocated - tuning.gpuSlots.preallocated, all.fallback - tuning.gpuSlots.fallback};
+}
+
+}  // namespace
+
+Tuning Tuning::choose(CacheSpec const& spec, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp) {
+  validate(memory, options);
+  Tuning tuning;
+  tuning.lanes = options.lanes.value_or(defaultLanes(memory, options.path));
+  if (options.path != Path::Direct)
+    chooseStaging(tuning, largestCell(spec), memory, options, gpuSlotsHelp && memory.isCuda());
+
+  // Four SMs fill PCIe, and the lanes share it.
+  auto const capped = [&](unsigned sms) { return std::min(sms, options.maxSms.value_or(sms)); };
+  tuning.hostSlotSms = capped(knob("KVF_SLOT_SMS", tuning.lanes >= 4 ? 2 : 4));
+  tuning.gpuSlotSms = capped(16);
+  tuning.pcieSms = capped(knob("KVF_PCIE_SMS", 8));
+  tuning.directSms = options.maxSms.value_or(0);
+  tuning.spin = std::chrono::microseconds(knob("KVF_SPIN", usableCores() >= kCoresToSpin ? 200 : 0));
+  return tuning;
+}
+
+}  // namespace detail
+
+StagingLimit stagingLimit(CacheSpec const& spec, Memory memory, TransceiverOptions const& options) {
+  // Whether UCX can use GPU slots is known only once it runs, so this allows for both answers.
+  StagingLimit limit;
+  for (bool const gpuSlotsHelp : {false, options.path != Path::UcxTcp}) {
+    auto const tuning = detail::Tuning::choose(spec, memory, options, gpuSlotsHelp);
+    limit.hostBytes = std::max(limit.hostBytes, 2 * tuning.chunkBytes * tuning.hostSlots.total());
+    limit.gpuBytes = std::max(limit.gpuBytes, 2 * tuning.chunkBytes * tuning.gpuSlots.total());
+  }
+  return limit;
+}
+
+}  // namespace kvferry

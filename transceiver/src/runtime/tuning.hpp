@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+
+#include "kvferry/transceiver_options.hpp"
+
+namespace kvferry::detail {
+
+/// Staging of one kind of memory, in chunks for each direction.
+struct SlotCounts {
+  std::size_t preallocated = 0;
+  std::size_t fallback = 0;
+
+  std::size_t total() const { return preallocated + fallback; }
+};
+
+/// The options with everything that was left unset filled in.
+struct Tuning {
+  unsigned lanes = 1;
+  Bytes chunkBytes = 0;
+  SlotCounts hostSlots;
+  SlotCounts gpuSlots;
+
+  /// The most SMs for a copy, by what limits it. 0 is all of them.
+  unsigned hostSlotSms = 0;
+  unsigned gpuSlotSms = 0;
+  unsigned pcieSms = 0;
+  unsigned directSms = 0;
+
+  /// How long a thread polls for more work before it sleeps.
+  Duration spin{};
+
+  /// `gpuSlotsHelp` is whether the transport could use GPU slots. Throws InvalidArgument.
+  static Tuning choose(CacheSpec const& spec, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp);
+};
+
+}  // namespace kvferry::detail

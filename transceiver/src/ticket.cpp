@@ -1,0 +1,130 @@
+#include "kvferry/ticket.hpp"
+
+#include <openssl/evp.h>
+
+#include <algorithm>
+
+#include "kvferry/detail/address.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/system.hpp"
+#include "protocol/messages.hpp"
+#include "protocol/ticket_codec.hpp"
+#include "ticket_checks.hpp"
+
+namespace kvferry {
+namespace {
+
+using detail::fail;
+using detail::printable;
+
+constexpr std::string_view kTicketPrefix = "kvt1.";
+constexpr std::string_view kDescriptorPrefix = "kvd1.";
+constexpr std::size_t kMaxTextBytes = 4_MiB;
+
+/// The prefix, then base64url without padding.
+std::string toText(std::string_view prefix, std::vector<std::uint8_t> const& bytes) {
+  std::string text((bytes.size() + 2) / 3 * 4 + 1, '\0');
+  text.resize(
+      EVP_EncodeBlock(reinterpret_cast<std::uint8_t*>(text.data()), bytes.data(), static_cast<int>(bytes.size())));
+  std::erase(text, '=');
+  std::replace(text.begin(), text.end(), '+', '-');
+  std::replace(text.begin(), text.end(), '/', '_');
+  return std::string(prefix) + text;
+}
+
+std::vector<std::uint8_t> fromText(std::string_view prefix, std::string_view text) {
+  if (!text.starts_with(prefix)) fail(ErrorCode::InvalidArgument, "it does not start with '{}'", prefix);
+  if (text.size() > kMaxTextBytes) fail(ErrorCode::InvalidArgument, "it is longer than {}", formatBytes(kMaxTextBytes));
+  std::string digits(text.substr(prefix.size()));
+  std::replace(digits.begin(), digits.end(), '-', '+');
+  std::replace(digits.begin(), digits.end(), '_', '/');
+  auto const size = digits.size() * 3 / 4;
+  digits.resize((digits.size() + 3) / 4 * 4, '=');
+
+  std::vector<std::uint8_t> bytes(digits.size());
+  if (EVP_DecodeBlock(bytes.data(), reinterpret_cast<std::uint8_t const*>(digits.data()),
+                      static_cast<int>(digits.size())) < 0) {
+    fail(ErrorCode::InvalidArgument, "it is cut short, or has characters that are not base64url");
+  }
+  bytes.resize(size);
+  return bytes;
+}
+
+template <class Decode>
+auto parseText(std::string_view what, std::string_view prefix, std::string_view text, Decode decode) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
+  text = text.substr(0, text.find_last_not_of(kSpace) + 1);
+  try {
+    auto value = decode(fromText(prefix, text));
+    detail::check(value);
+    return value;
+  } catch (Error const& error) {
+    fail(ErrorCode::InvalidArgument, "'{}' is not a {}: {}", printable(text, 24), what, error.what());
+  }
+}
+
+}  // namespace
+
+void detail::check(Descriptor const& descriptor) {
+  if (Address::parse(descriptor.address).port == 0) {
+    fail(ErrorCode::InvalidArgument, "the address '{}' has no port", printable(descriptor.address));
+  }
+  if (descriptor.rank >= descriptor.topology.ranks()) {
+    fail(ErrorCode::InvalidArgument, "there is no rank {} in {}", descriptor.rank, descriptor.topology.toString());
+  }
+}
+
+void detail::check(Ticket const& ticket) {
+  wire::checkTransferId(ticket.id);
+  if (ticket.tokens == 0 || ticket.tokens > kMaxTokens) {
+    fail(ErrorCode::InvalidArgument, "a request has 1 to {} tokens, not {}", kMaxTokens, ticket.tokens);
+  }
+  if (ticket.ranks.empty()) fail(ErrorCode::InvalidArgument, "the ticket for '{}' names no context rank", ticket.id);
+
+  std::vector<Rank> ranks;
+  for (auto const& descriptor : ticket.ranks) {
+    check(descriptor);
+    if (descriptor.topology != ticket.ranks.front().topology) {
+      fail(ErrorCode::Mismatch, "the ticket for '{}' mixes the topologies {} and {}", ticket.id,
+           ticket.ranks.front().topology.toString(), descriptor.topology.toString());
+    }
+    ranks.push_back(descriptor.rank);
+  }
+  std::sort(ranks.begin(), ranks.end());
+  if (auto const twice = std::adjacent_find(ranks.begin(), ranks.end()); twice != ranks.end()) {
+    fail(ErrorCode::Mismatch, "the ticket for '{}' names context rank {} twice", ticket.id, *twice);
+  }
+}
+
+std::string Descriptor::toString() const { return toText(kDescriptorPrefix, detail::wire::encodeDescriptor(*this)); }
+
+Descriptor Descriptor::parse(std::string_view text) {
+  return parseText("descriptor", kDescriptorPrefix, text, detail::wire::decodeDescriptor);
+}
+
+std::string Ticket::toString() const { return toText(kTicketPrefix, detail::wire::encodeTicket(*this)); }
+
+Ticket Ticket::parse(std::string_view text) {
+  return parseText("ticket", kTicketPrefix, text, detail::wire::decodeTicket);
+}
+
+Ticket Ticket::merge(std::span<Ticket const> tickets) {
+  if (tickets.empty()) fail(ErrorCode::InvalidArgument, "there are no tickets to merge");
+  Ticket merged{tickets.front().id, tickets.front().tokens, {}};
+  for (auto const& ticket : tickets) {
+    if (ticket.id != merged.id || ticket.tokens != merged.tokens) {
+      fail(ErrorCode::Mismatch, "the tickets are for different requests: '{}' with {} tokens, and '{}' with {}",
+           printable(merged.id), merged.tokens, printable(ticket.id), ticket.tokens);
+    }
+    merged.ranks.insert(merged.ranks.end(), ticket.ranks.begin(), ticket.ranks.end());
+  }
+  std::sort(merged.ranks.begin(), merged.ranks.end(), [](auto const& a, auto const& b) { return a.rank < b.rank; });
+  merged.ranks.erase(std::unique(merged.ranks.begin(), merged.ranks.end()), merged.ranks.end());
+  detail::check(merged);
+  return merged;
+}
+
+std::string newTransferId() { return detail::randomId(); }
+
+}  // namespace kvferry

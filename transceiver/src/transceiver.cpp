@@ -1,0 +1,126 @@
+#include "kvferry/transceiver.hpp"
+
+#include <future>
+
+#include "kvferry/detail/fail.hpp"
+#include "runtime/node.hpp"
+
+namespace kvferry {
+
+using detail::fail;
+using detail::Machine;
+
+TransferKind Transfer::kind() const { return state_->access->kind; }
+
+Ticket const& Transfer::ticket() const& { return state_->ticket; }
+
+std::optional<Outcome> Transfer::wait(Duration timeout) const { return state_->ledger->wait(*state_, timeout); }
+
+void Transfer::cancel() const {
+  auto const node = state_->node.lock();
+  if (!node || state_->ended) return;
+  // Closing the access here keeps a lane from starting a copy while the control thread is still on its way.
+  auto& engine = node->engine();
+  state_->access->close();
+  engine.post([access = state_->access](Machine& machine) { machine.cancel(*access); });
+}
+
+void Transfer::markReady(ReadyOptions options) const {
+  if (!state_->streaming) fail(ErrorCode::InvalidArgument, "'{}' is not a streaming offer", state_->ticket.id);
+  if (auto const node = state_->node.lock()) node->markReady(*state_, std::move(options));
+}
+
+bool Transfer::waitForLayer(std::uint32_t layer, Duration timeout) const {
+  if (kind() != TransferKind::Fetch) fail(ErrorCode::InvalidArgument, "'{}' is not a fetch", state_->ticket.id);
+  if (!state_->layers.contains(layer)) {
+    fail(ErrorCode::InvalidArgument, "layer {} is not on this rank, which has layers {} to {}", layer,
+         state_->layers.begin, state_->layers.end - 1);
+  }
+  if (auto const node = state_->node.lock(); node && !state_->byLayer.exchange(true)) {
+    node->engine().post([access = state_->access](Machine& machine) { machine.confirmByLayer(*access); });
+  }
+  return state_->ledger->waitForLayer(*state_, layer, timeout);
+}
+
+Transceiver::Transceiver(Layout layout, TransceiverOptions const& options)
+    : node_(std::make_shared<detail::Node>(std::move(layout), options)) {}
+
+Transceiver::Transceiver(Transceiver&&) noexcept = default;
+
+Transceiver& Transceiver::operator=(Transceiver&& other) noexcept {
+  if (this != &other) {
+    close();
+    node_ = std::move(other.node_);
+  }
+  return *this;
+}
+
+Transceiver::~Transceiver() { close(); }
+
+Layout const& Transceiver::layout() const { return node_->layout(); }
+
+Descriptor const& Transceiver::descriptor() const { return node_->engine().descriptor(); }
+
+std::string const& Transceiver::listenAddress() const { return node_->engine().listenAddress(); }
+
+Transfer Transceiver::offer(std::string id, Blocks blocks, OfferOptions options) {
+  return Transfer(node_->offer(std::move(id), std::move(blocks), std::move(options)));
+}
+
+Transfer Transceiver::fetch(Ticket ticket, Blocks blocks, FetchOptions options) {
+  return Transfer(node_->fetch(std::move(ticket), std::move(blocks), options));
+}
+
+void Transceiver::renew(Ticket const& ticket) {
+  node_->engine().post(
+      [id = ticket.id, itinerary = node_->itineraryOf(ticket)](Machine& machine) { machine.renew(id, itinerary); });
+}
+
+void Transceiver::release(Ticket const& ticket) {
+  node_->engine().post(
+      [id = ticket.id, itinerary = node_->itineraryOf(ticket)](Machine& machine) { machine.release(id, itinerary); });
+}
+
+std::vector<Outcome> Transceiver::poll(Duration timeout) { return node_->ledger().poll(timeout); }
+
+int Transceiver::pollFd() const { return node_->ledger().pollFd(); }
+
+Route Transceiver::probe(std::string const& address, Duration timeout) {
+  detail::Address::parse(address);
+  auto const answer = std::make_shared<std::promise<Outcome>>();
+  auto future = answer->get_future();
+  node_->ledger().requireOpen();
+  node_->engine().post([address, answer](Machine& machine) {
+    machine.probe(address, [answer](Route const& route, std::optional<Error> const& error) {
+      answer->set_value({.error = error, .route = route});
+    });
+  });
+  if (future.wait_until(detail::deadlineAfter(Clock::now(), timeout)) != std::future_status::ready) {
+    fail(ErrorCode::Timeout, "no route to {} was set up within {}", detail::printable(address),
+         formatDuration(timeout));
+  }
+  auto const outcome = future.get();
+  if (outcome.error) throw Error(*outcome.error);
+  return outcome.route;
+}
+
+Status Transceiver::status() const {
+  Status status;
+  node_->engine().describe(status);
+  node_->ledger().describe(status);
+  return status;
+}
+
+std::vector<TraceEvent> Transceiver::takeTrace() { return node_->engine().takeTrace(); }
+
+bool Transceiver::drain(Duration timeout) {
+  node_->ledger().refuseNew();
+  node_->engine().post([](Machine& machine) { machine.drain(); });
+  return node_->ledger().waitUntilIdle(timeout);
+}
+
+void Transceiver::close() noexcept {
+  if (node_) node_->close();
+}
+
+}  // namespace kvferry
