@@ -1,0 +1,116 @@
+#include <cuda_runtime.h>
+
+#include "copy/cuda/kernel.hpp"
+
+namespace kvferry::detail::gpu {
+namespace {
+
+constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+/// Each byte is touched once, so it is marked to leave the caches first and spare the engine's own data.
+struct Streaming {
+  template <std::uint32_t kWidth>
+  static __device__ __forceinline__ Word load(std::byte const* address) {
+    if constexpr (kWidth == 16) {
+      uint4 const value = __ldcs(reinterpret_cast<uint4 const*>(address));
+      return {{value.x, value.y, value.z, value.w}};
+    } else if constexpr (kWidth == 8) {
+      uint2 const value = __ldcs(reinterpret_cast<uint2 const*>(address));
+      return {{value.x, value.y}};
+    } else if constexpr (kWidth == 4) {
+      return {{__ldcs(reinterpret_cast<unsigned const*>(address))}};
+    } else if constexpr (kWidth == 2) {
+      return {{__ldcs(reinterpret_cast<unsigned short const*>(address))}};
+    } else {
+      return {{__ldcs(reinterpret_cast<unsigned char const*>(address))}};
+    }
+  }
+
+  template <std::uint32_t kWidth>
+  static __device__ __forceinline__ void store(std::byte* address, Word const& word) {
+    auto const& q = word.quarters;
+    if constexpr (kWidth == 16) {
+      __stcs(reinterpret_cast<uint4*>(address), make_uint4(q[0], q[1], q[2], q[3]));
+    } else if constexpr (kWidth == 8) {
+      __stcs(reinterpret_cast<uint2*>(address), make_uint2(q[0], q[1]));
+    } else if constexpr (kWidth == 4) {
+      __stcs(reinterpret_cast<unsigned*>(address), q[0]);
+    } else if constexpr (kWidth == 2) {
+      __stcs(reinterpret_cast<unsigned short*>(address), static_cast<unsigned short>(q[0]));
+    } else {
+      __stcs(reinterpret_cast<unsigned char*>(address), static_cast<unsigned char>(q[0]));
+    }
+  }
+};
+
+/// For a whole warp.
+__device__ __forceinline__ void loadJob(Job& shared, Job const* job, unsigned lane) {
+  static_assert(sizeof(Job) <= kWarp * sizeof(std::uint64_t));
+  __syncwarp();
+  if (lane < sizeof(Job) / sizeof(std::uint64_t)) {
+    reinterpret_cast<std::uint64_t*>(&shared)[lane] = reinterpret_cast<std::uint64_t const*>(job)[lane];
+  }
+  __syncwarp();
+}
+
+/// For a whole warp.
+__device__ __forceinline__ void addSum(Progress& progress, std::uint32_t slot, unsigned long long sum, unsigned lane) {
+  if (slot == kNoSum) return;
+  for (unsigned distance = kWarp / 2; distance > 0; distance /= 2) sum += __shfl_down_sync(kAllLanes, sum, distance);
+  if (lane == 0) atomicAdd(&progress.sums[slot], sum);
+}
+
+/// For one warp of each block, after a barrier. The fences are cumulative: when the host sees the report of the last
+/// block, every block's stores are visible to the whole system.
+__device__ __forceinline__ void finishBlock(Parameters const& parameters, unsigned lane) {
+  unsigned earlier = 0;
+  if (lane == 0) {
+    __threadfence_system();
+    earlier = atomicInc(&parameters.progress->finishedBlocks, gridDim.x - 1);
+  }
+  if (__shfl_sync(kAllLanes, earlier, 0) != gridDim.x - 1) return;
+
+  Launch const& launch = parameters.launch;
+  Report volatile& report = *parameters.report;
+  if (launch.sumCount != 0) {
+    __threadfence();
+    __syncwarp();
+    for (unsigned i = lane; i < launch.sumCount; i += kWarp) {
+      unsigned const slot = (launch.firstSum + i) % kSums;
+      report.sums[slot] = atomicExch(&parameters.progress->sums[slot], 0ULL);
+    }
+    __syncwarp();
+  }
+  if (lane == 0) {
+    __threadfence_system();
+    report.finished = launch.number;
+  }
+}
+
+/// The warps take the tiles in turn, each keeping its current job in shared memory.
+__global__ void __launch_bounds__(kMaxThreads) copyKernel(__grid_constant__ Parameters const parameters) {
+  __shared__ Job jobs[kMaxThreads / kWarp];
+  unsigned const lane = threadIdx.x % kWarp;
+  unsigned const warp = threadIdx.x / kWarp;
+  unsigned const warps = blockDim.x / kWarp;
+  std::byte const* const table = parameters.table != nullptr ? parameters.table : parameters.inlineTable;
+  Job& job = jobs[warp];
+
+  for (std::uint32_t tile = blockIdx.x * warps + warp; tile < parameters.launch.tiles;) {
+    loadJob(job, findJob(parameters.launch, table, tile), lane);
+    std::uint64_t sum = 0;
+    for (; tile < job.endTile; tile += gridDim.x * warps) sum += moveTile<Streaming>(job, table, tile, lane);
+    addSum(*parameters.progress, job.sum, sum, lane);
+  }
+  __syncthreads();
+  if (warp == 0) finishBlock(parameters, lane);
+}
+
+}  // namespace
+
+cudaError_t launchKernel(Parameters& parameters, unsigned blocks, unsigned threads, cudaStream_t stream) {
+  void* arguments[] = {&parameters};
+  return cudaLaunchKernel(copyKernel, dim3(blocks), dim3(threads), arguments, 0, stream);
+}
+
+}  // namespace kvferry::detail::gpu
