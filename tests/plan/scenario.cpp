@@ -188,10 +188,14 @@ std::string Scenario::describe() const {
   return fmt::format("seed {}: {} to {}, tokens {} to {}", seed, side(context), side(generation), skip, tokens);
 }
 
-std::uint64_t referenceChecksum(TestPool const& pool, Blocks const& blocks, Selection const& selection) {
+std::uint64_t patternChecksum(TestPool const& pool, Blocks const& blocks, std::uint64_t request,
+                              Selection const& selection) {
   std::uint64_t sum = 0;
-  pool.forEachCell(blocks, selection, [&](Bytes offset, Bytes size, Cell const& cell) {
-    sum += hashCell(pool.layout().spec, cell, pool.data() + offset, size);
+  std::vector<std::byte> bytes;
+  pool.forEachCell(blocks, selection, [&](Bytes /*offset*/, Bytes size, Cell const& cell) {
+    bytes.resize(size);
+    writePattern(bytes.data(), size, request, cell);
+    sum += hashCell(pool.layout().spec, cell, bytes.data(), size);
   });
   return sum;
 }
@@ -207,13 +211,8 @@ void checkTransfer(Scenario const& scenario, Copier& copier, Memory memory) {
   Selection const wanted{.skip = scenario.skip};
 
   Bytes expectedBytes = 0;
-  std::uint64_t expectedChecksum = 0;
-  receiver.pool.forEachCell(receiver.blocks, wanted, [&](Bytes, Bytes size, Cell const& cell) {
-    std::array<std::byte, 134> bytes{};
-    writePattern(bytes.data(), size, scenario.seed, cell);
-    expectedChecksum += hashCell(scenario.spec, cell, bytes.data(), size);
-    expectedBytes += size;
-  });
+  receiver.pool.forEachCell(receiver.blocks, wanted, [&](Bytes, Bytes size, Cell const&) { expectedBytes += size; });
+  std::uint64_t const expectedChecksum = patternChecksum(receiver.pool, receiver.blocks, scenario.seed, wanted);
 
   Plan const plan = makePlan(layout, receiver.blocks, scenario.skip, scenario.context.topology, scenario.contextRanks);
   std::map<Rank, Node> senders;

@@ -24,8 +24,9 @@ struct Scenario {
   Tokens skip = 0;
 };
 
-/// The checksum of the selected cells of a host pool, by the protocol's definition, one byte at a time.
-std::uint64_t referenceChecksum(TestPool const& pool, Blocks const& blocks, Selection const& selection = {});
+/// The checksum that the selected cells have with the pattern of `request`, by the protocol's definition.
+std::uint64_t patternChecksum(TestPool const& pool, Blocks const& blocks, std::uint64_t request,
+                              Selection const& selection = {});
 
 /// Moves the scenario's request to one of its generation ranks, both directly and through chunks, and checks every
 /// byte and checksum. The pools are in `memory`, and the chunk is on the host.

@@ -173,7 +173,10 @@ KVFERRY_HOST_DEVICE std::uint64_t moveWords(Job const& job, std::byte const* tab
   std::uint64_t const rowKey = checksum::rowKey(job.partKey, job.firstLayer + row);
   std::uint64_t sum = 0;
   KVFERRY_UNROLL
-  for (std::uint32_t i = 0; i < kDepth; ++i) sum += exists(i) ? hashWord(shape, rowKey, places[i], words[i]) : 0;
+  for (std::uint32_t i = 0; i < kDepth; ++i) {
+    // Keeping the places until now would spill registers, also in a copy with no checksum.
+    if (exists(i)) sum += hashWord(shape, rowKey, placeOfWord(job, first + i * kWarp), words[i]);
+  }
   return sum;
 }
 
