@@ -1,0 +1,1 @@
+kvferry_test(manager kvferry_kvcache)
