@@ -5,6 +5,8 @@ project(kvferry VERSION 0.1.0 LANGUAGES C CXX
 set(KVFERRY_CUDA AUTO CACHE STRING "Build the CUDA and NCCL code: ON, OFF, or AUTO for where nvcc is found")
 set(KVFERRY_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 option(KVFERRY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+include(CMakeDependentOption)
+cmake_dependent_option(KVFERRY_INSTALL "Install the C++ package" ${PROJECT_IS_TOP_LEVEL} "NOT SKBUILD" OFF)
 option(KVFERRY_WERROR "Treat compiler warnings as errors" OFF)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
@@ -18,6 +20,7 @@ foreach(folder common bufferpool kvcache transport transceiver server tools pyth
     add_subdirectory(${folder})
   endif()
 endforeach()
+include(Install)
 
 if(KVFERRY_TESTS)
   enable_testing()

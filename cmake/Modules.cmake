@@ -15,6 +15,7 @@ function(kvferry_module name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PUBLIC;PRIVATE")
   kvferry_sources(sources src)
   add_library(kvferry_${name} STATIC ${sources})
+  set_property(GLOBAL APPEND PROPERTY KVFERRY_MODULES kvferry_${name})
   target_include_directories(kvferry_${name}
     PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
     PRIVATE src)
