@@ -19,3 +19,5 @@ set_source_files_properties(src/cli/command_line.cpp PROPERTIES COMPILE_OPTIONS 
 add_executable(kvferry_cli src/main.cpp)
 set_target_properties(kvferry_cli PROPERTIES OUTPUT_NAME kvferry)
 target_link_libraries(kvferry_cli PRIVATE kvferry_tools)
+
+add_subdirectory(microbench)
