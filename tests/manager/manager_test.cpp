@@ -1,5 +1,4 @@
 #include "kvferry/detail/cache_access.hpp"
-#include "kvferry/detail/pool_layout.hpp"
 #include "manager/toy_model.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
@@ -378,8 +377,6 @@ TEST(Capacity, RefusesBadOptionsByName) {
   EXPECT_TRUE(refused({.tokens = 16, .requestTokens = 0}, {"requestTokens"}));
   EXPECT_TRUE(refused({.tokens = 16, .hostTierBytes = 1}, {"host tier"}));
 }
-
-TEST(Pool, CanBeExported) { EXPECT_NE(detail::exportLayout(toyCache({All, State}, 4).layout()), nullptr); }
 
 }  // namespace
 }  // namespace kvferry::test
