@@ -1,26 +1,236 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
 #include "cli/model_options.hpp"
 #include "cli/table.hpp"
 #include "commands.hpp"
+#include "kvferry/detail/checked.hpp"
+#include "kvferry/detail/model.hpp"
+#include "kvferry/kv_cache_manager.hpp"
 #include "kvferry/sizing.hpp"
+#include "kvferry/transceiver_options.hpp"
 
 namespace kvferry::tools {
 namespace {
 
+using detail::DtypeSource;
+
+constexpr std::uint32_t kMaxBlockSize = 65536;
+
 struct Arguments {
   ModelOptions model;
-  Topology topology;
-  Tokens tokens = 32768;
+  KvCacheOptions cache{.memory = Memory::cuda(0)};
+  std::optional<Tokens> crossTokens;
+  std::optional<Bytes> cacheSize;
+  bool json = false;
+  bool printSpec = false;
 };
 
-int runSize(Arguments const& arguments) {
-  auto const spec = arguments.model.spec();
-  auto const whole = sizeOf(spec);
-  auto const rank = sizeOf(spec, arguments.topology);
-  Table table("lr");
-  table.add({"Bytes", "Whole model", "Rank 0"});
-  table.add({"A token", withCommas(whole.bytesPerToken), withCommas(rank.bytesPerToken)});
-  table.add({"A request", withCommas(whole.bytesFor(arguments.tokens)), withCommas(rank.bytesFor(arguments.tokens))});
+/// The sizes that are reported, of the whole model or of one rank.
+struct Figures {
+  Bytes token = 0;
+  Bytes crossToken = 0;
+  Bytes block = 0;
+  Bytes state = 0;
+  Bytes request = 0;
+};
+
+struct Report {
+  detail::ModelReading model;
+  CacheSize size;
+  Figures whole;
+  Figures rank;  ///< Each is the largest over the ranks.
+  Bytes staging = 0;
+  std::optional<CacheCapacity> capacity;  ///< Of the rank that fills first.
+};
+
+/// The most tokens of a request that CP gives to one rank.
+Tokens tokensOnOneRank(KvCacheOptions const& cache) {
+  Tokens const run = cache.topology.cpInterleave != 0 ? cache.topology.cpInterleave : cache.blockSize;
+  auto const rounds = (cache.requestTokens - 1) / (run * cache.topology.cp) + 1;
+  return std::min(cache.requestTokens, detail::checkedProduct(rounds, run));
+}
+
+Figures figuresOf(CacheSize const& size, Arguments const& arguments, Tokens tokens) {
+  return {.token = size.bytesPerToken,
+          .crossToken = size.crossBytesPerToken,
+          .block = detail::checkedProduct(size.bytesPerToken, arguments.cache.blockSize),
+          .state = size.stateBytesPerRequest,
+          .request = size.bytesFor(tokens, arguments.crossTokens.value_or(0))};
+}
+
+Figures largerOf(Figures const& a, Figures const& b) {
+  return {std::max(a.token, b.token), std::max(a.crossToken, b.crossToken), std::max(a.block, b.block),
+          std::max(a.state, b.state), std::max(a.request, b.request)};
+}
+
+Report reportOn(detail::ModelReading model, Arguments const& arguments) {
+  Report report{.model = std::move(model)};
+  auto const& spec = report.model.spec;
+  auto cache = arguments.cache;
+  report.size = sizeOf(spec);
+  report.whole = figuresOf(report.size, arguments, cache.requestTokens);
+  report.staging =
+      KvCacheManager::capacityFor(spec, {.memory = cache.memory, .capacity = 1024 * 1024_GiB}).stagingBytes;
+
+  cache.capacity = arguments.cacheSize.value_or(0);
+  cache.stagingBytes = report.staging;
+  cache.crossTokens = arguments.crossTokens.value_or(cache.crossTokens);
+  // The ranks of one stage are all the same size.
+  auto const& topology = cache.topology;
+  for (std::uint32_t stage = 0; stage < topology.pp; ++stage) {
+    cache.rank = stage * topology.tp * topology.cp;
+    auto const size = sizeOf(spec, topology, cache.rank);
+    report.rank = largerOf(report.rank, figuresOf(size, arguments, tokensOnOneRank(cache)));
+    if (!arguments.cacheSize) continue;
+    auto capacity = KvCacheManager::capacityFor(spec, cache);
+    if (!report.capacity || capacity.tokens < report.capacity->tokens) report.capacity = std::move(capacity);
+  }
+  return report;
+}
+
+std::string_view nameOf(DtypeSource source) {
+  if (source == DtypeSource::Caller) return "option";
+  return source == DtypeSource::Config ? "config" : "default";
+}
+
+void printJson(Report const& report, Arguments const& arguments) {
+  auto const& spec = report.model.spec;
+  auto const& cache = arguments.cache;
+  nlohmann::ordered_json json;
+  json["model"] = spec.model;
+  json["layers"] = spec.layers;
+  json["kv_dtype"] = detail::kvFormatOf(spec);
+  json["kv_dtype_source"] = nameOf(report.model.dtypeSource);
+  json["parallel"] = cache.topology.toString();
+  json["ranks"] = cache.topology.ranks();
+  json["block_size"] = cache.blockSize;
+  json["tokens"] = cache.requestTokens;
+  json["cross_tokens"] = arguments.crossTokens.value_or(0);
+  for (auto const& [key, figure] : {std::pair{"bytes_per_token", &Figures::token},
+                                    {"cross_bytes_per_token", &Figures::crossToken},
+                                    {"bytes_per_block", &Figures::block},
+                                    {"state_bytes_per_request", &Figures::state},
+                                    {"bytes_for_tokens", &Figures::request}}) {
+    json[key] = report.whole.*figure;
+    json[std::string(key) + "_per_rank"] = report.rank.*figure;
+  }
+  json["memory"] = cache.memory.toString();
+  json["staging_bytes"] = report.staging;
+  if (report.capacity) {
+    json["cache_size"] = arguments.cacheSize.value_or(0);
+    json["pool_bytes"] = report.capacity->poolBytes;
+    json["tokens_that_fit"] = report.capacity->tokens;
+    json["requests_that_fit"] = report.capacity->tokens / cache.requestTokens;
+  }
+  for (std::size_t g = 0; g < spec.groups.size(); ++g) {
+    auto const& group = spec.groups[g];
+    auto& entry = json["groups"].emplace_back();
+    entry["name"] = group.name;
+    entry["retention"] = toString(group.retention);
+    entry["layers"] = group.layers.size();
+    entry["window"] = group.window;
+    entry["sink_tokens"] = group.sinkTokens;
+    entry["bytes_per_block"] = report.size.groups[g].blockBytes(cache.blockSize);
+  }
+  fmt::print("{}\n", json.dump(2));
+}
+
+std::string describeType(detail::ModelReading const& model) {
+  auto const& format = detail::kvFormatOf(model.spec);
+  if (model.dtypeSource == DtypeSource::Caller) return format;
+  auto const* origin =
+      model.dtypeSource == DtypeSource::Config ? "from the model's config" : "as the config names none";
+  return fmt::format("{}, {} (change it with --kv-dtype)", format, origin);
+}
+
+std::string describeRetention(GroupSpec const& group) {
+  if (group.retention == Retention::All) return "every token";
+  if (group.retention == Retention::State) return "one state a request";
+  if (group.retention == Retention::Cross) return "every encoder token";
+  auto const sinks = group.sinkTokens == 0 ? "" : fmt::format("first {} and ", withCommas(group.sinkTokens));
+  return fmt::format("the {}last {} tokens", sinks, withCommas(group.window));
+}
+
+std::string describeParts(GroupSpec const& group) {
+  std::string text;
+  for (auto const& part : group.parts) {
+    text += fmt::format("{}{} {} x {}", text.empty() ? "" : ", ", part.name, part.heads, part.cellBytes);
+  }
+  return text;
+}
+
+void printModel(Report const& report, Arguments const& arguments) {
+  auto const& spec = report.model.spec;
+  Table table;
+  table.add({"Model", fmt::format("{}, {} layers", arguments.model.model, spec.layers)});
+  table.add({"KV type", describeType(report.model)});
+  table.add({"Parallel", arguments.cache.topology.toString()});
+  table.add({});
   table.print();
+
+  Table groups("lrl");
+  groups.add({"Group", "Layers", "Keeps", "Parts (heads x bytes)"});
+  for (auto const& group : spec.groups) {
+    groups.add({group.name, std::to_string(group.layers.size()), describeRetention(group), describeParts(group)});
+  }
+  groups.add({});
+  groups.print();
+}
+
+void printSizes(Report const& report, Arguments const& arguments) {
+  auto const& cache = arguments.cache;
+  Table table("lr");
+  table.add({"", "Whole model", "(bytes)", cache.topology.pp > 1 ? "Largest rank" : "One rank", "(bytes)"});
+  auto const addRow = [&](std::string label, Bytes Figures::* figure) {
+    auto const whole = report.whole.*figure;
+    auto const rank = report.rank.*figure;
+    if (whole == 0) return;
+    table.add({std::move(label), formatBytes(whole), withCommas(whole), formatBytes(rank), withCommas(rank)});
+  };
+  addRow("A token", &Figures::token);
+  addRow("An encoder token", &Figures::crossToken);
+  addRow(fmt::format("A block of {} tokens", cache.blockSize), &Figures::block);
+  addRow("State of a request", &Figures::state);
+  addRow(fmt::format("A request of {} tokens", withCommas(cache.requestTokens)), &Figures::request);
+
+  auto const addRankRow = [&](std::string label, Bytes bytes) {
+    table.add({std::move(label), "", "", formatBytes(bytes), withCommas(bytes)});
+  };
+  addRankRow(fmt::format("Staging on {}", cache.memory.toString()), report.staging);
+  if (report.capacity) addRankRow("Pool", report.capacity->poolBytes);
+  table.add({});
+  table.print();
+}
+
+void printFit(Report const& report, Arguments const& arguments) {
+  if (!report.capacity) {
+    fmt::print("Add --cache-size to see how many tokens fit.\n");
+    return;
+  }
+  auto const tokens = report.capacity->tokens;
+  fmt::print("In {} a rank, {} tokens fit{}: {} requests of {} tokens.\n", formatBytes(arguments.cacheSize.value_or(0)),
+             withCommas(tokens), arguments.cache.topology.attentionDp ? " for each attention DP index" : "",
+             withCommas(tokens / arguments.cache.requestTokens), withCommas(arguments.cache.requestTokens));
+}
+
+int runSize(Arguments const& arguments) {
+  if (arguments.cacheSize == Bytes{0}) {
+    detail::fail(ErrorCode::InvalidArgument, "--cache-size: a budget of 0 is too small for one block");
+  }
+  auto model = detail::readModel(arguments.model.model, arguments.model.kvDtype);
+  if (arguments.printSpec) {
+    fmt::print("{}\n", model.spec.toJson());
+    return 0;
+  }
+  auto const report = reportOn(std::move(model), arguments);
+  if (arguments.json) {
+    printJson(report, arguments);
+    return 0;
+  }
+  printModel(report, arguments);
+  printSizes(report, arguments);
+  printFit(report, arguments);
   return 0;
 }
 
@@ -28,11 +238,19 @@ int runSize(Arguments const& arguments) {
 
 void declareSize(Command& command) {
   command.name = "size";
-  command.help = "Show how much memory a model's KV cache takes";
+  command.help = "Show how much memory a model's KV cache takes, and how many tokens fit in a budget";
+  command.footer = "Example: kvferry size --model llama-3.1-70b --parallel tp=4 --tokens 32768 --cache-size 60GiB";
   auto& arguments = command.keep<Arguments>();
+  auto& cache = arguments.cache;
   arguments.model.declare(command);
-  command.option("--parallel", arguments.topology, "How the model is divided over ranks");
-  command.option("--tokens", arguments.tokens, "The length of a request");
+  command.option("--parallel", cache.topology, "How ranks divide the model, such as tp=4,pp=2");
+  command.option("--tokens", cache.requestTokens, "The length of a request", numberSyntax<Tokens>(1));
+  command.option("--cross-tokens", arguments.crossTokens, "The length of its encoder input", numberSyntax<Tokens>(1));
+  command.option("--block-size", cache.blockSize, "Tokens in a block", numberSyntax<std::uint32_t>(1, kMaxBlockSize));
+  command.option("--cache-size", arguments.cacheSize, "One rank's budget for its pool and staging", sizeSyntax());
+  command.option("--memory", cache.memory, "Where the cache would be: host or cuda. No GPU is needed");
+  command.flag("--json", arguments.json, "Print one JSON object");
+  command.flag("--print-spec", arguments.printSpec, "Print only the cache spec, to edit and pass as --model");
   command.run = [&arguments] { return runSize(arguments); };
 }
 

@@ -31,13 +31,22 @@ std::uint64_t requireQueryHeads(Layer const& layer, Heads const& heads) {
   return *heads.queries;
 }
 
+Count keyHeadsOf(Layer const& layer) {
+  // Falcon's num_kv_heads means nothing under multi_query, so it may disagree with the usual key.
+  if (layer.config.has({"new_decoder_architecture"}) && layer.config.has({"num_key_value_heads"})) {
+    layer.config.ignore({"num_kv_heads"});
+    return countOf(layer, {"num_key_value_heads"}, kMaxHeads);
+  }
+  return countOf(layer, {"num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads"}, kMaxHeads);
+}
+
 Heads commonHeadsOf(Layer const& layer) {
   Heads heads;
   heads.queries =
       countOf(layer, {"num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "num_query_heads"},
               kMaxHeads);
   replaceIfSet(heads.queries, countOf(layer, {"decoder_attention_heads", "num_attention_heads_per_layer"}, kMaxHeads));
-  heads.keys = countOf(layer, {"num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads"}, kMaxHeads);
+  heads.keys = keyHeadsOf(layer);
   replaceIfSet(heads.keys, countOf(layer, {"num_key_value_heads_per_layer"}, kMaxHeads));
   heads.keySize = countOf(layer, {"head_dim", "d_kv", "kv_channels", "attention_head_dim", "head_size"}, kMaxHeadSize);
   heads.valueSize = countOf(layer, {"v_head_dim"}, kMaxHeadSize);

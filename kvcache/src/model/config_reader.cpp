@@ -159,6 +159,9 @@ ModelReading readConfig(Config const& root, std::optional<KvDtype> dtype) {
   if (spec.groups.empty()) fail(ErrorCode::InvalidArgument, "no layer has attention or state, so there is no KV cache");
 
   if (isListed(decoder.type, "granitemoehybrid lfm2")) ignoreUnusedStateKeys(decoder.config);
+  if (spec.groups.front().retention == Retention::State) {
+    decoder.config.ignore({"num_attention_heads", "num_key_value_heads"});
+  }
   requireNoUnknownKeys(decoder.config);
   for (std::size_t i = 1; i < configs.size(); ++i) requireNoUnknownWrapperKeys(configs[i], decoder.config);
   spec.validate();

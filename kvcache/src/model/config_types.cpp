@@ -49,7 +49,9 @@ std::optional<KvDtype> quantisedCacheTypeOf(Config const& quantisation) {
 std::optional<KvDtype> cacheTypeOf(std::vector<Config> const& configs) {
   for (auto const& config : configs) {
     if (auto const dtype = typeAt(config, "kv_cache_dtype")) return dtype;
-    if (auto const quantisation = config.child("quantization_config")) {
+    for (std::string_view const key : {"quantization_config", "compression_config"}) {
+      auto const quantisation = config.child(key);
+      if (!quantisation) continue;
       if (auto const dtype = quantisedCacheTypeOf(*quantisation)) return dtype;
     }
   }

@@ -84,8 +84,8 @@ constexpr std::string_view kEncoders =
     "siglip2 vit wav2vec2";
 
 constexpr std::string_view kUnusualCaches =
-    "longcat_flash zamba zamba2 zaya recurrent_gemma rwkv xlstm xlnet reformer prophetnet cpmant blt moshi musicgen "
-    "musicgen_melody hrm diffusion_gemma ouro phi4flash openai-gpt";
+    "longcat_flash zamba zamba2 zaya recurrent_gemma rwkv xlstm xlnet reformer prophetnet cpmant blt moshi "
+    "musicgen_decoder musicgen_melody_decoder blip hrm diffusion_gemma ouro phi4flash openai-gpt";
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
@@ -126,6 +126,9 @@ void requireOrdinaryDecoder(Decoder const& decoder, std::vector<std::string> con
   if (auto const key = encoderKey(decoder, architectures)) {
     fail(ErrorCode::InvalidArgument, "this '{}' model is an encoder, as its '{}' shows, so it has no KV cache", type,
          *key);
+  }
+  for (std::string_view const key : {"compress_ratios", "compress_rates"}) {
+    if (decoder.config.has({key})) refuse(decoder.config.quoted(key) + " pools several tokens into each cell");
   }
   if (isListed(decoder.type, kUnusualCaches)) {
     refuse(fmt::format("{} is '{}', whose cache its other keys do not describe", decoder.config.quoted("model_type"),

@@ -157,6 +157,7 @@ Parts recurrentParts(Decoder const& decoder, KvDtype dtype) {
 
 Parts convolutionParts(Config const& config, KvDtype dtype) {
   auto const channels = config.count({"conv_dim"}, kMaxHeads).value_or(requireHiddenSize(config));
+  config.ignore({"conv_dim_out"});
   Parts parts;
   addPart(parts, "conv", channels, keptColumns(config, {"conv_L_cache"}), dtype);
   return parts;

@@ -1,5 +1,8 @@
 #include "model/unknown_keys.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "model/words.hpp"
@@ -14,14 +17,16 @@ constexpr std::string_view kHarmlessKeys =
     "use_cache cache_implementation chunk_size mamba_chunk_size q_lora_rank first_k_dense_replace decoder_sparse_step "
     "num_dense_layers dense_layers num_dense_blocks hidden_size_per_layer_input vocab_size_per_layer_input "
     "query_pre_attn_scalar attn_temperature_tuning parallel_attn attn_impl attn_implementation _attn_implementation "
-    "_attn_implementation_autoset use_flash_attn use_flash_attention output_attentions output_hidden_states "
+    "_attn_implementation_autoset output_attentions output_hidden_states "
     "use_mamba_kernels mamba_dt_rank linear_allow_neg_eigval linear_a_log_max linear_dt_max mla_use_nope "
     "cla_share_factor relative_attention_num_buckets relative_attention_max_distance num_sparse_decoder_layers "
     "use_weighted_layer_sum attn_uses_sequence_id num_ln_in_parallel_attn reorder_and_upcast_attn "
-    "activation_sparsity_pattern";
+    "activation_sparsity_pattern time_step_rank laurel_rank global_block_size local_radius "
+    "full_attn_mod embd_layer use_logn_attn pad_key_length num_gqa_groups share_input_output_layers "
+    "dual_chunk_attention_config compression_config";
 
 /// Parts of a model that are not the decoder's main layers. An engine adds draft layers only when asked to speculate.
-constexpr std::string_view kOtherParts = "vision visual image img video audio speech encoder mtp nextn lm";
+constexpr std::string_view kOtherParts = "vision visual vit image img video audio speech encoder mtp nextn lm";
 
 /// Never harmless, whatever else the name says.
 constexpr std::string_view kCacheWords =
@@ -32,7 +37,7 @@ constexpr std::string_view kCacheWords =
 constexpr std::string_view kHarmlessWords =
     "moe expert experts mlp ffn ff router norm layernorm rmsnorm ln eps epsilon dropout pdrop bias rope rotary scale "
     "scaling multiplier multipliers softcapping softcap softmax act activation init initializer gate gating alpha beta "
-    "factor loss embeddings embedding token ids clip";
+    "factor loss embeddings embedding token ids clip flash intermediate";
 
 /// Suspect unless the value is a fraction, which no count is.
 constexpr std::string_view kShapeWords =
@@ -51,25 +56,26 @@ bool bearsOnCache(Config::Unread const& unread) {
   return !hasWordFrom(key, kHarmlessWords) && !unread.isFraction && hasWordFrom(key, kShapeWords);
 }
 
-[[noreturn]] void refuseKey(Config const& config, std::string_view key) {
-  refuse(config.quoted(key) + " may change the cache in a way that is not known");
+template <class Test>
+void refuseUnread(Config const& config, Test const& isSuspect) {
+  constexpr std::size_t kMostNamed = 8;
+  std::vector<std::string> keys;
+  for (auto const& unread : config.unread()) {
+    if (keys.size() < kMostNamed && isSuspect(unread)) keys.push_back(config.quoted(unread.key));
+  }
+  if (!keys.empty()) refuse(fmt::format("the effect of {} is not known", fmt::join(keys, ", ")));
 }
 
 }  // namespace
 
-void requireNoUnknownKeys(Config const& config) {
-  for (auto const& unread : config.unread()) {
-    if (bearsOnCache(unread)) refuseKey(config, unread.key);
-  }
-}
+void requireNoUnknownKeys(Config const& config) { refuseUnread(config, bearsOnCache); }
 
 void requireNoUnknownWrapperKeys(Config const& wrapper, Config const& decoder) {
-  for (auto const& unread : wrapper.unread()) {
+  refuseUnread(wrapper, [&decoder](Config::Unread const& unread) {
     // Some wrappers repeat the decoder's settings.
-    if (hasWordFrom(unread.key, "kv cache cross compress") && bearsOnCache(unread) && !decoder.has({unread.key})) {
-      refuseKey(wrapper, unread.key);
-    }
-  }
+    return hasWordFrom(unread.key, "kv cache cross compress sliding") && bearsOnCache(unread) &&
+           !decoder.has({unread.key});
+  });
 }
 
 }  // namespace kvferry::detail

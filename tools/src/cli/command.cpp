@@ -57,14 +57,14 @@ Syntax<double> syntaxOf(double /*type*/) {
 Syntax<Duration> syntaxOf(Duration /*type*/) { return {"TIME", parseDuration, formatDuration}; }
 
 Syntax<Memory> syntaxOf(Memory /*type*/) {
-  return {"host|cuda:N", [](std::string_view text) { return Memory(text); }, &Memory::toString};
+  return {"MEMORY", [](std::string_view text) { return Memory(text); }, &Memory::toString};
 }
 
 Syntax<KvDtype> syntaxOf(KvDtype /*type*/) {
   return {"TYPE", parseKvDtype, [](KvDtype dtype) { return std::string(toString(dtype)); }};
 }
 
-Syntax<Topology> syntaxOf(Topology const& /*type*/) { return {"tp=N,pp=N", Topology::parse, &Topology::toString}; }
+Syntax<Topology> syntaxOf(Topology const& /*type*/) { return {"TOPOLOGY", Topology::parse, &Topology::toString}; }
 
 Syntax<Bytes> sizeSyntax() { return {"SIZE", parseBytes, formatBytes}; }
 

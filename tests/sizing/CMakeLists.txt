@@ -1,0 +1,1 @@
+kvferry_test(sizing kvferry_tools nlohmann_json::nlohmann_json)
