@@ -3,6 +3,7 @@
 #include "cli/table.hpp"
 #include "commands.hpp"
 #include "kvferry/kv_cache_manager.hpp"
+#include "kvferry/transceiver_options.hpp"
 #include "kvferry/version.hpp"
 #include "support/expect.hpp"
 
@@ -70,8 +71,9 @@ TEST(SizeCommand, FitsWhatAManagerHolds) {
   EXPECT_EQ(json.at("tokens_that_fit"), (60_GiB - json.at("staging_bytes").get<Bytes>()) / 2_MiB * 16);
 
   for (auto const* model : {"gpt2", "gemma-3-1b", "nemotron-3-nano-30b-a3b"}) {
-    KvCacheManager const manager(CacheSpec::fromModel(model), {.capacity = 80_MiB});
-    auto const fitted = sizeJson(model, {"--cache-size", "80m", "--memory", "host"});
+    auto const spec = CacheSpec::fromModel(model);
+    KvCacheManager const manager(spec, {.capacity = 128_MiB, .stagingBytes = stagingLimit(spec, "host").hostBytes});
+    auto const fitted = sizeJson(model, {"--cache-size", "128m", "--memory", "host"});
     EXPECT_EQ(fitted.at("tokens_that_fit"), manager.capacity().tokens) << model;
     EXPECT_EQ(fitted.at("pool_bytes"), manager.capacity().poolBytes) << model;
   }

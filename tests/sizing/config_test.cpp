@@ -132,6 +132,7 @@ TEST(Config, LetsLayersDiffer) {
        "all 1 k:2x8 v:2x8; all 3 k:2x16 v:2x16; window/8 0,2 k:2x8 v:2x8"},
       {mixed("new", R"("swa_num_key_value_heads":4, "swa_v_head_dim":2)"),
        "all 1,3 k:2x8 v:2x8; window/8 0,2 k:4x8 v:4x4"},
+      {mixed("mimo_v2_flash", R"("v_head_dim":2)"), "all 1,3 k:2x8 v:2x4; window/8 0,2 k:4x8 v:4x4"},
       {mixed("gemma3n_text", R"("num_kv_shared_layers":2)"), "all 1 k:2x8 v:2x8; window/8 0 k:2x8 v:2x8"},
       {small("openelm", R"("num_kv_heads":[1,1,2,2])"), "all 0,1 k:1x32 v:1x32; all 2,3 k:2x32 v:2x32"},
       {small("nemotron-nas", R"("block_configs":[{"attention":{"n_heads_in_group":4}}, {"attention":{"no_op":true}},

@@ -40,7 +40,7 @@ struct Report {
   CacheSize size;
   Figures whole;
   Figures rank;  ///< Each is the largest over the ranks.
-  Bytes staging = 0;
+  StagingLimit staging;
   std::optional<CacheCapacity> capacity;  ///< Of the rank that fills first.
 };
 
@@ -70,11 +70,10 @@ Report reportOn(detail::ModelReading model, Arguments const& arguments) {
   auto cache = arguments.cache;
   report.size = sizeOf(spec);
   report.whole = figuresOf(report.size, arguments, cache.requestTokens);
-  report.staging =
-      KvCacheManager::capacityFor(spec, {.memory = cache.memory, .capacity = 1024 * 1024_GiB}).stagingBytes;
+  report.staging = stagingLimit(spec, cache.memory);
 
   cache.capacity = arguments.cacheSize.value_or(0);
-  cache.stagingBytes = report.staging;
+  cache.stagingBytes = report.staging.in(cache.memory);
   cache.crossTokens = arguments.crossTokens.value_or(cache.crossTokens);
   // The ranks of one stage are all the same size.
   auto const& topology = cache.topology;
@@ -116,7 +115,8 @@ void printJson(Report const& report, Arguments const& arguments) {
     json[std::string(key) + "_per_rank"] = report.rank.*figure;
   }
   json["memory"] = cache.memory.toString();
-  json["staging_bytes"] = report.staging;
+  json["staging_bytes"] = report.staging.in(cache.memory);
+  json["host_staging_bytes"] = report.staging.hostBytes;
   if (report.capacity) {
     json["cache_size"] = arguments.cacheSize.value_or(0);
     json["pool_bytes"] = report.capacity->poolBytes;
@@ -197,7 +197,8 @@ void printSizes(Report const& report, Arguments const& arguments) {
   auto const addRankRow = [&](std::string label, Bytes bytes) {
     table.add({std::move(label), "", "", formatBytes(bytes), withCommas(bytes)});
   };
-  addRankRow(fmt::format("Staging on {}", cache.memory.toString()), report.staging);
+  if (cache.memory.isCuda()) addRankRow("Staging on the GPU", report.staging.gpuBytes);
+  addRankRow("Staging on the host", report.staging.hostBytes);
   if (report.capacity) addRankRow("Pool", report.capacity->poolBytes);
   table.add({});
   table.print();

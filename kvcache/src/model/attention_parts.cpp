@@ -79,9 +79,12 @@ void applyMultiQuery(Heads& heads, Config const& config) {
 
 /// Some models give their local layers, or their global ones, heads of their own.
 void applyKind(Heads& heads, Layer const& layer) {
-  Heads const local{countOf(layer, {"swa_num_attention_heads"}, kMaxHeads),
-                    countOf(layer, {"swa_num_key_value_heads"}, kMaxHeads),
-                    countOf(layer, {"swa_head_dim"}, kMaxHeadSize), countOf(layer, {"swa_v_head_dim"}, kMaxHeadSize)};
+  Heads local{countOf(layer, {"swa_num_attention_heads"}, kMaxHeads),
+              countOf(layer, {"swa_num_key_value_heads"}, kMaxHeads), countOf(layer, {"swa_head_dim"}, kMaxHeadSize),
+              countOf(layer, {"swa_v_head_dim"}, kMaxHeadSize)};
+  // As transformers saves this family, only its code says that local layers have twice the heads.
+  if (!local.keys && heads.keys && layer.config.text({"model_type"}) == "mimo_v2_flash") local.keys = *heads.keys * 2;
+
   Heads global{.keys = countOf(layer, {"num_global_key_value_heads"}, kMaxHeads),
                .keySize = countOf(layer, {"global_head_dim"}, kMaxHeadSize)};
   // K and V then share a projection, but they are normalised differently, so both are still kept.

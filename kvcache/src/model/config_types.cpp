@@ -34,6 +34,16 @@ std::optional<KvDtype> modelTypeOf(std::vector<Config> const& configs) {
   return std::nullopt;
 }
 
+/// Engines compute in bf16 where a config's type is not one to compute in.
+KvDtype activationTypeOf(std::vector<Config> const& configs) {
+  try {
+    auto const dtype = modelTypeOf(configs);
+    return dtype && !isQuantised(*dtype) ? *dtype : KvDtype::Bf16;
+  } catch (Error const&) {
+    return KvDtype::Bf16;
+  }
+}
+
 /// Quantised weights alone leave the cache as it is, but a checkpoint may also ask for a quantised cache.
 std::optional<KvDtype> quantisedCacheTypeOf(Config const& quantisation) {
   if (auto const dtype = typeAt(quantisation, "kv_cache_quant_algo")) return dtype;
@@ -67,8 +77,7 @@ ElementTypes elementTypesOf(std::vector<Config> const& configs, std::optional<Kv
     types.kv = *dtype;
     types.source = requested ? DtypeSource::Caller : DtypeSource::Config;
   }
-  auto const activations = isQuantised(types.kv) ? modelTypeOf(configs) : types.kv;
-  if (activations && !isQuantised(*activations)) types.activations = *activations;
+  types.activations = isQuantised(types.kv) ? activationTypeOf(configs) : types.kv;
   return types;
 }
 

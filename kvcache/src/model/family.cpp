@@ -92,7 +92,8 @@ bool contains(std::string_view text, std::string_view part) { return text.find(p
 bool isEncoderClass(std::string_view name) { return name.ends_with("ForMaskedLM") || name.ends_with("EncoderModel"); }
 
 bool isGeneratingClass(std::string_view name) {
-  return !isEncoderClass(name) && (contains(name, "LM") || contains(name, "Generation") || contains(name, "Chat"));
+  return !isEncoderClass(name) && (contains(name, "LM") || contains(name, "Generation") || contains(name, "Chat") ||
+                                   contains(name, "EncoderDecoder"));
 }
 
 /// The key that shows the model to be an encoder, if there is one.
@@ -134,7 +135,7 @@ void requireOrdinaryDecoder(Decoder const& decoder, std::vector<std::string> con
     refuse(fmt::format("{} is '{}', whose cache its other keys do not describe", decoder.config.quoted("model_type"),
                        type));
   }
-  if (findFamily(decoder.type) == nullptr && !decoder.attendsToEncoder && !architectures.empty() &&
+  if (findFamily(decoder.type) == nullptr && !architectures.empty() &&
       std::ranges::none_of(architectures, isGeneratingClass)) {
     refuse(fmt::format("'architectures' has '{}', which may not generate text and so may have no KV cache",
                        printable(architectures.front())));

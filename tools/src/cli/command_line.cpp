@@ -23,8 +23,9 @@ void addOption(CLI::App& app, Option& option) {
       for (auto const& value : values) option.set(value);
       return true;
     };
-    added = app.add_option(option.name, store, option.help)->type_name(option.placeholder);
-    if (!option.required) added->default_str(option.defaultValue);
+    bool const showsDefault = !option.required && !option.defaultValue.empty();
+    auto const help = showsDefault ? fmt::format("{} (default: {})", option.help, option.defaultValue) : option.help;
+    added = app.add_option(option.name, store, help)->type_name(option.placeholder);
     // The last value wins, so that a script can append to a command line.
     added->multi_option_policy(option.repeated ? CLI::MultiOptionPolicy::TakeAll : CLI::MultiOptionPolicy::TakeLast);
     if (option.repeated && !option.name.starts_with('-')) added->expected(1, -1)->allow_extra_args();
