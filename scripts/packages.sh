@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Installs the Debian 12 or Ubuntu 24.04 packages that are missing from the given sets.
+# Usage: scripts/packages.sh build|test|lint|fuzz|python ...
+set -euo pipefail
+
+if ! command -v apt-get >/dev/null; then
+  echo "kvferry: there is no apt-get here, so nothing is installed; CMake will name whatever is missing." >&2
+  exit 0
+fi
+
+installed() { [[ $(dpkg-query -W -f='${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
+
+# shellcheck source=/dev/null
+if [[ $(. /etc/os-release && echo "${VERSION_CODENAME:-}") == bookworm ]]; then
+  boost=libboost1.81-dev tidy=clang-tidy-22
+else
+  boost=libboost-dev tidy=clang-tidy-19
+fi
+
+wanted=()
+for set in "$@"; do
+  case $set in
+    build) wanted+=(g++ cmake ninja-build ccache "$boost" libucx-dev libssl-dev libfmt-dev libspdlog-dev libcli11-dev
+                    nlohmann-json3-dev libyaml-cpp-dev) ;;
+    test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 curl jq python3) ;;
+    lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
+    fuzz) wanted+=(clang-19 libclang-rt-19-dev) ;;
+    python) wanted+=(git python3-venv python3-dev patchelf) ;;
+    *) echo "kvferry: '$set' is not a set of packages" >&2; exit 2 ;;
+  esac
+done
+
+missing=()
+for package in "${wanted[@]}"; do installed "$package" || missing+=("$package"); done
+((${#missing[@]})) || exit 0
+
+root=()
+if ((EUID != 0)); then
+  command -v sudo >/dev/null || { echo "kvferry: ask an administrator to run: apt-get install ${missing[*]}" >&2; exit 1; }
+  root=(sudo)
+fi
+echo "kvferry: installing ${missing[*]}" >&2
+"${root[@]}" apt-get update -qq >&2
+"${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
