@@ -123,10 +123,10 @@ class Client {
   SequenceInfo fetch(std::span<Ticket const> tickets, Fetch const& options);
   SequenceInfo fetch(std::span<Ticket const> tickets) { return fetch(tickets, Fetch{}); }
 
-  /// Waits up to `timeout` for the sequence to be ready or to fail.
+  /// Waits up to `timeout`, and at most an hour, for the sequence to be ready or to fail.
   SequenceInfo wait(std::string const& id, Duration timeout = Duration::zero());
 
-  /// Waits up to `timeout` for all the sequence's offers to end.
+  /// Waits up to `timeout`, and at most an hour, for all the sequence's offers to end.
   SequenceInfo waitForOffer(std::string const& id, Duration timeout);
 
   /// Cancels what is in flight and frees the blocks. Does nothing for an unknown id.

@@ -226,10 +226,7 @@ class AsioControlPlane final : public ControlPlane {
     expireAt(c, now + (c->dial->deadline - now) / std::ssize(endpoints));
     c->socket.async_wait(Descriptor::wait_write, [this, c](AsioError) {
       if (c->state != State::Connecting) return;
-      int error = 0;
-      socklen_t size = sizeof error;
-      ::getsockopt(c->socket.native_handle(), SOL_SOCKET, SO_ERROR, &error, &size);
-      if (error != 0) return connectFailed(c, error);
+      if (int const error = pendingError(c->socket.native_handle())) return connectFailed(c, error);
       c->state = State::Handshaking;
       expireAt(c, c->dial->deadline);
       touch(c);

@@ -2,8 +2,11 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 
 #include <algorithm>
+#include <climits>
+#include <system_error>
 
 #include "control/endpoint.hpp"
 #include "kvferry/detail/fail.hpp"
@@ -55,6 +58,39 @@ Listener::Accepted Listener::accept() const {
     }
     if (errno != EINTR && errno != ECONNABORTED) return {.error = errno == EAGAIN ? 0 : errno};
   }
+}
+
+FileDescriptor connectTo(Address const& address, Duration timeout) {
+  auto const endpoints = Endpoint::resolve(address);
+  int error = 0;
+  for (auto const& endpoint : endpoints) {
+    FileDescriptor socket(::socket(endpoint.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    error = socket && ::connect(socket.get(), endpoint.data(), endpoint.size) == 0 ? 0 : errno;
+    if (error == EINPROGRESS) {
+      error = awaitSocket(socket.get(), POLLOUT, timeout / std::ssize(endpoints)) != 0 ? pendingError(socket.get())
+                                                                                       : ETIMEDOUT;
+    }
+    if (error != 0) continue;
+    tuneConnection(socket.get());
+    return socket;
+  }
+  fail(ErrorCode::Unreachable, "cannot connect to {}: {}", address.toString(), std::generic_category().message(error));
+}
+
+int awaitSocket(int socket, short events, Duration timeout) {
+  auto const deadline = deadlineAfter(Clock::now(), timeout);
+  for (;;) {
+    auto const left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
+    pollfd entry{socket, events, 0};
+    if (::poll(&entry, 1, static_cast<int>(std::clamp<std::int64_t>(left, 0, INT_MAX))) > 0) return entry.revents;
+    if (Clock::now() >= deadline) return 0;
+  }
+}
+
+int pendingError(int socket) {
+  int error = 0;
+  socklen_t size = sizeof error;
+  return ::getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size) == 0 ? error : errno;
 }
 
 void tuneConnection(int socket) {

@@ -29,6 +29,15 @@ class Listener {
   Address address_;
 };
 
+/// Blocks, on DNS too. The socket is tuned, non-blocking and closed on exec. Throws Unreachable.
+FileDescriptor connectTo(Address const& address, Duration timeout);
+
+/// Blocks until one of poll()'s `events` comes. Gives those that came, or 0 after `timeout`.
+int awaitSocket(int socket, short events, Duration timeout);
+
+/// How a non-blocking connect() ended: 0, or a value of errno.
+int pendingError(int socket);
+
 /// Sends small writes at once, and probes an idle connection, so that one to a vanished host ends within a minute.
 void tuneConnection(int socket);
 

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kvferry/kv_cache_manager.hpp"
+#include "kvferry/ticket.hpp"
+#include "kvferry/transceiver_options.hpp"
+
+namespace kvferry::detail {
+
+/// A context server refuses to fetch, and a generation server to offer.
+enum class Role { Context, Generation, Both };
+
+/// "context", "generation" or "both". Parsing throws InvalidArgument.
+std::string_view toString(Role role) noexcept;
+Role parseRole(std::string_view name);
+
+struct ServerOptions {
+  Role role = Role::Both;
+  CacheSpec spec;
+  KvCacheOptions cache;
+
+  /// Its secrets, and `insecure`, also govern the HTTP API.
+  TransceiverOptions transceiver;
+
+  std::string http = "127.0.0.1:0";
+  Duration httpTimeout = std::chrono::seconds(10);  ///< For a request's header, and for each piece of a body.
+  std::size_t maxRequests = 4096;                   ///< In flight at once, attachments included.
+  std::size_t maxSequences = 65536;
+  Duration sequenceTtl = std::chrono::minutes(5);
+  Duration drainTimeout = std::chrono::seconds(25);
+};
+
+/// One rank's pool and transceiver behind the HTTP API.
+class Server {
+ public:
+  /// Listens and allocates.
+  explicit Server(ServerOptions options);
+  ~Server();
+
+  /// The HOST:PORT that was bound.
+  std::string httpAddress() const;
+  std::string listenAddress() const;
+  Descriptor descriptor() const;
+  CacheCapacity capacity() const;
+
+  /// Serves on this thread until `stopFd` is readable, and then drains.
+  void run(int stopFd);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+/// What a route accepts.
+struct RouteShape {
+  std::string_view method;
+  std::string_view path;                 ///< "{id}" stands for one segment.
+  std::vector<std::string_view> fields;  ///< Of its JSON body.
+  std::vector<std::string_view> query;
+};
+
+std::vector<RouteShape> httpRoutes();
+
+/// What an HTTP client shows in place of the secret, which it cannot be turned back into.
+std::string bearerToken(std::string_view secret);
+
+}  // namespace kvferry::detail

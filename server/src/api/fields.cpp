@@ -1,0 +1,159 @@
+#include "api/fields.hpp"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "encoding.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/plan.hpp"
+#include "kvferry/detail/suggest.hpp"
+#include "kvferry/transceiver.hpp"
+
+namespace kvferry::server {
+namespace {
+
+using detail::fail;
+using detail::printable;
+using nlohmann::json;
+
+constexpr int kMaxDepth = 8;
+constexpr int kMaxStructures = 256;
+constexpr std::size_t kMaxTextBytes = 1024;
+
+/// Runs before the parser, which would build a tree many times the size of a body of nothing but brackets or keys.
+void checkShape(std::string_view body) {
+  int depth = 0;
+  int structures = 0;
+  bool quoted = false;
+  for (std::size_t i = 0; i < body.size(); ++i) {
+    char const c = body[i];
+    if (c == '"') quoted = !quoted;
+    if (quoted && c == '\\') ++i;
+    if (quoted) continue;
+    if (c == '[' || c == '{') ++depth;
+    if (c == ']' || c == '}') --depth;
+    if (c == '[' || c == '{' || c == ':') ++structures;
+    if (depth > kMaxDepth || structures > kMaxStructures) {
+      fail(ErrorCode::InvalidArgument,
+           "the JSON is nested more than {} deep, or has more than {} lists, objects and keys", kMaxDepth,
+           kMaxStructures);
+    }
+  }
+}
+
+json parseObject(std::string_view body) {
+  if (body.find_first_not_of(" \t\r\n") == std::string_view::npos) return json::object();
+  checkShape(body);
+  try {
+    auto value = json::parse(body);
+    if (!value.is_object())
+      fail(ErrorCode::InvalidArgument, "the body must be a JSON object, not a JSON {}", value.type_name());
+    return value;
+  } catch (json::exception const& error) {
+    std::string_view const what = error.what();
+    fail(ErrorCode::InvalidArgument, "the body is not valid JSON: {}", printable(what.substr(what.find(' ') + 1)));
+  }
+}
+
+bool isText(json const& value) { return value.is_string(); }
+bool isShortText(json const& value) {
+  return isText(value) && value.get_ref<std::string const&>().size() <= kMaxTextBytes;
+}
+bool isCount(json const& value) { return value.is_number_unsigned() && value.get<Tokens>() <= detail::kMaxTokens; }
+
+bool isTokenId(json const& value) {
+  if (value.is_number_unsigned()) return std::in_range<TokenId>(value.get<std::uint64_t>());
+  return value.is_number_integer() && std::in_range<TokenId>(value.get<std::int64_t>());
+}
+
+template <bool (*Fits)(json const&)>
+bool isListOf(json const& value) {
+  return value.is_array() && !value.empty() && std::all_of(value.begin(), value.end(), Fits);
+}
+
+template <class Value>
+std::optional<Value> convert(json const* value) {
+  return value != nullptr ? std::optional(value->get<Value>()) : std::nullopt;
+}
+
+}  // namespace
+
+void requireKnown(std::string_view what, std::string_view name, std::span<std::string_view const> known) {
+  if (std::ranges::find(known, name) != known.end()) return;
+  fail(ErrorCode::InvalidArgument, "unknown {} '{}': {}", what, printable(name),
+       known.empty() ? "this route takes none" : fmt::format("did you mean '{}'?", detail::nearestName(name, known)));
+}
+
+Fields::Fields(std::string_view body, std::span<std::string_view const> known)
+    : object_(std::make_unique<json>(parseObject(body))) {
+  for (auto const& item : object_->items()) requireKnown("field", item.key(), known);
+}
+
+Fields::~Fields() = default;
+
+json const* Fields::find(char const* name, std::string_view expected, bool (*fits)(json const&)) const {
+  auto const found = object_->find(name);
+  if (found == object_->end() || found->is_null()) return nullptr;
+  if (!fits(*found)) fail(ErrorCode::InvalidArgument, "`{}` must be {}", name, expected);
+  return &*found;
+}
+
+std::optional<std::string> Fields::text(char const* name) const {
+  return convert<std::string>(find(name, "a string of at most 1024 bytes", isShortText));
+}
+
+std::optional<std::string> Fields::identifier(char const* name) const {
+  auto const* value = find(name, "a string of 1 to 256 characters, or a whole number",
+                           [](json const& v) { return (isShortText(v) && v != "") || v.is_number_integer(); });
+  return value != nullptr && value->is_number() ? value->dump() : convert<std::string>(value);
+}
+
+std::optional<std::vector<std::string>> Fields::texts(char const* name) const {
+  return convert<std::vector<std::string>>(find(name, "a list of one or more strings", isListOf<isText>));
+}
+
+std::optional<std::string> Fields::payload(char const* name) const {
+  auto const* value = find(name, "a string in base64", isText);
+  if (value == nullptr) return std::nullopt;
+  auto bytes = fromBase64(value->get_ref<std::string const&>());
+  if (!bytes || bytes->size() > kMaxPayloadBytes) {
+    fail(ErrorCode::InvalidArgument, "`{}` must be at most {}, in padded base64", name, formatBytes(kMaxPayloadBytes));
+  }
+  return bytes;
+}
+
+std::optional<Tokens> Fields::count(char const* name) const {
+  return convert<Tokens>(find(name, "a whole number from 0 to 2^30", isCount));
+}
+
+std::optional<std::vector<TokenId>> Fields::tokenIds(char const* name) const {
+  return convert<std::vector<TokenId>>(
+      find(name, "a list of one or more 32-bit token ids; for a count use `num_tokens`", isListOf<isTokenId>));
+}
+
+std::optional<Range> Fields::range(char const* name) const {
+  auto const* value =
+      find(name, "[first, one past the last]", [](json const& v) { return isListOf<isCount>(v) && v.size() == 2; });
+  if (value == nullptr) return std::nullopt;
+  return Range{value->front().get<std::uint32_t>(), value->back().get<std::uint32_t>()};
+}
+
+std::optional<Duration> Fields::duration(char const* name) const {
+  auto const* value = find(name, "a duration such as \"30s\", or a number of seconds",
+                           [](json const& v) { return isShortText(v) || v.is_number(); });
+  if (value == nullptr) return std::nullopt;
+  try {
+    auto const duration =
+        parseDuration(value->is_string() ? value->get<std::string>() : fmt::format("{:f}", value->get<double>()));
+    if (duration <= Duration::zero()) fail(ErrorCode::InvalidArgument, "it must be longer than 0");
+    return duration;
+  } catch (Error const& error) {
+    fail(error.code(), "`{}`: {}", name, error.what());
+  }
+}
+
+bool Fields::flag(char const* name) const {
+  return convert<bool>(find(name, "true or false", [](json const& v) { return v.is_boolean(); })).value_or(false);
+}
+
+}  // namespace kvferry::server

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kvferry/kv_cache_manager.hpp"
+
+namespace kvferry::server {
+
+/// Throws InvalidArgument, with the nearest known name, unless `name` is known.
+void requireKnown(std::string_view what, std::string_view name, std::span<std::string_view const> known);
+
+/// The fields of a request's JSON body. One that is absent or null is empty; one that is wrong throws InvalidArgument.
+class Fields {
+ public:
+  /// An empty body has no fields.
+  Fields(std::string_view body, std::span<std::string_view const> known);
+  ~Fields();
+
+  std::optional<std::string> text(char const* name) const;
+
+  /// Text, or a whole number as text.
+  std::optional<std::string> identifier(char const* name) const;
+
+  std::optional<std::vector<std::string>> texts(char const* name) const;
+  std::optional<std::string> payload(char const* name) const;
+  std::optional<Tokens> count(char const* name) const;
+  std::optional<std::vector<TokenId>> tokenIds(char const* name) const;
+  std::optional<Range> range(char const* name) const;
+  std::optional<Duration> duration(char const* name) const;
+  bool flag(char const* name) const;
+
+ private:
+  /// Null if it is absent. Throws unless `fits` it.
+  nlohmann::json const* find(char const* name, std::string_view expected, bool (*fits)(nlohmann::json const&)) const;
+
+  std::unique_ptr<nlohmann::json> object_;
+};
+
+}  // namespace kvferry::server

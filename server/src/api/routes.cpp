@@ -1,0 +1,241 @@
+#include "api/routes.hpp"
+
+#include <charconv>
+
+#include "api/kv_stream.hpp"
+#include "api/metrics.hpp"
+#include "api/views.hpp"
+
+namespace kvferry::server {
+namespace {
+
+using detail::fail;
+using detail::printable;
+
+constexpr Duration kLongestWait = std::chrono::hours(1);
+
+/// How long a DELETE waits for cancelled copies to finish. The blocks come back when they do, in any case.
+constexpr Duration kCancelWait = std::chrono::seconds(5);
+
+std::string parameter(Call const& call, std::string const& name, char const* otherwise) {
+  auto const found = call.query.find(name);
+  return found != call.query.end() ? found->second : otherwise;
+}
+
+Tokens startTokenOf(Call const& call) {
+  auto const text = parameter(call, "start_token", "0");
+  Tokens token = 0;
+  auto const [end, error] = std::from_chars(text.data(), text.data() + text.size(), token);
+  if (error != std::errc() || end != text.data() + text.size()) {
+    fail(ErrorCode::InvalidArgument, "start_token '{}' is not a whole number", printable(text));
+  }
+  return token;
+}
+
+/// Its token count is 0 if the body gives none.
+Service::NewSequence newSequenceOf(Fields const& fields) {
+  Service::NewSequence request;
+  request.ids = fields.tokenIds("tokens").value_or(std::vector<TokenId>());
+  auto const count = fields.count("num_tokens");
+  request.tokens = count.value_or(request.ids.size());
+  if (count == 0) fail(ErrorCode::InvalidArgument, "`num_tokens` must be at least 1");
+  if (!request.ids.empty() && request.tokens != request.ids.size()) {
+    fail(ErrorCode::InvalidArgument, "`num_tokens` is {}, and `tokens` has {}", request.tokens, request.ids.size());
+  }
+  request.options.salt = fields.text("salt").value_or("");
+  request.options.crossTokens = fields.count("cross_tokens").value_or(0);
+  request.options.inputKey = fields.text("input_key").value_or("");
+  request.ttl = fields.duration("ttl");
+  request.attachment = fields.text("attachment").value_or("");
+  return request;
+}
+
+Ticket mergedTicketOf(Fields const& fields) {
+  auto const texts = fields.texts("tickets");
+  if (!texts) fail(ErrorCode::InvalidArgument, "`tickets` is missing: give one from each context rank");
+  std::vector<Ticket> tickets;
+  for (auto const& text : *texts) tickets.push_back(Ticket::parse(text));
+  return Ticket::merge(tickets);
+}
+
+Ticket ticketFor(std::string const& transfer, Tokens tokens, std::vector<std::string> const& descriptors) {
+  if (tokens == 0) fail(ErrorCode::InvalidArgument, "a ticket needs the request's length: give `num_tokens`");
+  std::vector<Ticket> tickets;
+  for (auto const& text : descriptors) tickets.push_back({transfer, tokens, {Descriptor::parse(text)}});
+  // Reading it back holds the id to the rules for any ticket.
+  return Ticket::parse(Ticket::merge(tickets).toString());
+}
+
+Answer allocate(Call const& call, Fields const& fields) {
+  auto const request = newSequenceOf(fields);
+  if (request.tokens == 0) fail(ErrorCode::InvalidArgument, "give `tokens` or `num_tokens`");
+  return {call.service.allocate(request)};
+}
+
+Answer fetch(Call const& call, Fields const& fields) {
+  auto request = newSequenceOf(fields);
+  auto const descriptors = fields.texts("descriptors");
+  auto const transfer = fields.identifier("transfer");
+  if (descriptors && (!transfer || fields.texts("tickets"))) {
+    fail(ErrorCode::InvalidArgument, "give either `tickets`, or `descriptors` and `transfer`");
+  }
+  auto const ticket = descriptors ? ticketFor(*transfer, request.tokens, *descriptors) : mergedTicketOf(fields);
+  if (transfer && *transfer != ticket.id) {
+    fail(ErrorCode::Mismatch, "`transfer` is '{}', and the tickets are for '{}'", printable(*transfer), ticket.id);
+  }
+  if (request.tokens != 0 && request.tokens != ticket.tokens) {
+    fail(ErrorCode::Mismatch, "the request has {} tokens, and the tickets are for {}", request.tokens, ticket.tokens);
+  }
+  request.tokens = ticket.tokens;
+  return {call.service.fetch(ticket, std::move(request), fields.duration("timeout"))};
+}
+
+Answer offer(Call const& call, Fields const& fields) {
+  Client::Offer const request{.transfer = fields.identifier("transfer").value_or(""),
+                              .lease = fields.duration("lease"),
+                              .payload = fields.payload("payload").value_or(""),
+                              .streaming = fields.flag("streaming"),
+                              .deleteWhenDone = fields.flag("delete_when_done")};
+  return {.ticket = call.service.offer(call.service.find(call.id), request)};
+}
+
+Answer markReady(Call const& call, Fields const& fields) {
+  auto const entry = call.service.find(call.id);
+  call.service.markReady(entry, {fields.range("layers"), fields.count("tokens"), fields.payload("payload")});
+  return {entry};
+}
+
+Answer buildTicket(Call const& call, Fields const& fields) {
+  auto const own = call.service.transceiver().descriptor().toString();
+  return {.ticket =
+              ticketFor(fields.identifier("transfer").value_or(newTransferId()), fields.count("num_tokens").value_or(0),
+                        fields.texts("descriptors").value_or(std::vector{own}))};
+}
+
+Answer renew(Call const& call, Fields const& fields) {
+  auto const ticket = mergedTicketOf(fields);
+  call.service.renew(ticket);
+  return {.ticket = ticket};
+}
+
+Answer release(Call const& call, Fields const& fields) {
+  auto const ticket = mergedTicketOf(fields);
+  call.service.release(ticket);
+  return {.ticket = ticket};
+}
+
+void getSequence(Call const& call) {
+  auto const wait = parseDuration(parameter(call, "wait", "0"));
+  if (wait > kLongestWait) fail(ErrorCode::InvalidArgument, "wait is at most {}", formatDuration(kLongestWait));
+  auto const until = parameter(call, "until", "ready");
+  if (until != "ready" && until != "offer_ended")
+    fail(ErrorCode::InvalidArgument, "until must be ready or offer_ended");
+
+  auto const entry = call.service.find(call.id);
+  auto const satisfied = [forOffers = until == "offer_ended"](Entry const& now) {
+    return forOffers ? !now.offered() : now.state == SequencePhase::Ready || now.state == SequencePhase::Failed;
+  };
+  auto const answerNow = call.service.wait(entry, wait, satisfied, [exchange = call.exchange, entry] {
+    exchange->respond(entry->deleted ? describeError(Error(ErrorCode::NotFound, "the sequence was deleted"))
+                                     : describeSequence(*entry));
+  });
+  if (answerNow) call.exchange->onHangUp(answerNow);
+}
+
+void deleteSequence(Call const& call) {
+  auto const entry = call.service.remove(call.id);
+  if (!entry) return call.exchange->respond(describeDeletion(false));
+  call.service.wait(
+      entry, kCancelWait, [](Entry const& now) { return !now.transferring(); },
+      [exchange = call.exchange] { exchange->respond(describeDeletion(true)); });
+}
+
+std::shared_ptr<KvStream> streamOf(Call const& call) {
+  return std::make_shared<KvStream>(call.service, call.copier, call.exchange, call.service.find(call.id));
+}
+
+void putKv(Call const& call) { streamOf(call)->upload(startTokenOf(call)); }
+void getKv(Call const& call) { streamOf(call)->download(startTokenOf(call)); }
+
+/// The attachment ends when the last continuation that owns it is gone, whichever way the connection ends.
+void attach(Call const& call) {
+  call.exchange->readBody([call](std::string_view body) {
+    Fields const none(body, {});
+    auto const& pool = call.service.poolReference();
+    auto const attachment = call.service.attach([exchange = call.exchange] { exchange->endPieces(); });
+    auto const line = std::make_shared<std::string>(describeAttachment(*attachment, pool).body);
+    call.exchange->respondInPieces("application/x-ndjson", std::nullopt, [exchange = call.exchange, attachment, line] {
+      exchange->writePiece(std::as_bytes(std::span(*line)),
+                           [exchange, attachment, line] { exchange->onHangUp([attachment] {}); });
+    });
+  });
+}
+
+void getHolders(Call const& call) {
+  auto const tables = parameter(call, "block_tables", "false");
+  if (tables != "true" && tables != "false") fail(ErrorCode::InvalidArgument, "block_tables must be true or false");
+  call.exchange->respond(describeHolders(call.service, tables == "true"));
+}
+
+void getStatus(Call const& call) { call.exchange->respond(describeStatus(call.service)); }
+void getMetrics(Call const& call) { call.exchange->respond(describeMetrics(call.service)); }
+
+void getTrace(Call const& call) {
+  if (call.service.options().transceiver.traceEvents == 0) {
+    fail(ErrorCode::NotFound, "this server keeps no trace: start it with --trace-events N");
+  }
+  call.exchange->respond(describeTrace(call.service.transceiver().takeTrace()));
+}
+
+void getHealth(Call const& call) {
+  call.service.requireHealthy();
+  call.exchange->respond({.body = "ok\n", .contentType = "text/plain"});
+}
+
+void getReadiness(Call const& call) {
+  call.service.requireOpen();
+  getHealth(call);
+}
+
+}  // namespace
+
+std::vector<HttpRoute> const& routeTable() {
+  static std::vector<HttpRoute> const table{
+      {{"POST", "/v1/sequences", {"tokens", "num_tokens", "salt", "cross_tokens", "input_key", "ttl", "attachment"}},
+       allocate},
+      {{"GET", "/v1/sequences/{id}", {}, {"wait", "until"}}, nullptr, getSequence},
+      {{"DELETE", "/v1/sequences/{id}"}, nullptr, deleteSequence},
+      {{"PUT", "/v1/sequences/{id}/kv", {}, {"start_token"}}, nullptr, putKv},
+      {{"GET", "/v1/sequences/{id}/kv", {}, {"start_token"}}, nullptr, getKv},
+      {{"POST", "/v1/sequences/{id}/ready", {"layers", "tokens", "payload"}}, markReady},
+      {{"POST", "/v1/sequences/{id}/offer", {"transfer", "lease", "payload", "streaming", "delete_when_done"}}, offer},
+      {{"POST",
+        "/v1/fetches",
+        {"tickets", "descriptors", "transfer", "tokens", "num_tokens", "timeout", "salt", "cross_tokens", "input_key",
+         "ttl", "attachment"}},
+       fetch},
+      {{"POST", "/v1/tickets", {"descriptors", "transfer", "num_tokens"}}, buildTicket},
+      {{"POST", "/v1/tickets/renew", {"tickets"}}, renew},
+      {{"POST", "/v1/tickets/release", {"tickets"}}, release},
+      {{"POST", "/v1/attachments"}, nullptr, attach},
+      {{"GET", "/v1/holders", {}, {"block_tables"}}, nullptr, getHolders},
+      {{"GET", "/v1/status"}, nullptr, getStatus},
+      {{"GET", "/v1/trace"}, nullptr, getTrace},
+      {{"GET", "/metrics"}, nullptr, getMetrics},
+      {.shape = {"GET", "/healthz"}, .handle = getHealth, .probe = true},
+      {.shape = {"GET", "/readyz"}, .handle = getReadiness, .probe = true},
+  };
+  return table;
+}
+
+}  // namespace kvferry::server
+
+namespace kvferry::detail {
+
+std::vector<RouteShape> httpRoutes() {
+  std::vector<RouteShape> shapes;
+  for (auto const& route : server::routeTable()) shapes.push_back(route.shape);
+  return shapes;
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,239 @@
+#include "kvferry/client.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "client/attachment.hpp"
+#include "client/channel.hpp"
+#include "encoding.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/pool_layout.hpp"
+
+namespace kvferry {
+namespace {
+
+using detail::fail;
+using nlohmann::json;
+using server::HttpConnection;
+
+constexpr Duration kLongestWait = std::chrono::hours(1);
+
+std::string toText(Duration duration) {
+  return fmt::format("{:.6f}s", std::chrono::duration<double>(duration).count());
+}
+
+Duration durationOf(json const& seconds) {
+  return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds.get<double>()));
+}
+
+Error errorOf(json const& error) {
+  return {parseErrorCode(error.at("code").get<std::string>()).value_or(ErrorCode::Internal), error.at("message")};
+}
+
+std::optional<Outcome> outcomeOf(json const& sequence, TransferKind kind) {
+  auto const found = sequence.find(toString(kind));
+  if (found == sequence.end() || found->at("state") == "active") return std::nullopt;
+  auto const& object = *found;
+  return Outcome{.id = object.at("transfer"),
+                 .kind = kind,
+                 .error = object.contains("error") ? std::optional(errorOf(object["error"])) : std::nullopt,
+                 .route = {parsePath(object.at("path").get<std::string>()),
+                           parseLink(object.at("link").get<std::string>()), object.at("reason")},
+                 .bytes = object.at("bytes"),
+                 .skippedBytes = object.at("skipped_bytes"),
+                 .payload = server::fromBase64(object.value("payload", "")).value_or(""),
+                 .waiting = durationOf(object.at("waiting_seconds")),
+                 .elapsed = durationOf(object.at("elapsed_seconds"))};
+}
+
+SequencePhase phaseOf(std::string const& name) {
+  for (auto const phase :
+       {SequencePhase::Allocated, SequencePhase::Receiving, SequencePhase::Ready, SequencePhase::Failed}) {
+    if (toString(phase) == name) return phase;
+  }
+  fail(ErrorCode::Protocol, "the server gave the unknown state '{}'", detail::printable(name));
+}
+
+SequenceInfo sequenceOf(json const& object) {
+  SequenceInfo info{.id = object.at("id"),
+                    .state = phaseOf(object.at("state")),
+                    .tokens = object.at("num_tokens"),
+                    .cachedTokens = object.at("cached_tokens"),
+                    .kvBytes = object.at("kv_bytes"),
+                    .fetch = outcomeOf(object, TransferKind::Fetch),
+                    .offer = outcomeOf(object, TransferKind::Offer)};
+  for (auto const& ids : object.at("block_tables")) {
+    info.tables.push_back({.ids = ids.get<std::vector<BlockId>>(), .tokens = object.value("cross_tokens", Tokens{0})});
+  }
+  return info;
+}
+
+json bodyWith(std::span<Ticket const> tickets) {
+  json body{{"tickets", json::array()}};
+  for (auto const& ticket : tickets) body["tickets"].push_back(ticket.toString());
+  return body;
+}
+
+std::string targetOf(std::string const& id, std::string_view rest = {}) {
+  return fmt::format("/v1/sequences/{}{}", server::percentEncode(id), rest);
+}
+
+}  // namespace
+
+class Client::Impl {
+ public:
+  Impl(std::string_view url, ClientOptions const& options) : channel_(url, options) {}
+
+  /// Throws the server's error.
+  server::Channel::Result send(HttpConnection::Message message, Duration wait = {}) {
+    auto result = channel_.send(std::move(message), wait);
+    if (result.reply.status != 200)
+      throw read(result.reply, [](json const& body) { return errorOf(body.at("error")); });
+    return result;
+  }
+
+  HttpConnection::Reply post(std::string target, json const& body) {
+    std::string text;
+    try {
+      text = body.dump();
+    } catch (json::exception const&) {
+      fail(ErrorCode::InvalidArgument, "a salt, a key or an id for a server must be UTF-8");
+    }
+    return send({"POST", std::move(target), std::as_bytes(std::span(text))}).reply;
+  }
+
+  template <class Convert>
+  std::invoke_result_t<Convert, json const&> read(HttpConnection::Reply const& reply, Convert convert) const {
+    try {
+      return convert(json::parse(reply.text()));
+    } catch (json::exception const&) {
+      fail(ErrorCode::Protocol, "{} does not answer as a kvferry server: status {}, '{}'", channel_.server().toString(),
+           reply.status, detail::printable(reply.text(), 80));
+    }
+  }
+
+  SequenceInfo create(std::string target, json body, Allocate const& options) {
+    if (!options.salt.empty()) body["salt"] = options.salt;
+    if (options.crossTokens > 0) body["cross_tokens"] = options.crossTokens;
+    if (!options.inputKey.empty()) body["input_key"] = options.inputKey;
+    if (options.ttl) body["ttl"] = toText(*options.ttl);
+    // An attachment that the server ended is still named, and so refused: the caller would write to a stale mapping.
+    if (std::scoped_lock const lock(mutex_); attachment_) body["attachment"] = attachment_->id();
+    return read(post(std::move(target), body), sequenceOf);
+  }
+
+  SequenceInfo wait(std::string const& id, std::string_view until, Duration timeout) {
+    timeout = std::clamp(timeout, Duration::zero(), kLongestWait);
+    return read(send({"GET", targetOf(id, fmt::format("?wait={}&until={}", toText(timeout), until))}, timeout).reply,
+                sequenceOf);
+  }
+
+  bool attached() const {
+    std::scoped_lock const lock(mutex_);
+    return attachment_ && attachment_->alive();
+  }
+
+  /// The old one ends outside the lock, since its onDetached may be calling this client.
+  void replaceAttachment(std::unique_ptr<server::Attachment> attachment) {
+    std::scoped_lock const lock(mutex_);
+    attachment_.swap(attachment);
+  }
+
+  ~Impl() { replaceAttachment(nullptr); }
+
+ private:
+  server::Channel channel_;
+  mutable std::mutex mutex_;
+  std::unique_ptr<server::Attachment> attachment_;
+};
+
+Client::Client(std::string_view url, ClientOptions const& options) : impl_(std::make_unique<Impl>(url, options)) {}
+Client::Client(Client&&) noexcept = default;
+Client& Client::operator=(Client&&) noexcept = default;
+Client::~Client() = default;
+
+Layout Client::attach(std::function<void()> onDetached) {
+  if (attached()) fail(ErrorCode::InvalidArgument, "this client is attached already");
+  auto result = impl_->send({.method = "POST", .target = "/v1/attachments", .firstLineOnly = true});
+  auto const [id, pool] = impl_->read(result.reply, [](json const& body) {
+    return std::pair(body.at("id").get<std::string>(), body.at("pool").get<std::string>());
+  });
+  auto layout = detail::importLayout(pool, {.writable = true}).layout;
+  impl_->replaceAttachment(
+      std::make_unique<server::Attachment>(id, std::move(*result.connection), layout.owner, std::move(onDetached)));
+  return layout;
+}
+
+bool Client::attached() const { return impl_->attached(); }
+
+void Client::detach() noexcept { impl_->replaceAttachment(nullptr); }
+
+SequenceInfo Client::allocate(std::span<TokenId const> tokens, Allocate const& options) {
+  return impl_->create("/v1/sequences", {{"tokens", std::vector(tokens.begin(), tokens.end())}}, options);
+}
+
+SequenceInfo Client::allocate(Tokens count, Allocate const& options) {
+  return impl_->create("/v1/sequences", {{"num_tokens", count}}, options);
+}
+
+SequenceInfo Client::put(std::string const& id, std::span<std::byte const> bytes) {
+  return impl_->read(impl_->send({"PUT", targetOf(id, "/kv"), bytes}).reply, sequenceOf);
+}
+
+std::vector<std::byte> Client::get(std::string const& id) {
+  return impl_->send({"GET", targetOf(id, "/kv")}).reply.body;
+}
+
+SequenceInfo Client::markReady(std::string const& id, Ready const& options) {
+  auto body = json::object();
+  if (options.layers) body["layers"] = {options.layers->begin, options.layers->end};
+  if (options.tokens) body["tokens"] = *options.tokens;
+  if (options.payload) body["payload"] = server::toBase64(*options.payload);
+  return impl_->read(impl_->post(targetOf(id, "/ready"), body), sequenceOf);
+}
+
+Ticket Client::offer(std::string const& id, Offer const& options) {
+  json body{{"streaming", options.streaming}, {"delete_when_done", options.deleteWhenDone}};
+  if (!options.transfer.empty()) body["transfer"] = options.transfer;
+  if (options.lease) body["lease"] = toText(*options.lease);
+  if (!options.payload.empty()) body["payload"] = server::toBase64(options.payload);
+  return impl_->read(impl_->post(targetOf(id, "/offer"), body),
+                     [](json const& reply) { return Ticket::parse(reply.at("ticket").get<std::string>()); });
+}
+
+SequenceInfo Client::fetch(std::span<Ticket const> tickets, Fetch const& options) {
+  auto body = bodyWith(tickets);
+  if (!options.tokens.empty()) body["tokens"] = options.tokens;
+  if (options.timeout) body["timeout"] = toText(*options.timeout);
+  return impl_->create("/v1/fetches", std::move(body), options.sequence);
+}
+
+SequenceInfo Client::wait(std::string const& id, Duration timeout) { return impl_->wait(id, "ready", timeout); }
+
+SequenceInfo Client::waitForOffer(std::string const& id, Duration timeout) {
+  return impl_->wait(id, "offer_ended", timeout);
+}
+
+void Client::remove(std::string const& id) { impl_->send({"DELETE", targetOf(id)}); }
+
+void Client::renew(std::span<Ticket const> tickets) { impl_->post("/v1/tickets/renew", bodyWith(tickets)); }
+
+void Client::release(std::span<Ticket const> tickets) { impl_->post("/v1/tickets/release", bodyWith(tickets)); }
+
+Descriptor Client::descriptor() {
+  return impl_->read(impl_->send({"GET", "/v1/status"}).reply,
+                     [](json const& status) { return Descriptor::parse(status.at("descriptor").get<std::string>()); });
+}
+
+std::string Client::request(std::string_view method, std::string_view target, std::string_view body) {
+  // The server may hold any answer for as long as the target's `wait` says.
+  Duration wait{};
+  for (std::string_view const marker : {"?wait=", "&wait="}) {
+    auto const place = target.find(marker);
+    if (place == std::string_view::npos) continue;
+    auto const value = target.substr(place + marker.size());
+    wait = std::min(parseDuration(server::percentDecode(value.substr(0, value.find('&')))), kLongestWait);
+  }
+  return std::string(impl_->send({method, std::string(target), std::as_bytes(std::span(body))}, wait).reply.text());
+}
+
+}  // namespace kvferry

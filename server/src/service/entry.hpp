@@ -1,0 +1,75 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+
+#include "http/reactor.hpp"
+#include "kvferry/client.hpp"
+#include "kvferry/transceiver.hpp"
+
+namespace kvferry::server {
+
+struct TransferRecord {
+  Transfer transfer;
+  std::optional<Outcome> outcome;
+
+  std::string const& id() const { return transfer.ticket().id; }
+};
+
+/// The right of one PUT or GET to touch a sequence's blocks. Each piece being copied shares `blocks`, and so its pin.
+struct BlockAccess {
+  std::shared_ptr<Blocks const> blocks;
+  std::optional<Error> revoked;
+
+  void revoke(Error const& why) {
+    blocks.reset();
+    revoked = why;
+  }
+};
+
+/// One of the server's sequences.
+struct Entry {
+  struct Waiter {
+    std::function<bool(Entry const&)> satisfied;
+    Task answer;
+    Subscription timeout;
+  };
+
+  std::string id;
+  SequencePhase state = SequencePhase::Allocated;
+  Sequence sequence;  ///< Holds nothing once the entry has failed or is deleted.
+  Tokens tokens = 0;
+  Tokens cachedTokens = 0;
+  Tokens crossTokens = 0;
+  Bytes kvBytes = 0;
+
+  std::string attachment;
+  std::optional<Duration> ttl;
+  TimePoint created;
+  TimePoint lastUsed;
+  Subscription expiry;
+  bool deleted = false;
+  bool deleteWhenDone = false;
+
+  std::map<std::uint32_t, Tokens> readyTokens;  ///< By model layer, from the first mark on.
+  std::string payload;                          ///< From a mark, for offers that come later.
+
+  std::optional<TransferRecord> fetch;
+  std::vector<TransferRecord> offers;  ///< The latest, which is last, and all that have not ended.
+  std::weak_ptr<BlockAccess> upload;
+  std::vector<std::weak_ptr<BlockAccess>> downloads;
+  std::map<std::uint64_t, Waiter> waiters;
+
+  bool offered() const {
+    return std::ranges::any_of(offers, [](auto const& offer) { return !offer.outcome; });
+  }
+  bool transferring() const { return offered() || (fetch && !fetch->outcome); }
+  bool streaming() const {
+    return !upload.expired() || std::ranges::any_of(downloads, [](auto const& access) { return !access.expired(); });
+  }
+  std::vector<BlockTable> tables() const { return sequence ? sequence.tables() : std::vector<BlockTable>(); }
+};
+
+using EntryPtr = std::shared_ptr<Entry>;
+
+}  // namespace kvferry::server

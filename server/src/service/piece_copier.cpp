@@ -1,0 +1,76 @@
+#include "service/piece_copier.hpp"
+
+#include <cstring>
+
+#include "kvferry/detail/system.hpp"
+
+namespace kvferry::server {
+
+PieceCopier::PieceCopier(Reactor& reactor, Layout const& layout)
+    : reactor_(reactor), layout_(layout), copier_(detail::Copier::create(layout.memory)) {
+  if (layout.memory.isCuda()) {
+    pinned_ = detail::Allocation::plain(Memory::host(), ShardCursor::pieceBytes(layout.spec), layout.memory);
+  }
+  thread_ = std::thread([this] { work(); });
+}
+
+PieceCopier::~PieceCopier() {
+  {
+    std::scoped_lock const lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void PieceCopier::add(Job job) {
+  {
+    std::scoped_lock const lock(mutex_);
+    jobs_.push_back(std::move(job));
+  }
+  wake_.notify_one();
+}
+
+void PieceCopier::work() {
+  detail::nameThread("kvferry-bodies");
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
+    if (stopping_) return;
+    auto job = std::move(jobs_.front());
+    jobs_.pop_front();
+    lock.unlock();
+
+    std::exception_ptr failure;
+    try {
+      copy(job);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    job.blocks.reset();
+    reactor_.post([done = std::exchange(job.done, nullptr), failure] { done(failure); });
+  }
+}
+
+void PieceCopier::copy(Job const& job) {
+  bool const intoPool = job.direction == Direction::IntoPool;
+  auto* const dense = pinned_ ? pinned_->data() : job.piece;
+  std::vector<detail::Box> boxes;
+  Bytes offset = 0;
+  Bytes size = 0;
+  for (auto const& run : job.runs) {
+    auto const* const source = job.piece + std::exchange(offset, offset + run.bytes);
+    if (run.cached) continue;
+    if (intoPool && dense + size != source) std::memmove(dense + size, source, run.bytes);
+    size += run.bytes;
+    boxes.push_back(run.box);
+  }
+  if (boxes.empty()) return;
+
+  detail::Copy copy{boxes, detail::Paged{&layout_, job.blocks.get()}, detail::Dense{dense}};
+  if (intoPool) std::swap(copy.source, copy.destination);
+  copier_->run(copy);
+  if (!intoPool && pinned_) std::memcpy(job.piece, dense, size);
+}
+
+}  // namespace kvferry::server

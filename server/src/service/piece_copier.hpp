@@ -1,0 +1,54 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "http/reactor.hpp"
+#include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/copy.hpp"
+#include "service/shard_cursor.hpp"
+
+namespace kvferry::server {
+
+/// Copies pieces of HTTP bodies to and from the pool, in order, on a thread of its own, so that a slow GPU never holds
+/// up the reactor.
+class PieceCopier {
+ public:
+  enum class Direction { IntoPool, OutOfPool };
+
+  struct Job {
+    Direction direction = Direction::IntoPool;
+    std::shared_ptr<Blocks const> blocks;  ///< Dropped before `done` is called.
+
+    /// These two live as long as `done`. Cached runs are not copied, and the piece is scrambled by skipping them.
+    std::span<ShardCursor::Run const> runs;
+    std::byte* piece = nullptr;
+
+    std::function<void(std::exception_ptr)> done;  ///< Called and destroyed on the reactor's thread.
+  };
+
+  PieceCopier(Reactor& reactor, Layout const& layout);
+  ~PieceCopier();
+
+  void add(Job job);
+
+ private:
+  void work();
+  void copy(Job const& job);
+
+  Reactor& reactor_;
+  Layout const& layout_;
+  std::unique_ptr<detail::Copier> copier_;
+  std::shared_ptr<detail::Allocation> pinned_;  ///< What a GPU's kernel reads or writes in place of the piece.
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<Job> jobs_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace kvferry::server

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "kvferry/detail/server.hpp"
+#include "kvferry/detail/sharing.hpp"
+#include "service/entry.hpp"
+
+namespace kvferry::server {
+
+/// The pool, the transceiver, and the sequences that clients have in them. For the reactor's thread only.
+class Service {
+ public:
+  struct NewSequence {
+    std::vector<TokenId> ids;  ///< May be empty.
+    Tokens tokens = 0;
+    SequenceOptions options;
+    std::optional<Duration> ttl;
+    std::string attachment;
+  };
+
+  struct Counters {
+    std::uint64_t expired = 0;
+    std::uint64_t orphaned = 0;  ///< Deleted because their attachment ended.
+  };
+
+  Service(Reactor& reactor, detail::ServerOptions const& options);
+
+  /// Throws NotFound. Counts as a use of the sequence.
+  EntryPtr find(std::string const& id);
+
+  EntryPtr allocate(NewSequence const& request);
+  EntryPtr fetch(Ticket const& ticket, NewSequence request, std::optional<Duration> timeout);
+  Ticket offer(EntryPtr const& entry, Client::Offer const& request);
+  void markReady(EntryPtr const& entry, Client::Ready const& mark);
+  void renew(Ticket const& ticket);
+  void release(Ticket const& ticket);
+
+  /// Null if there is no such sequence. Its blocks are free once its transfers have ended.
+  EntryPtr remove(std::string const& id);
+
+  /// A newer upload revokes an older one, so that a retry need not wait for a stalled attempt.
+  std::shared_ptr<BlockAccess> beginUpload(EntryPtr const& entry);
+  void finishUpload(EntryPtr const& entry);
+  std::shared_ptr<BlockAccess> beginDownload(EntryPtr const& entry);
+
+  /// Calls `answer` once: when the entry satisfies the condition, after `timeout`, when the server closes, or when the
+  /// result is called.
+  Task wait(EntryPtr const& entry, Duration timeout, std::function<bool(Entry const&)> satisfied, Task answer);
+
+  /// Gives the attachment's id. Destroying that ends the attachment, and deletes its sequences.
+  /// `dismiss` tells the client that the server is ending it.
+  std::shared_ptr<std::string const> attach(Task dismiss);
+  std::string const& poolReference();
+
+  /// Refuses new sequences, transfers and attachments from now on.
+  void beginDrain();
+
+  /// Whether no transfer, PUT or GET is in flight.
+  bool quiet() const;
+
+  /// Ends the remaining transfers, waits and attachments.
+  void close();
+
+  /// Throw what makes the server unfit to run, or to take new work.
+  void requireHealthy() const;
+  void requireOpen() const;
+
+  detail::ServerOptions const& options() const { return options_; }
+  KvCacheManager const& cache() const { return cache_; }
+  Transceiver& transceiver() { return transceiver_; }
+  std::unordered_map<std::string, EntryPtr> const& entries() const { return entries_; }
+  Counters const& counters() const { return counters_; }
+  std::size_t attachments() const { return attachments_.size(); }
+  bool draining() const { return draining_; }
+  Duration uptime() const { return Clock::now() - started_; }
+
+  /// The sequence that a transfer in flight belongs to, deleted or not. Null if there is none.
+  EntryPtr ownerOf(TransferKind kind, std::string const& transfer) const;
+
+ private:
+  EntryPtr makeEntry(NewSequence const& request);
+  void add(EntryPtr const& entry);
+  void scheduleExpiry(Entry& entry, Duration delay);
+  void requireRoleFor(TransferKind kind) const;
+  void requireUnusedId(TransferKind kind, std::string const& transfer);
+  void detach(std::string const& attachment);
+  void takeOutcomes();
+  void settle(EntryPtr const& entry, Outcome outcome);
+
+  /// Follows every change of state.
+  void changed(EntryPtr const& entry);
+
+  Reactor& reactor_;
+  detail::ServerOptions const& options_;
+  KvCacheManager cache_;
+  Transceiver transceiver_;
+  Subscription outcomes_;
+  std::vector<std::uint32_t> cachedLayers_;  ///< The model's layers of which this rank holds a cache.
+  std::unique_ptr<detail::Export> export_;
+
+  std::unordered_map<std::string, EntryPtr> entries_;
+  std::map<std::pair<TransferKind, std::string>, EntryPtr> transfers_;
+  std::map<std::string, Task> attachments_;
+  std::uint64_t lastWaiter_ = 0;
+
+  Counters counters_;
+  std::optional<Error> fault_;
+  bool draining_ = false;
+  bool closed_ = false;
+  TimePoint started_ = Clock::now();
+
+  /// For attachments, which can outlive the service inside the reactor.
+  std::shared_ptr<Service*> self_ = std::make_shared<Service*>(this);
+};
+
+}  // namespace kvferry::server

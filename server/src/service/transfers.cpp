@@ -1,0 +1,159 @@
+// A sequence's offers and fetch. service.cpp has the rest of its life.
+
+#include "http/exchange.hpp"
+#include "kvferry/detail/log.hpp"
+#include "service/service.hpp"
+
+namespace kvferry::server {
+namespace {
+
+using detail::fail;
+using detail::LogLevel;
+using detail::printable;
+using detail::Role;
+
+void requireNoUpload(Entry const& entry) {
+  if (!entry.upload.expired()) refuse(409, ErrorCode::Busy, "a PUT is still writing sequence {}", entry.id);
+}
+
+void checkMark(Entry const& entry, Client::Ready const& mark, CacheSpec const& spec) {
+  if (mark.layers && (mark.layers->begin >= mark.layers->end || mark.layers->end > spec.layers)) {
+    fail(ErrorCode::InvalidArgument, "layers [{}, {}] must be [first, one past the last] among the model's {}",
+         mark.layers->begin, mark.layers->end, spec.layers);
+  }
+  if (mark.tokens > entry.tokens) {
+    fail(ErrorCode::InvalidArgument, "{} tokens are marked, and the sequence has {}", *mark.tokens, entry.tokens);
+  }
+}
+
+}  // namespace
+
+void Service::requireRoleFor(TransferKind kind) const {
+  if (options_.role == (kind == TransferKind::Offer ? Role::Generation : Role::Context)) {
+    refuse(409, ErrorCode::Unsupported, "this is a {} server, which does not {}", toString(options_.role),
+           toString(kind));
+  }
+}
+
+EntryPtr Service::ownerOf(TransferKind kind, std::string const& transfer) const {
+  auto const found = transfers_.find({kind, transfer});
+  return found != transfers_.end() ? found->second : nullptr;
+}
+
+/// Outcomes find their sequence by id, so one id can be in flight only once.
+void Service::requireUnusedId(TransferKind kind, std::string const& transfer) {
+  if (auto const owner = ownerOf(kind, transfer)) {
+    fail(ErrorCode::DuplicateId, "transfer '{}' is already the {} of sequence {}", printable(transfer), toString(kind),
+         owner->id);
+  }
+}
+
+EntryPtr Service::fetch(Ticket const& ticket, NewSequence request, std::optional<Duration> timeout) {
+  requireRoleFor(TransferKind::Fetch);
+  requireUnusedId(TransferKind::Fetch, ticket.id);
+  request.options.forFetch = true;
+  auto entry = makeEntry(request);
+  entry->state = SequencePhase::Receiving;
+  entry->fetch = {transceiver_.fetch(ticket, entry->sequence.blocks(), {.timeout = timeout})};
+  transfers_.emplace(std::pair(TransferKind::Fetch, ticket.id), entry);
+  add(entry);
+  return entry;
+}
+
+Ticket Service::offer(EntryPtr const& entry, Client::Offer const& request) {
+  requireRoleFor(TransferKind::Offer);
+  for (auto const& earlier : entry->offers) {
+    if (earlier.id() != request.transfer) continue;
+    if (!earlier.outcome || earlier.outcome->ok()) return earlier.transfer.ticket();
+    fail(ErrorCode::DuplicateId, "offer '{}' has failed, and an id serves one offer only: {}", printable(earlier.id()),
+         earlier.outcome->error->what());
+  }
+  requireOpen();
+  requireNoUpload(*entry);
+  bool const streaming = request.streaming && entry->state == SequencePhase::Allocated;
+  if (!streaming && entry->state != SequencePhase::Ready) {
+    refuse(
+        409, ErrorCode::InvalidArgument, "sequence {} is {}, not ready{}", entry->id, toString(entry->state),
+        entry->state == SequencePhase::Allocated ? ": PUT its bytes or mark it ready first, or set `streaming`" : "");
+  }
+  auto const id = request.transfer.empty() ? newTransferId() : request.transfer;
+  requireUnusedId(TransferKind::Offer, id);
+
+  auto const transfer = transceiver_.offer(id, entry->sequence.blocks(),
+                                           {.lease = request.lease,
+                                            .payload = request.payload.empty() ? entry->payload : request.payload,
+                                            .streaming = streaming});
+  std::erase_if(entry->offers, [](auto const& earlier) { return earlier.outcome.has_value(); });
+  entry->offers.push_back({transfer});
+  entry->deleteWhenDone |= request.deleteWhenDone;
+  transfers_.emplace(std::pair(TransferKind::Offer, id), entry);
+  for (auto const& [layer, tokens] : entry->readyTokens) {
+    if (streaming && tokens > 0) transfer.markReady({.layers = Range{layer, layer + 1}, .tokens = tokens});
+  }
+  return transfer.ticket();
+}
+
+void Service::markReady(EntryPtr const& entry, Client::Ready const& mark) {
+  checkMark(*entry, mark, options_.spec);
+  if (entry->state == SequencePhase::Ready) return;
+  if (entry->state != SequencePhase::Allocated) {
+    refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, and cannot be marked", entry->id,
+           toString(entry->state));
+  }
+  requireNoUpload(*entry);
+
+  auto computed = entry->tokens;
+  for (auto const layer : cachedLayers_) {
+    auto& ready = entry->readyTokens[layer];
+    if (!mark.layers || mark.layers->contains(layer)) ready = std::max(ready, mark.tokens.value_or(entry->tokens));
+    computed = std::min(computed, ready);
+  }
+  if (computed > entry->sequence.computedTokens()) entry->sequence.markComputed(computed);
+  if (mark.payload) entry->payload = *mark.payload;
+
+  // The last mark also stands for the layers that have no cache, which an engine may never name.
+  ReadyOptions forwarded{.payload = mark.payload};
+  if (computed == entry->tokens) {
+    entry->state = SequencePhase::Ready;
+  } else {
+    forwarded.layers = mark.layers;
+    forwarded.tokens = mark.tokens;
+  }
+  for (auto const& offer : entry->offers) offer.transfer.markReady(forwarded);
+  changed(entry);
+}
+
+void Service::renew(Ticket const& ticket) {
+  requireRoleFor(TransferKind::Fetch);
+  transceiver_.renew(ticket);
+}
+
+void Service::release(Ticket const& ticket) {
+  requireRoleFor(TransferKind::Fetch);
+  transceiver_.release(ticket);
+}
+
+void Service::takeOutcomes() {
+  for (auto& outcome : transceiver_.poll()) {
+    if (auto const node = transfers_.extract({outcome.kind, outcome.id})) settle(node.mapped(), std::move(outcome));
+  }
+}
+
+void Service::settle(EntryPtr const& entry, Outcome outcome) {
+  if (outcome.error) {
+    detail::log(entry->deleted ? LogLevel::Debug : LogLevel::Warning, "{} '{}' of sequence {} failed: {}: {}",
+                toString(outcome.kind), outcome.id, entry->id, toString(outcome.error->code()), outcome.error->what());
+    if (outcome.error->remedy() == Remedy::Restart) fault_ = outcome.error;
+  }
+  if (outcome.kind == TransferKind::Fetch) {
+    entry->state = outcome.ok() ? SequencePhase::Ready : SequencePhase::Failed;
+    if (!outcome.ok()) entry->sequence = {};
+    entry->fetch->outcome = std::move(outcome);
+  } else {
+    auto& record = *std::ranges::find(entry->offers, outcome.id, &TransferRecord::id);
+    record.outcome = std::move(outcome);
+  }
+  changed(entry);
+}
+
+}  // namespace kvferry::server
