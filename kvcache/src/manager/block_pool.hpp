@@ -1,8 +1,11 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
+#include "manager/huge_pages.hpp"
 #include "manager/prefix_index.hpp"
 
 namespace kvferry::detail {
@@ -10,7 +13,10 @@ namespace kvferry::detail {
 /// The accounts of one group's blocks in one tier. Every call takes constant time, and none allocates.
 class BlockPool {
  public:
-  explicit BlockPool(std::uint32_t blocks) : records_(blocks + 1), end_(static_cast<BlockId>(blocks)) {
+  explicit BlockPool(std::uint32_t blocks) : end_(static_cast<BlockId>(blocks)) {
+    reserveOnHugePages(records_, blocks + 1);
+    records_.resize(blocks + 1, {.ahead = end_});
+    recent_.fill(end_);
     at(end_).older = at(end_).newer = end_;
     free_.reserve(blocks);
     for (BlockId id = end_; id-- > 0;) free_.push_back(id);
@@ -27,6 +33,10 @@ class BlockPool {
   /// The cached block that was released longest ago, or kNoBlock.
   BlockId oldest() const { return cached_ == 0 ? kNoBlock : at(end_).newer; }
 
+  /// A guess at the block that will be evicted a little after this one, to pass to node(), ahead() or prefetch().
+  BlockId ahead(BlockId id) const { return at(id).ahead; }
+  [[gnu::always_inline]] void prefetch(BlockId id) const { __builtin_prefetch(&at(id)); }
+
   std::uint32_t holds(BlockId id) const { return at(id).holds; }
 
   /// The prefix whose last block this is, or kNoNode. A block that has one is never written again.
@@ -37,6 +47,7 @@ class BlockPool {
   BlockId takeFree() {
     BlockId const id = free_.back();
     free_.pop_back();
+    if (free_.size() >= kLookAhead) prefetch(free_[free_.size() - kLookAhead]);
     at(id).holds = 1;
     return id;
   }
@@ -60,6 +71,7 @@ class BlockPool {
     at(id).newer = end_;
     at(at(id).older).newer = at(end_).older = id;
     ++cached_;
+    at(std::exchange(recent_[drops_++ % kLookAhead], id)).ahead = id;
   }
 
   /// These mark one of a block's holds as a pin's.
@@ -67,12 +79,15 @@ class BlockPool {
   void unpin(BlockId id) { pinned_ -= --at(id).pins == 0 ? 1 : 0; }
 
  private:
+  static constexpr std::size_t kLookAhead = 8;
+
   struct Record {
     std::uint32_t holds = 0;
     std::uint32_t pins = 0;
     NodeId node = kNoNode;
     BlockId older = kNoBlock;
     BlockId newer = kNoBlock;
+    BlockId ahead = kNoBlock;
   };
 
   Record& at(BlockId id) { return records_[static_cast<std::size_t>(id)]; }
@@ -81,6 +96,8 @@ class BlockPool {
   std::vector<Record> records_;  ///< Cached blocks form a ring through the extra record `end_`.
   BlockId end_;
   std::vector<BlockId> free_;
+  std::array<BlockId, kLookAhead> recent_{};  ///< The blocks that were cached last.
+  std::uint64_t drops_ = 0;
   std::uint64_t cached_ = 0;
   std::uint64_t pinned_ = 0;
 };

@@ -55,6 +55,11 @@ Moves BlockStore::finishMoves() {
 
 void BlockStore::evictOldest(std::uint32_t group) {
   BlockId const block = pool(group).oldest();
+  // In a large cache a block's record and then its node are two misses in a row. Start both for later evictions.
+  BlockId const soon = pool(group).ahead(block);
+  pool(group).prefetch(pool(group).ahead(soon));
+  if (NodeId const node = pool(group).node(soon); node != kNoNode) index_.prefetch(node);
+
   if (tier(group, Tier::Host).available() != 0) demote(group, block);
   forget(group, {block});
   ++evictions_;
@@ -113,6 +118,12 @@ void BlockStore::drop(std::uint32_t group, BlockId block) noexcept {
 }
 
 void BlockStore::dropAll(std::uint32_t group, std::span<BlockId const> blocks) noexcept {
+  for (auto const block : blocks) {
+    if (block != kNoBlock) pool(group).prefetch(block);
+  }
+  for (auto const block : blocks) {
+    if (block != kNoBlock && pool(group).node(block) != kNoNode) index_.prefetch(pool(group).node(block));
+  }
   for (std::size_t i = blocks.size(); i-- > 0;) {
     if (blocks[i] != kNoBlock) drop(group, blocks[i]);
   }

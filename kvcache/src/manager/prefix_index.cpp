@@ -4,12 +4,10 @@
 #include <bit>
 
 #include "kvferry/detail/system.hpp"
+#include "manager/huge_pages.hpp"
 
 namespace kvferry::detail {
 namespace {
-
-/// How many nodes ahead extend() asks for buckets, which in a large cache are its only scattered reads.
-constexpr std::size_t kLookAhead = 16;
 
 std::uint64_t fold(std::uint64_t a, std::uint64_t b) {
   auto const product = static_cast<__uint128_t>(a) * b;
@@ -22,12 +20,12 @@ PrefixIndex::PrefixIndex(std::size_t tokensInNode, std::size_t groups, std::size
     : tokensInNode_(tokensInNode),
       groups_(groups),
       key_(randomWord() | std::uint64_t{1} << 63U),
-      buckets_(std::bit_ceil(4 * expectedNodes + 1), kNoNode) {
+      buckets_(std::bit_ceil(expectedNodes + 1), kNoNode) {
   // Growing these would stall a step. Pages that are never used cost nothing.
   std::size_t const room = expectedNodes + expectedNodes / 8;
-  nodes_.reserve(room);
-  tokens_.reserve(room * tokensInNode);
-  places_.reserve(room * groups);
+  reserveOnHugePages(nodes_, room);
+  reserveOnHugePages(tokens_, room * tokensInNode);
+  reserveOnHugePages(places_, room * groups);
 }
 
 std::uint64_t PrefixIndex::hashOf(std::uint64_t parentHash, std::span<TokenId const> tokens) const {
@@ -47,13 +45,15 @@ NodeId PrefixIndex::findChild(NodeId parent, std::span<TokenId const> tokens) co
 }
 
 NodeId PrefixIndex::find(NodeId parent, std::uint64_t hash, std::span<TokenId const> tokens) const {
-  for (NodeId id = buckets_[bucketOf(hash)]; id != kNoNode; id = nodes_[id].next) {
-    if (nodes_[id].hash == hash && nodes_[id].parent == parent &&
-        std::equal(tokens.begin(), tokens.end(), &tokens_[id * tokensInNode_])) {
-      return id;
-    }
-  }
-  return kNoNode;
+  auto const matches = [&](NodeId id) {
+    return nodes_[id].hash == hash && nodes_[id].parent == parent &&
+           std::equal(tokens.begin(), tokens.end(), &tokens_[id * tokensInNode_]);
+  };
+  if (NodeId const child = nodes_[parent].child; child != kNoNode && matches(child)) return child;
+  if (nodes_[parent].otherChildren == 0) return kNoNode;
+  NodeId id = buckets_[bucketOf(hash)];
+  while (id != kNoNode && !matches(id)) id = nodes_[id].next;
+  return id;
 }
 
 NodeId PrefixIndex::holdRoot(std::string const& key) {
@@ -67,22 +67,13 @@ NodeId PrefixIndex::holdRoot(std::string const& key) {
 }
 
 void PrefixIndex::extend(NodeId& tip, std::span<TokenId const> tokens, std::vector<NodeId>& path) {
-  std::size_t const count = tokens.size() / tokensInNode_;
-  auto const tokensOf = [&](std::size_t i) { return tokens.subspan(i * tokensInNode_, tokensInNode_); };
   path.clear();
-  hashes_.clear();
-  std::uint64_t hash = nodes_[tip].hash;
   NodeId node = tip;
-  for (std::size_t i = 0; i < count; ++i) {
-    while (hashes_.size() < std::min(count, i + kLookAhead)) {
-      hash = hashes_.emplace_back(hashOf(hash, tokensOf(hashes_.size())));
-      __builtin_prefetch(&buckets_[bucketOf(hash)]);
-    }
-    if (std::size_t const soon = i + kLookAhead / 2; soon < count) {
-      if (NodeId const first = buckets_[bucketOf(hashes_[soon])]; first != kNoNode) __builtin_prefetch(&nodes_[first]);
-    }
-    NodeId const known = find(node, hashes_[i], tokensOf(i));
-    node = path.emplace_back(known != kNoNode ? known : addChild(node, hashes_[i], tokensOf(i)));
+  for (; !tokens.empty(); tokens = tokens.subspan(tokensInNode_)) {
+    auto const own = tokens.first(tokensInNode_);
+    std::uint64_t const hash = hashOf(nodes_[node].hash, own);
+    NodeId const known = find(node, hash, own);
+    node = path.emplace_back(known != kNoNode ? known : addChild(node, hash, own));
   }
   hold(node);
   drop(std::exchange(tip, node));
@@ -94,7 +85,6 @@ NodeId PrefixIndex::add(Node const& node) {
     nodes_[id] = node;
     return id;
   }
-  if (nodes_.size() >= buckets_.size()) growBuckets();
   tokens_.resize((nodes_.size() + 1) * tokensInNode_);
   places_.resize((nodes_.size() + 1) * groups_);
   nodes_.push_back(node);
@@ -104,7 +94,12 @@ NodeId PrefixIndex::add(Node const& node) {
 NodeId PrefixIndex::addChild(NodeId parent, std::uint64_t hash, std::span<TokenId const> tokens) {
   NodeId const id = add({.hash = hash, .parent = parent, .era = nodes_[parent].era});
   std::copy(tokens.begin(), tokens.end(), &tokens_[id * tokensInNode_]);
-  nodes_[id].next = std::exchange(buckets_[bucketOf(hash)], id);
+  if (nodes_[parent].child == kNoNode) {
+    nodes_[parent].child = id;
+  } else {
+    nodes_[id].next = std::exchange(buckets_[bucketOf(hash)], id);
+    ++nodes_[parent].otherChildren;
+  }
   hold(parent);
   return id;
 }
@@ -118,24 +113,16 @@ void PrefixIndex::drop(NodeId node) noexcept {
 }
 
 void PrefixIndex::unlist(NodeId node) noexcept {
-  if (nodes_[node].parent != kNoNode) {
+  NodeId const parent = nodes_[node].parent;
+  if (parent == kNoNode) {
+    if (auto entry = rootEntries_.extract(node)) roots_.erase(entry.mapped());
+  } else if (nodes_[parent].child == node) {
+    nodes_[parent].child = kNoNode;
+  } else {
     NodeId* link = &buckets_[bucketOf(nodes_[node].hash)];
     while (*link != node) link = &nodes_[*link].next;
     *link = nodes_[node].next;
-  } else if (auto entry = rootEntries_.extract(node)) {
-    roots_.erase(entry.mapped());
-  }
-}
-
-// Nodes can outnumber blocks, since those that have left a window still lead to the ones after them.
-void PrefixIndex::growBuckets() {
-  auto const old = std::exchange(buckets_, std::vector<NodeId>(2 * buckets_.size(), kNoNode));
-  for (NodeId id : old) {
-    while (id != kNoNode) {
-      NodeId& bucket = buckets_[bucketOf(nodes_[id].hash)];
-      NodeId const next = std::exchange(nodes_[id].next, bucket);
-      bucket = std::exchange(id, next);
-    }
+    --nodes_[parent].otherChildren;
   }
 }
 

@@ -30,6 +30,9 @@ struct Place {
 /// A chained hash only finds candidates: a match needs the same parent and the same tokens, so a collision costs time
 /// and nothing else. The hash is keyed at random so that no prompt can be crafted to cost that time.
 ///
+/// Most nodes have one child, which they point to. Only further children go in the hash table, so a prompt reads it
+/// only where it parts from another.
+///
 /// A node lives for as long as it is held. Its children hold it.
 class PrefixIndex {
  public:
@@ -52,6 +55,13 @@ class PrefixIndex {
   Place& place(NodeId node, std::size_t group) { return places_[node * groups_ + group]; }
   Place place(NodeId node, std::size_t group) const { return places_[node * groups_ + group]; }
 
+  /// Hints that a node will soon be used. Inlined by force: GCC drops calls to a function that only prefetches.
+  [[gnu::always_inline]] void prefetch(NodeId node) const {
+    __builtin_prefetch(&nodes_[node]);
+    __builtin_prefetch(&places_[node * groups_]);
+    __builtin_prefetch(&tokens_[node * tokensInNode_]);
+  }
+
   /// Makes every present node, and all that are added below them, unreachable from a root.
   void retireAll();
   bool isRetired(NodeId node) const { return nodes_[node].era != era_; }
@@ -63,6 +73,8 @@ class PrefixIndex {
     std::uint64_t hash = 0;
     NodeId parent = kNoNode;
     NodeId next = kNoNode;  ///< In its bucket, or among the unused nodes.
+    NodeId child = kNoNode;
+    std::uint32_t otherChildren = 0;
     std::uint32_t holds = 0;
     std::uint32_t era = 0;
   };
@@ -73,7 +85,6 @@ class PrefixIndex {
   NodeId add(Node const& node);
   NodeId addChild(NodeId parent, std::uint64_t hash, std::span<TokenId const> tokens);
   void unlist(NodeId node) noexcept;
-  void growBuckets();
 
   std::size_t tokensInNode_;
   std::size_t groups_;
@@ -90,7 +101,6 @@ class PrefixIndex {
   std::vector<NodeId> buckets_;
   std::map<std::string, NodeId> roots_;
   std::map<NodeId, std::map<std::string, NodeId>::iterator> rootEntries_;
-  std::vector<std::uint64_t> hashes_;  ///< Scratch for extend().
 };
 
 }  // namespace kvferry::detail
