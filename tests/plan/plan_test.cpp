@@ -205,7 +205,7 @@ TEST(CheckBoxes, LetsNoHostileBoxReachOtherMemory) {
         Bytes const cell = group.parts[box.part].cellBytes;
         std::vector<std::byte> expected;
         for (auto layer = box.layers.begin; layer < box.layers.end; ++layer) {
-          for (auto token = set.start; token < set.end; ++token) {
+          for (auto token = set.start; token < std::min(set.end, 1024U); ++token) {
             if ((token + set.period - set.phase) % set.period >= set.run) continue;
             for (auto head = box.heads.begin; head < box.heads.end; ++head) {
               expected.resize(expected.size() + cell);

@@ -9,5 +9,7 @@ namespace kvferry::microbench {
 using Arguments = std::span<std::string_view const>;
 
 void blocks(Arguments arguments);
+void copy(Arguments arguments);
+void planning(Arguments arguments);
 
 }  // namespace kvferry::microbench

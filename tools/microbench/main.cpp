@@ -16,6 +16,9 @@ struct Benchmark {
 
 constexpr std::array kBenchmarks{
     Benchmark{"blocks", "Allocating and releasing a block, in a small and a large cache", kvferry::microbench::blocks},
+    Benchmark{"copy", "The copy against a contiguous one: --memory host|cuda, --size 1GiB", kvferry::microbench::copy},
+    Benchmark{"planning", "Planning a request for 64 ranks on each side, at two lengths",
+              kvferry::microbench::planning},
 };
 
 }  // namespace

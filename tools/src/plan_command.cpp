@@ -1,0 +1,210 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "cli/model_options.hpp"
+#include "cli/table.hpp"
+#include "commands.hpp"
+#include "kvferry/detail/plan.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+using detail::Box;
+using Json = nlohmann::ordered_json;
+
+/// A wider matrix would wrap, and the list above it says the same.
+constexpr std::size_t kMaxColumns = 16;
+
+struct Arguments {
+  ModelOptions model;
+  Topology context;
+  Topology generation;
+  Tokens tokens = 8192;
+  Tokens crossTokens = 0;
+  std::uint32_t blockSize = 16;
+  bool json = false;
+};
+
+/// Every generation rank's plan, put together.
+struct Routes {
+  CacheSpec spec;
+  std::vector<Rank> contextRanks;
+  std::vector<Rank> generationRanks;
+  std::map<std::pair<Rank, Rank>, std::vector<Box>> boxes;  ///< By context rank, then generation rank.
+  std::map<Rank, Rank> releasers;                           ///< Of the context ranks that none reads.
+  Bytes bytes = 0;
+};
+
+/// Under attention DP a request lives on one TP index, and the first stands for all.
+std::vector<Rank> ranksOfRequest(Topology const& topology) {
+  std::vector<Rank> ranks;
+  for (Rank rank = 0; rank < topology.ranks(); ++rank) {
+    if (!topology.attentionDp || rank / topology.cp % topology.tp == 0) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+Routes findRoutes(Arguments const& arguments) {
+  Routes routes{.spec = arguments.model.spec(),
+                .contextRanks = ranksOfRequest(arguments.context),
+                .generationRanks = ranksOfRequest(arguments.generation)};
+  Layout receiver{.spec = routes.spec, .topology = arguments.generation};
+  Blocks request{.tokens = arguments.tokens};
+  for (auto const& group : routes.spec.groups) {
+    receiver.groups.push_back({.blockSize = group.retention == Retention::State ? 1 : arguments.blockSize});
+    request.tables.push_back({.tokens = arguments.crossTokens});
+  }
+  for (Rank const rank : routes.generationRanks) {
+    receiver.rank = rank;
+    auto plan = detail::makePlan(receiver, request, 0, arguments.context, routes.contextRanks);
+    for (auto& source : plan.sources) {
+      routes.bytes += detail::bytesOf(routes.spec, source.boxes);
+      routes.boxes[{source.rank, rank}] = std::move(source.boxes);
+    }
+    for (Rank const unread : plan.unread) routes.releasers[unread] = rank;
+  }
+  return routes;
+}
+
+std::vector<std::uint32_t> modelLayersOf(GroupSpec const& group, Box const& box) {
+  return {group.layers.begin() + box.layers.begin, group.layers.begin() + box.layers.end};
+}
+
+Json toJson(CacheSpec const& spec, Box const& box) {
+  auto const& group = spec.groups[box.group];
+  auto const& set = box.tokens;
+  return {{"group", group.name},
+          {"part", group.parts[box.part].name},
+          {"layers", modelLayersOf(group, box)},
+          {"heads", {{"begin", box.heads.begin}, {"end", box.heads.end}}},
+          {"tokens",
+           {{"begin", set.start},
+            {"end", set.end},
+            {"run", set.run},
+            {"period", set.period},
+            {"phase", set.phase},
+            {"count", set.count()}}},
+          {"bytes", detail::bytesOf(spec, box)}};
+}
+
+void printJson(Arguments const& arguments, Routes const& routes) {
+  Json transfers = Json::array();
+  for (auto const& [ranks, boxes] : routes.boxes) {
+    Json cells = Json::array();
+    for (auto const& box : boxes) cells.push_back(toJson(routes.spec, box));
+    transfers.push_back({{"context_rank", ranks.first},
+                         {"generation_rank", ranks.second},
+                         {"bytes", detail::bytesOf(routes.spec, boxes)},
+                         {"boxes", std::move(cells)}});
+  }
+  Json unread = Json::array();
+  for (auto const& [rank, releaser] : routes.releasers) {
+    unread.push_back({{"context_rank", rank}, {"released_by", releaser}});
+  }
+  Json const plan{{"model", routes.spec.model},
+                  {"context", arguments.context.toString()},
+                  {"generation", arguments.generation.toString()},
+                  {"tokens", arguments.tokens},
+                  {"block_size", arguments.blockSize},
+                  {"bytes", routes.bytes},
+                  {"transfers", std::move(transfers)},
+                  {"unread", std::move(unread)}};
+  fmt::print("{}\n", plan.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+/// "4", "0-7", or "0-30 (16)" for 16 numbers with gaps between them.
+std::string describe(std::uint32_t first, std::uint32_t last, std::uint32_t count) {
+  if (count == 1) return std::to_string(first);
+  return fmt::format("{}-{}{}", first, last, last - first + 1 == count ? "" : fmt::format(" ({})", count));
+}
+
+/// One line for the parts of a group that have the same heads and tokens.
+void addLines(Table& table, CacheSpec const& spec, std::pair<Rank, Rank> ranks, std::vector<Box> boxes) {
+  while (!boxes.empty()) {
+    Box const box = boxes.front();
+    auto const& group = spec.groups[box.group];
+    std::string parts;
+    Bytes bytes = 0;
+    auto const differs = [&](Box const& other) {
+      return other.group != box.group || other.heads != box.heads || other.tokens != box.tokens;
+    };
+    auto const alike = std::stable_partition(boxes.begin(), boxes.end(), differs);
+    for (auto const& same : std::span(alike, boxes.end())) {
+      parts += (parts.empty() ? "" : ",") + group.parts[same.part].name;
+      bytes += detail::bytesOf(spec, same);
+    }
+    boxes.erase(alike, boxes.end());
+    auto const layers = modelLayersOf(group, box);
+    std::uint32_t const tokens = box.tokens.count();
+    table.add(
+        {std::to_string(ranks.first), std::to_string(ranks.second), group.name, parts,
+         describe(layers.front(), layers.back(), box.layers.size()),
+         describe(box.heads.begin, box.heads.end - 1, box.heads.size()),
+         group.retention == Retention::State ? "state" : describe(box.tokens.at(0), box.tokens.at(tokens - 1), tokens),
+         formatBytes(bytes)});
+  }
+}
+
+void printMatrix(Routes const& routes) {
+  Table table("lr");
+  std::vector<std::string> heading{"To generation"};
+  for (Rank const rank : routes.generationRanks) heading.push_back(std::to_string(rank));
+  table.add(heading);
+  for (Rank const from : routes.contextRanks) {
+    std::vector<std::string> row{fmt::format("Context {}", from)};
+    for (Rank const to : routes.generationRanks) {
+      auto const route = routes.boxes.find({from, to});
+      row.push_back(route == routes.boxes.end() ? "-" : formatBytes(detail::bytesOf(routes.spec, route->second)));
+    }
+    table.add(row);
+  }
+  fmt::print("\n{}", table.toString());
+}
+
+void printTables(Arguments const& arguments, Routes const& routes) {
+  fmt::print("{} tokens from {} to {}: {} in all\n\n", withCommas(arguments.tokens), arguments.context.toString(),
+             arguments.generation.toString(), formatBytes(routes.bytes));
+  Table table("rrlllllr");
+  table.add({"Context", "Generation", "Group", "Parts", "Layers", "Heads", "Tokens", "Size"});
+  for (auto const& [ranks, boxes] : routes.boxes) addLines(table, routes.spec, ranks, boxes);
+  table.print();
+  if (routes.generationRanks.size() <= kMaxColumns) printMatrix(routes);
+
+  std::string notes;
+  for (auto const& [rank, releaser] : routes.releasers) {
+    notes += fmt::format("Context rank {} is not read, and generation rank {} releases it.\n", rank, releaser);
+  }
+  if (arguments.context.attentionDp || arguments.generation.attentionDp) {
+    notes += "Under attention DP a request lives on one TP index. This shows index 0.\n";
+  }
+  if (!notes.empty()) fmt::print("\n{}", notes);
+}
+
+}  // namespace
+
+void declarePlan(Command& command) {
+  command.name = "plan";
+  command.help = "Show which context rank sends what to which generation rank";
+  command.footer = "Example:\n  kvferry plan --model llama-3.1-8b --context tp=4,pp=2 --generation tp=2";
+  auto& arguments = command.keep<Arguments>();
+  arguments.model.declare(command);
+  command.option("--context", arguments.context, "How the context side divides the model");
+  command.option("--generation", arguments.generation, "How the generation side divides the model");
+  command.option("--tokens", arguments.tokens, "The length of the request",
+                 numberSyntax<Tokens>(1, detail::kMaxTokens));
+  command.option("--cross-tokens", arguments.crossTokens, "The length of the input that cross attention reads",
+                 numberSyntax<Tokens>(0, detail::kMaxTokens));
+  command.option("--block-size", arguments.blockSize, "Tokens in a block on the generation side",
+                 numberSyntax<std::uint32_t>(1, detail::kMaxTokens));
+  command.flag("--json", arguments.json, "Print JSON");
+  command.run = [&arguments] {
+    auto const routes = findRoutes(arguments);
+    (arguments.json ? printJson : printTables)(arguments, routes);
+    return 0;
+  };
+}
+
+}  // namespace kvferry::tools
