@@ -5,6 +5,7 @@
 namespace kvferry::tools {
 
 // Each is defined in NAME_command.cpp, and listed in main.cpp.
+void declarePlan(Command& command);
 void declareSize(Command& command);
 
 }  // namespace kvferry::tools
