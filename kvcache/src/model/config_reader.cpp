@@ -96,7 +96,7 @@ class GroupBuilder {
 
   /// In the order of Retention, so that the first group is the one that keeps every token, if there is one.
   std::vector<GroupSpec> finish() {
-    std::ranges::stable_sort(groups_, {}, &GroupSpec::retention);
+    std::ranges::sort(groups_, {}, [](GroupSpec const& group) { return std::pair(group.retention, group.layers[0]); });
     std::size_t number = 0;
     for (std::size_t g = 0; g < groups_.size(); ++g) {
       auto& group = groups_[g];
