@@ -5,7 +5,9 @@
 namespace kvferry::tools {
 
 // Each is defined in NAME_command.cpp, and listed in main.cpp.
+void declareBench(Command& command);
 void declarePlan(Command& command);
+void declareReplay(Command& command);
 void declareSize(Command& command);
 
 }  // namespace kvferry::tools

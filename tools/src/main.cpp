@@ -3,6 +3,8 @@
 int main(int argc, char** argv) {
   using namespace kvferry::tools;
   std::vector<Declare> commands;
+  commands.push_back(declareBench);
+  commands.push_back(declareReplay);
   commands.push_back(declareSize);
   commands.push_back(declarePlan);
   return runCommandLine(commands, {argv + (argc > 0 ? 1 : 0), argv + argc});

@@ -1,0 +1,102 @@
+#include <algorithm>
+#include <array>
+
+#include "cli/table.hpp"
+#include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "replay/replay.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+/// A quarter and a thirty-second of the default model's bytes a token, with as many heads for TP to divide.
+constexpr std::array kSmallerModels{"layers=16,kv_heads=8,head_size=64", "layers=8,kv_heads=8,head_size=16"};
+
+/// Without --cache-size. More would mostly add start-up time.
+constexpr Bytes kMostHostBytes = 4_GiB;
+constexpr Bytes kMostGpuBytes = 32_GiB;
+constexpr Tokens kTokensInFlight = 16384;
+
+class Planner {
+ public:
+  Planner(Member const& member, ReplayOptions const& options, Workload const& workload)
+      : member_(member), options_(options), workload_(workload) {
+    auto const free = detail::freeBytes(member.memory);
+    share_ = free / member.countNeighbours();
+  }
+
+  /// Collective. Throws OutOfMemory on every rank if any lacks the room.
+  KvCacheOptions plan(CacheSpec const& spec) const {
+    auto const needed = poolBytes(spec, workload_.longest());
+    auto const staging = stagingLimit(spec, member_.memory, member_.transceiver).in(member_.memory);
+    auto const room = options_.cacheBytes.value_or(share_ / 10 * 9 - std::min(share_ / 10 * 9, staging));
+    for (auto const& complaint : member_.job.allGather(needed > room ? describeLack(spec, needed, room) : "")) {
+      if (!complaint.empty()) throw Error(ErrorCode::OutOfMemory, complaint);
+    }
+
+    auto budget = baseOptions();
+    budget.stagingBytes = 0;
+    auto const most = member_.memory.isCuda() ? kMostGpuBytes : kMostHostBytes;
+    budget.capacity = std::max({options_.cacheBytes.value_or(std::min(share_ / 2, most)), needed, Bytes{1}});
+    auto tokens = KvCacheManager::capacityFor(spec, budget).tokens;
+    if (!options_.cacheBytes) tokens = std::min(tokens, usefulTokens());
+
+    auto cache = baseOptions();
+    cache.tokens = std::max(tokens, workload_.longest());
+    return cache;
+  }
+
+ private:
+  KvCacheOptions baseOptions() const {
+    auto const& side = member_.side();
+    KvCacheOptions cache{
+        .memory = member_.memory, .blockSize = side.blockSize, .topology = side.topology, .rank = member_.rank};
+    cache.requestTokens = cache.crossTokens = workload_.totalTokens() / workload_.requests.size();
+    return cache;
+  }
+
+  Bytes poolBytes(CacheSpec const& spec, Tokens tokens) const {
+    auto cache = baseOptions();
+    cache.tokens = tokens;
+    return KvCacheManager::capacityFor(spec, cache).poolBytes;
+  }
+
+  Tokens usefulTokens() const {
+    auto const& side = member_.side();
+    auto const all = workload_.totalTokens() + workload_.requests.size() * side.blockSize * side.topology.cp;
+    return workload_.hasPrefixes() ? all : std::min(all, std::max(2 * workload_.longest(), kTokensInFlight));
+  }
+
+  std::string describeLack(CacheSpec const& spec, Bytes needed, Bytes room) const {
+    auto const limit = options_.cacheBytes
+                           ? fmt::format("--cache-size is {}", formatBytes(room))
+                           : fmt::format(
+                                 "its share of the free {} memory is {}; try a smaller --model, --kv-dtype fp8 "
+                                 "or fewer --requests",
+                                 member_.memory.toString(), formatBytes(room));
+    return fmt::format("the longest request has {} tokens, which for {} take {} on {}, but {}",
+                       withCommas(workload_.longest()), spec.model, formatBytes(needed), member_.name(), limit);
+  }
+
+  Member const& member_;
+  ReplayOptions const& options_;
+  Workload const& workload_;
+  Bytes share_ = 0;
+};
+
+}  // namespace
+
+std::pair<CacheSpec, KvCacheOptions> planCache(Member const& member, CacheSpec spec, ReplayOptions const& options,
+                                               Workload const& workload) {
+  Planner const planner(member, options, workload);
+  for (std::size_t next = 0;; ++next) {
+    try {
+      return {spec, planner.plan(spec)};
+    } catch (Error const& error) {
+      if (error.code() != ErrorCode::OutOfMemory || options.modelGiven || next == kSmallerModels.size()) throw;
+    }
+    spec = CacheSpec::fromModel(kSmallerModels.at(next), options.pair.model.kvDtype);
+  }
+}
+
+}  // namespace kvferry::tools

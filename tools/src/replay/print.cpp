@@ -1,0 +1,104 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <queue>
+
+#include "kvferry/detail/fail.hpp"
+#include "replay/replay.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+struct Totals {
+  std::size_t failed = 0;
+  Bytes bytes = 0;
+  Bytes savedBytes = 0;
+  Bytes wrongBytes = 0;
+  std::vector<Duration> latencies;
+  Duration fetching{};  ///< With at least one fetch in flight.
+  std::size_t mostInFlight = 0;
+
+  explicit Totals(std::vector<RequestRecord> requests) {
+    for (auto const& request : requests) wrongBytes += request.wrongBytes;
+    failed = std::erase_if(requests, [](RequestRecord const& request) { return request.failures != 0; });
+    std::ranges::sort(requests, {}, &RequestRecord::begin);
+    std::priority_queue<Duration, std::vector<Duration>, std::greater<>> ends;
+    auto covered = Duration::min();
+    for (auto const& request : requests) {
+      bytes += request.bytes;
+      savedBytes += request.savedBytes;
+      latencies.push_back(request.end - request.begin);
+      fetching += std::max(request.end, covered) - std::max(request.begin, covered);
+      covered = std::max(covered, request.end);
+      while (!ends.empty() && ends.top() <= request.begin) ends.pop();
+      ends.push(request.end);
+      mostInFlight = std::max(mostInFlight, ends.size());
+    }
+  }
+
+  bool verified() const { return failed == 0 && wrongBytes == 0; }
+  double savedShare() const { return static_cast<double>(savedBytes) / std::max(1.0, 0.0 + savedBytes + bytes); }
+};
+
+constexpr std::array<std::pair<char const*, double>, 4> kPercentiles{
+    {{"p50", 0.5}, {"p90", 0.9}, {"p99", 0.99}, {"max", 1}}};
+
+void printAsJson(ReplayResult const& result, Totals const& totals) {
+  nlohmann::ordered_json json{{"requests", result.requests.size()},
+                              {"failed", totals.failed},
+                              {"verified", totals.verified()},
+                              {"gb_per_s", gbPerSecond(totals.bytes, totals.fetching)},
+                              {"overall_gb_per_s", gbPerSecond(totals.bytes, result.elapsed)},
+                              {"seconds", std::chrono::duration<double>(result.elapsed).count()},
+                              {"tokens", result.tokens},
+                              {"bytes", totals.bytes},
+                              {"bytes_saved", totals.savedBytes},
+                              {"most_in_flight", totals.mostInFlight}};
+  for (auto const& [name, share] : kPercentiles) {
+    json["latency_us"][name] = inMicroseconds(percentile(totals.latencies, share));
+  }
+  json["workload"] = result.workload;
+  json["servers"] = result.throughServers;
+  describeRun(json, result.setting, result.route, result.staging);
+  if (totals.wrongBytes != 0) json["wrong_bytes"] = totals.wrongBytes;
+  if (totals.failed != 0) json["first_error"] = result.firstError;
+  printJson(json);
+}
+
+void printAsTable(ReplayResult const& result, Totals const& totals) {
+  auto table = settingTable(result.setting, result.route, result.staging);
+  table.add({"Workload", fmt::format("{}{}", result.workload, result.throughServers ? ", through servers" : "")});
+  table.add({});
+  table.add({"Requests", fmt::format("{} with {} tokens in {}, up to {} in flight, {} failed",
+                                     withCommas(result.requests.size()), withCommas(result.tokens),
+                                     formatDuration(result.elapsed), totals.mostInFlight, totals.failed)});
+  table.add({"Moved", formatBytes(totals.bytes)});
+  if (totals.savedBytes != 0) {
+    table.add({"Saved", fmt::format("{} ({:.0f}%) by prefixes that the generation side had",
+                                    formatBytes(totals.savedBytes), 100 * totals.savedShare())});
+  }
+  table.add({"Throughput",
+             fmt::format("{:.2f} GB/s while fetching, {:.2f} GB/s over the whole run",
+                         gbPerSecond(totals.bytes, totals.fetching), gbPerSecond(totals.bytes, result.elapsed))});
+  std::string latency;
+  for (auto const& [name, share] : kPercentiles) {
+    latency +=
+        fmt::format("{}{} {}", latency.empty() ? "" : ", ", name, formatDuration(percentile(totals.latencies, share)));
+  }
+  table.add({"Latency", latency});
+  table.add({"Verified", totals.verified() ? "every byte" : "NO"});
+  table.print();
+}
+
+}  // namespace
+
+void printReplay(ReplayResult const& result, bool json) {
+  Totals const totals(result.requests);
+  json ? printAsJson(result, totals) : printAsTable(result, totals);
+  if (totals.wrongBytes != 0) detail::fail(ErrorCode::Corrupt, "{} bytes were wrong", totals.wrongBytes);
+  if (totals.failed != 0) {
+    detail::fail(ErrorCode::System, "{} of {} requests failed, such as {}", totals.failed, result.requests.size(),
+                 result.firstError);
+  }
+}
+
+}  // namespace kvferry::tools
