@@ -108,7 +108,7 @@ void PortRange::requireFree(unsigned count) const {
   unsigned found = 0;
   for (unsigned port = first; port <= last && found < count; ++port) found += canBind(port) ? 1 : 0;
   if (found < count) {
-    fail(ErrorCode::System, "UCX needs {} free data ports, two a lane, and {}-{} has {}", count, first, last, found);
+    fail(ErrorCode::System, "the data ports {}-{} have {} free, and UCX needs {} free ones", first, last, found, count);
   }
 }
 

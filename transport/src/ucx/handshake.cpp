@@ -33,7 +33,7 @@ Handshake::Handshake(Channel::End end, unsigned lanes, Channel::Events events, A
 void Handshake::start() {
   auto const held = lock();
   if (end() == Channel::End::Receiving) return;
-  auto hello = introduction("hello");
+  auto hello = introduction("hello").setBlob(addressField(0), own_.address);
   if (own_.sharedMemory) marker_.emplace().describeIn(hello);
   tell(hello);
 }
@@ -72,6 +72,7 @@ void Handshake::meet(Signal const& introduction) {
         kSmallestSegment, peer_.segments.tcpReceive, peer_.segments.sharedMemory, own_.segments.tcpReceive,
         own_.segments.sharedMemory);
   }
+  terms_.peerVersion = peer_.version;
   terms_.peerSegments = peer_.segments;
 }
 
@@ -86,6 +87,8 @@ void Handshake::handle(Signal const& signal) {
     onHello(signal);
   } else if (arrived("welcome", Step::Welcome, Step::Heard)) {
     onWelcome(signal);
+  } else if (arrived("dialled", Step::Dialled, Step::Ready)) {
+    onDialled(signal);
   } else if (arrived("heard", Step::Heard, Step::Working)) {
     finishIfProbed();
   } else if (arrived("ready", Step::Ready, Step::Working)) {
@@ -98,6 +101,8 @@ void Handshake::onHello(Signal const& signal) {
   if (own_.sharedMemory) terms_.peerMarker = PeerMarker::find(signal);
   terms_.sameHost = terms_.peerMarker.has_value();
   terms_.key = randomWord();
+  terms_.addresses = addressesIn(signal, 1);
+  if (terms_.sameHost) awaited_ = Step::Dialled;
   agree();
 }
 
@@ -105,9 +110,25 @@ void Handshake::laneListens(unsigned lane, std::string address) {
   auto const held = lock();
   ownAddresses_[lane] = std::move(address);
   if (++listening_ < lanes()) return;
-  auto welcome = introduction("welcome").setNumber("key", terms_.key).setNumber("same_host", terms_.sameHost);
-  for (unsigned i = 0; i < lanes(); ++i) welcome.setBlob(addressField(i), ownAddresses_[i]);
-  tell(welcome);
+  auto signal = end() == Channel::End::Sending
+                    ? Signal("dialled")
+                    : introduction("welcome").setNumber("key", terms_.key).setNumber("same_host", terms_.sameHost);
+  for (unsigned i = 0; i < lanes(); ++i) signal.setBlob(addressField(i), ownAddresses_[i]);
+  tell(signal);
+}
+
+std::vector<std::string> Handshake::addressesIn(Signal const& signal, unsigned count) const {
+  std::vector<std::string> addresses;
+  for (unsigned lane = 0; lane < count; ++lane) {
+    checkAddress(addresses.emplace_back(signal.blob(addressField(lane))), own_, peer_);
+  }
+  return addresses;
+}
+
+void Handshake::onDialled(Signal const& signal) {
+  returnAddresses_ = addressesIn(signal, lanes());
+  dialled_.store(true, std::memory_order_release);
+  wakeLanes();
 }
 
 void Handshake::onWelcome(Signal const& signal) {
@@ -116,9 +137,7 @@ void Handshake::onWelcome(Signal const& signal) {
   terms_.sameHost = signal.flag("same_host");
   if (terms_.sameHost && !marker_) detail::fail(ErrorCode::Protocol, "the peer chose shared memory, which is off here");
   if (!terms_.sameHost) marker_.reset();
-  for (unsigned lane = 0; lane < lanes(); ++lane) {
-    checkAddress(terms_.addresses.emplace_back(signal.blob(addressField(lane))), own_, peer_);
-  }
+  terms_.addresses = addressesIn(signal, lanes());
   agree();
 }
 

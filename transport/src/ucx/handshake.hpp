@@ -16,6 +16,7 @@ namespace kvferry::detail::ucx {
 /// What one end can do.
 struct Abilities {
   std::string version;
+  std::string address;  ///< Of any one of its network workers.
   Segments segments;
   bool tcpOnly = false;
   bool sharedMemory = false;
@@ -31,6 +32,7 @@ struct Abilities {
 ///     "hello"     abilities, marker ▶
 ///                                    ◀ "welcome"  abilities, key, each lane's address
 ///     a probe on each lane, by UCX  ▶
+///     "dialled"   lanes' addresses  ▶  (on one host only)
 ///                                    ◀ "heard"
 ///     "ready"     link, reason      ▶
 class Handshake final : public Session {
@@ -39,9 +41,10 @@ class Handshake final : public Session {
   struct Terms {
     std::uint64_t key = 0;
     bool sameHost = false;
+    std::string peerVersion;
     Segments peerSegments;
     std::optional<PeerMarker> peerMarker;  ///< At the receiving end, if sameHost.
-    std::vector<std::string> addresses;    ///< At the sending end.
+    std::vector<std::string> addresses;    ///< One a lane at the sending end, and only one at the other.
   };
 
   Handshake(Channel::End end, unsigned lanes, Channel::Events events, Abilities own,
@@ -51,14 +54,19 @@ class Handshake final : public Session {
   Abilities const& own() const { return own_; }
   Terms const* terms() const { return agreed_.load(std::memory_order_acquire) ? &terms_ : nullptr; }
 
-  // Each lane of a receiving end reports the first two, and each lane of a sending end the others.
+  /// At a same-host receiving end, once they are known.
+  std::vector<std::string> const* returnAddresses() const {
+    return dialled_.load(std::memory_order_acquire) ? &returnAddresses_ : nullptr;
+  }
+
+  // What each lane reports.
   void laneListens(unsigned lane, std::string address);
   void laneHeard();
   void laneProbed(Route const& route);
   void laneLetGo();
 
  private:
-  enum class Step { Hello, Welcome, Heard, Ready, Working };
+  enum class Step { Hello, Welcome, Dialled, Heard, Ready, Working };
 
   void handle(Signal const& signal) override;
   void onEnded() override { wakeLanes(); }
@@ -67,6 +75,8 @@ class Handshake final : public Session {
   void meet(Signal const& introduction);
   void onHello(Signal const& signal);
   void onWelcome(Signal const& signal);
+  void onDialled(Signal const& signal);
+  std::vector<std::string> addressesIn(Signal const& signal, unsigned count) const;
   void onReady(Signal const& signal);
   void agree();
   void finishIfProbed();
@@ -80,6 +90,8 @@ class Handshake final : public Session {
   Abilities peer_;
   Terms terms_;
   std::atomic<bool> agreed_ = false;
+  std::vector<std::string> returnAddresses_;
+  std::atomic<bool> dialled_ = false;
   Step awaited_;
   std::optional<Marker> marker_;
   std::vector<std::string> ownAddresses_;

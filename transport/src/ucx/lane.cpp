@@ -23,11 +23,11 @@ Duration pauseAfter(unsigned refusedSleeps) {
 
 }  // namespace
 
-Lane::Lane(unsigned index, Context const& network, Context const* sameHost)
-    : index_(index), sameHost_(sameHost), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
+Lane::Lane(unsigned index, Context const& network, Context const* sameHost, std::optional<PortRange> ports)
+    : index_(index), network_(network), sameHost_(sameHost), ports_(ports), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
   if (!epoll_) failSystem("cannot create a lane's epoll descriptor");
-  dialling_ = std::make_shared<Worker>(network, epoll_.get());
-  answering_ = std::make_shared<Worker>(network, epoll_.get());
+  dialling_ = addNetworkWorker();
+  answering_ = addNetworkWorker();
 }
 
 Lane::~Lane() {
@@ -35,9 +35,39 @@ Lane::~Lane() {
   for (auto const& strand : strands_) strand->abandon();
 }
 
-std::shared_ptr<Worker> Lane::workerFor(Channel::End end, bool sameHost) {
-  if (sameHost) return std::make_shared<Worker>(*sameHost_, epoll_.get());
-  return end == Channel::End::Sending ? dialling_ : answering_;
+std::shared_ptr<Worker> Lane::addNetworkWorker() {
+  // Two lanes must not both count on the last free port.
+  static std::mutex portSearch;
+  std::lock_guard const lock(portSearch);
+  if (ports_) ports_->requireFree(1);
+  auto worker = std::make_shared<Worker>(network_);
+  run(worker);
+  return worker;
+}
+
+void Lane::run(std::shared_ptr<Worker> const& worker) {
+  worker->watchWith(epoll_.get());
+  std::erase_if(workers_, [](auto const& old) { return old.expired(); });
+  workers_.push_back(worker);
+}
+
+std::shared_ptr<Worker> Lane::diallingWorker() {
+  try {
+    if (!dialling_) dialling_ = addNetworkWorker();
+  } catch (Error const&) {
+    dialling_ = retired_.lock();
+    if (!dialling_) throw;
+  }
+  return dialling_;
+}
+
+void Lane::retire(Worker const& worker) {
+  if (dialling_.get() == &worker) retired_ = std::exchange(dialling_, nullptr);
+}
+
+bool Lane::unused(std::shared_ptr<Worker> const& worker) const {
+  // One reference is the caller's, and one is this lane's.
+  return (worker == dialling_ || worker == answering_) && worker.use_count() == 2;
 }
 
 void Lane::adopt(std::shared_ptr<Strand> strand) {
@@ -58,8 +88,9 @@ bool Lane::progress() {
   admitNewcomers();
   bool happened = false;
   bool const pollUnused = turns_++ % kTurnsPerUnusedPoll == 0;
-  for (auto const* worker : {&dialling_, &answering_}) {
-    if (worker->use_count() > 1 || pollUnused) happened |= (*worker)->progress();
+  for (auto const& entry : workers_) {
+    auto const worker = entry.lock();
+    if (worker && (pollUnused || !unused(worker))) happened |= worker->progress();
   }
   for (auto const& strand : strands_) happened |= strand->advance();
   std::erase_if(strands_, [](auto const& strand) { return strand->finished(); });
@@ -74,12 +105,13 @@ Transport::Sleep Lane::prepareSleep() {
   auto const limit = [&](Duration most) { sleep.atMost = std::min(sleep.atMost.value_or(most), most); };
 
   bool armed = true;
-  for (auto const* worker : {&dialling_, &answering_}) {
-    if (worker->use_count() == 1 && (*worker)->progress()) return {.atMost = Duration::zero()};
-    armed &= (*worker)->arm();
+  for (auto const& entry : workers_) {
+    auto const worker = entry.lock();
+    if (!worker) continue;
+    if (unused(worker) && worker->progress()) return {.atMost = Duration::zero()};
+    armed &= worker->arm();
   }
   for (auto const& strand : strands_) {
-    if (Worker* const own = strand->ownWorker()) armed &= own->arm();
     if (auto const interval = strand->pollInterval()) limit(*interval);
   }
   turns_ = 0;

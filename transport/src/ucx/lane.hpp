@@ -8,6 +8,7 @@
 
 #include "channel/completions.hpp"
 #include "kvferry/detail/system.hpp"
+#include "ucx/devices.hpp"
 #include "ucx/worker.hpp"
 
 namespace kvferry::detail::ucx {
@@ -18,31 +19,46 @@ class Strand;
 class Lane {
  public:
   /// `sameHost` is null without shared memory.
-  Lane(unsigned index, Context const& network, Context const* sameHost);
+  Lane(unsigned index, Context const& network, Context const* sameHost, std::optional<PortRange> ports);
   ~Lane();
 
   unsigned index() const { return index_; }
   Completions& completions() { return completions_; }
 
+  /// The workers that the lane's channels to other hosts share.
+  std::shared_ptr<Worker> diallingWorker();
+  std::shared_ptr<Worker> const& answeringWorker() const { return answering_; }
+
   /// A same-host channel gets a worker of its own: a peer that stops or dies while writing to a shared-memory queue
-  /// blocks that queue for every other writer.
-  std::shared_ptr<Worker> workerFor(Channel::End end, bool sameHost);
+  /// blocks that queue for every other writer. The lane leaves it alone until run().
+  std::shared_ptr<Worker> sameHostWorker() const { return std::make_shared<Worker>(*sameHost_); }
+  void run(std::shared_ptr<Worker> const& worker);
+
+  /// UCX keeps the socket of a closed TCP endpoint open for as long as its worker lives. After this, `worker` gets no
+  /// new channels, and ends with its last one.
+  void retire(Worker const& worker);
 
   void adopt(std::shared_ptr<Strand> strand);
   bool progress();
   Transport::Sleep prepareSleep();
 
  private:
+  std::shared_ptr<Worker> addNetworkWorker();
+  bool unused(std::shared_ptr<Worker> const& worker) const;
   void admitNewcomers();
 
   unsigned const index_;
+  Context const& network_;
   Context const* const sameHost_;
+  std::optional<PortRange> const ports_;
   FileDescriptor epoll_;
+  std::vector<std::weak_ptr<Worker>> workers_;
 
   // UCX joins the endpoints that two workers make to each other into one connection, so that closing one channel would
   // break another. Hence one worker only dials, and one only answers.
   std::shared_ptr<Worker> dialling_;
   std::shared_ptr<Worker> answering_;
+  std::weak_ptr<Worker> retired_;
 
   std::vector<std::shared_ptr<Strand>> strands_;
   Completions completions_;

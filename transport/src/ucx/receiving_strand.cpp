@@ -25,7 +25,10 @@ void copyIn(WireBuffer const& buffer, Bytes offset, std::byte const* data, Bytes
   std::memcpy(buffer.data + offset, data, size);
 }
 
-/// Matches chunks to receives by tag. It has no endpoint, and UCX sees a slot only during a rendezvous.
+/// Matches chunks to receives by tag. UCX sees a slot only during a rendezvous.
+///
+/// UCX crashes if it is dialled by a worker that it cannot dial back, as when that worker has gone since. So this end
+/// tries the way back before it lets UCX see the sender's call.
 class ReceivingStrand final : public Strand, Inbox {
  public:
   ReceivingStrand(std::shared_ptr<Handshake> handshake, Lane& lane) : Strand(std::move(handshake), lane) {}
@@ -52,7 +55,10 @@ class ReceivingStrand final : public Strand, Inbox {
     bool awaitsSeal = false;
   };
 
+  std::shared_ptr<Worker> networkWorker() override { return lane().answeringWorker(); }
+
   void start() override {
+    if (!terms().sameHost && lane().index() == 0) hangUp(dial(*lane().diallingWorker(), terms().addresses.front()));
     worker().listen(terms().key, *this);
     handshake().laneListens(lane().index(), worker().address());
   }
@@ -132,7 +138,19 @@ class ReceivingStrand final : public Strand, Inbox {
     if (!badMessage_) badMessage_ = error;
   }
 
+  /// The endpoint ends with the worker.
+  void dialBack() {
+    auto const* const addresses = handshake().returnAddresses();
+    if (addresses == nullptr) return;
+    dial(worker(), (*addresses)[lane().index()]);
+    runWorker();
+    dialledBack_ = true;
+  }
+
   bool work() override {
+    if (terms().sameHost && !dialledBack_) dialBack();
+    if (endpointStatus() != UCS_OK)
+      fail(ErrorCode::PeerLost, "the peer has gone: {}", ucs_status_string(endpointStatus()));
     if (badMessage_) throw *badMessage_;
     bool happened = std::exchange(needsWork_, false);
     if (probes_ > 0 && !std::exchange(heard_, true)) handshake().laneHeard();
@@ -207,6 +225,7 @@ class ReceivingStrand final : public Strand, Inbox {
   RecyclingList<Chunk> chunks_;
   Bytes earlyBytes_ = 0;
   unsigned probes_ = 0;
+  bool dialledBack_ = false;
   bool heard_ = false;
   bool needsWork_ = false;
   std::optional<Error> badMessage_;

@@ -32,7 +32,7 @@ class SendingStrand final : public Strand {
     if (closing_) return 1ms;
     // No event announces room in a shared-memory queue.
     auto const waitsForRoom = [](Send const& send) { return send.request && !send.rendezvous; };
-    if (ownWorker() == nullptr || std::none_of(sends_.begin(), sends_.end(), waitsForRoom)) return std::nullopt;
+    if (std::none_of(sends_.begin(), sends_.end(), waitsForRoom) || !terms().sameHost) return std::nullopt;
     return std::min<Duration>((Clock::now() - lastSent_) / 2, 2ms);
   }
 
@@ -46,21 +46,14 @@ class SendingStrand final : public Strand {
     Request request;
   };
 
+  std::shared_ptr<Worker> networkWorker() override { return lane().diallingWorker(); }
+
   void start() override {
-    // UCX parses an address without knowing its length. Set bits end each of the lists in it.
-    std::string const address = terms().addresses[lane().index()] + std::string(4_KiB, '\xff');
-    ucp_ep_params_t parameters{};
-    parameters.field_mask =
-        UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
-    parameters.address = reinterpret_cast<ucp_address_t const*>(address.data());
-    parameters.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-    parameters.err_handler = {
-        [](void* self, ucp_ep_h, ucs_status_t status) { static_cast<SendingStrand*>(self)->endpointStatus_ = status; },
-        this};
-    ErrorTrap const trap;
-    ucp_ep_h endpoint = nullptr;
-    trap.check(ucp_ep_create(worker().get(), &parameters, &endpoint), "reach the peer", ErrorCode::Unreachable);
-    endpoint_ = endpoint;
+    endpoint_ = dial(worker(), terms().addresses[lane().index()]);
+    if (terms().sameHost) {
+      runWorker();
+      handshake().laneListens(lane().index(), worker().address());
+    }
     sends_.add({.header = {.key = terms().key, .kind = MessageKind::Probe}});
   }
 
@@ -81,7 +74,7 @@ class SendingStrand final : public Strand {
   }
 
   bool work() override {
-    check(endpointStatus_);
+    check(endpointStatus());
     bool happened = false;
     for (auto send = sends_.begin(); send != sends_.end();) {
       while (idle(*send) && !allSent(*send)) {
@@ -170,18 +163,11 @@ class SendingStrand final : public Strand {
 
   bool windDown() override {
     if (endpoint_ != nullptr) {
-      ucp_request_param_t parameters{};
-      parameters.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
-      parameters.flags = UCP_EP_CLOSE_FLAG_FORCE;
-      ucs_status_ptr_t const result = ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &parameters);
-      if (UCS_PTR_IS_PTR(result)) closing_.reset(result);
+      closing_ = hangUp(std::exchange(endpoint_, nullptr));
+      if (route_.messages != Link::Rdma) lane().retire(worker());
     }
     // Even a forced close waits for room in a shared-memory queue. Destroying the worker does not.
-    if (ownWorker() != nullptr) return true;
-    auto const running = [](Request const& request) {
-      return request && ucp_request_check_status(request.get()) == UCS_INPROGRESS;
-    };
-    return !running(closing_);
+    return ownsWorker() || !closing_ || ucp_request_check_status(closing_.get()) != UCS_INPROGRESS;
   }
 
   void letGo() override {
@@ -195,7 +181,6 @@ class SendingStrand final : public Strand {
 
   bool const alwaysRendezvous_;
   ucp_ep_h endpoint_ = nullptr;
-  ucs_status_t endpointStatus_ = UCS_OK;
   Request closing_;
   Route route_;
   TimePoint lastSent_;

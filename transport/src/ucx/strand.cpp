@@ -1,5 +1,7 @@
 #include "ucx/strand.hpp"
 
+#include <fmt/core.h>
+
 #include <thread>
 
 namespace kvferry::detail::ucx {
@@ -22,16 +24,16 @@ void Strand::post(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, Wire
 
 bool Strand::advance() {
   if (finished_) return false;
-  bool const happened = ownWorker() != nullptr && worker_->progress();
+
   if (!handshake_->ended()) {
     try {
-      return startOrWork() || happened;
+      return startOrWork();
     } catch (Error const& error) {
       handshake_->fail(error);
       return true;
     }
   }
-  if (worker_ && !windDown()) return happened;
+  if (worker_ && !windDown()) return false;
   finish();
   return true;
 }
@@ -39,7 +41,7 @@ bool Strand::advance() {
 bool Strand::startOrWork() {
   if (worker_) return work();
   if (handshake_->terms() == nullptr) return false;
-  worker_ = lane_.workerFor(handshake_->end(), terms().sameHost);
+  worker_ = terms().sameHost ? lane_.sameHostWorker() : networkWorker();
   start();
   return true;
 }
@@ -57,6 +59,37 @@ void Strand::finish() {
   if (worker_) letGo();
   handshake_->laneLetGo();
   finished_ = true;
+}
+
+ucp_ep_h Strand::dial(Worker const& from, std::string const& address) {
+  // UCX parses an address without knowing its length. Set bits end each of the lists in it.
+  std::string const padded = address + std::string(4_KiB, '\xff');
+  ucp_ep_params_t parameters{};
+  parameters.field_mask =
+      UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  parameters.address = reinterpret_cast<ucp_address_t const*>(padded.data());
+  parameters.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  parameters.err_handler = {
+      [](void* self, ucp_ep_h, ucs_status_t status) { static_cast<Strand*>(self)->endpointStatus_ = status; }, this};
+
+  ErrorTrap const trap;
+  ucp_ep_h endpoint = nullptr;
+  ucs_status_t const status = ucp_ep_create(from.get(), &parameters, &endpoint);
+  auto const& version = handshake_->own().version;
+  if (status == UCS_ERR_UNREACHABLE && version != terms().peerVersion) {
+    trap.check(status, fmt::format("find a route from release {} to release {}", version, terms().peerVersion),
+               ErrorCode::Mismatch);
+  }
+  trap.check(status, "reach the peer", ErrorCode::Unreachable);
+  return endpoint;
+}
+
+Request Strand::hangUp(ucp_ep_h endpoint) {
+  ucp_request_param_t parameters{};
+  parameters.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  parameters.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  ucs_status_ptr_t const result = ucp_ep_close_nbx(endpoint, &parameters);
+  return Request(UCS_PTR_IS_PTR(result) ? result : nullptr);
 }
 
 ucp_request_param_t Strand::parametersFor(WireBuffer const& buffer) const {

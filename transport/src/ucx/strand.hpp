@@ -28,9 +28,6 @@ class Strand {
   bool advance();
   bool finished() const { return finished_; }
 
-  /// The worker, if the lane's other strands do not share it.
-  Worker* ownWorker() const { return worker_ && terms().sameHost ? worker_.get() : nullptr; }
-
   /// Set while the strand waits for something that raises no event.
   virtual std::optional<Duration> pollInterval() const = 0;
 
@@ -40,7 +37,8 @@ class Strand {
  protected:
   Strand(std::shared_ptr<Handshake> handshake, Lane& lane) : handshake_(std::move(handshake)), lane_(lane) {}
 
-  // What these three throw fails the channel. enqueue() throws only before it has taken the operation.
+  // What these four throw fails the channel. enqueue() throws only before it has taken the operation.
+  virtual std::shared_ptr<Worker> networkWorker() = 0;
   virtual void start() = 0;
   virtual void enqueue(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) = 0;
   virtual bool work() = 0;
@@ -55,8 +53,19 @@ class Strand {
   Handshake::Terms const& terms() const { return *handshake_->terms(); }
   Lane& lane() const { return lane_; }
   Worker& worker() const { return *worker_; }
+  bool ownsWorker() const { return worker_.use_count() == 1; }
   void dropWorker() { worker_.reset(); }
   void failOperation(WireCompletion& done) const { lane_.completions().fail(done, handshake_->error()); }
+
+  /// Has the lane run a same-host worker.
+  void runWorker() { lane_.run(worker_); }
+
+  /// An endpoint that reports its failure in endpointStatus(). Throws Unreachable or Mismatch.
+  ucp_ep_h dial(Worker const& from, std::string const& address);
+  ucs_status_t endpointStatus() const { return endpointStatus_; }
+
+  /// Closes an endpoint without waiting for the peer. The request is null if that is already done.
+  static Request hangUp(ucp_ep_h endpoint);
 
   /// The memory type and, if there is one, the registration of a rendezvous buffer.
   ucp_request_param_t parametersFor(WireBuffer const& buffer) const;
@@ -68,6 +77,7 @@ class Strand {
   std::shared_ptr<Handshake> const handshake_;
   Lane& lane_;
   std::shared_ptr<Worker> worker_;
+  ucs_status_t endpointStatus_ = UCS_OK;
   bool finished_ = false;
 };
 

@@ -89,9 +89,12 @@ class UcxTransport final : public Transport {
             .cuda = cuda,
             .gpuDirectRdma = cuda && network_->hasGpuDirectRdma()};
     if (cuda) gpu_ = options.gpu;
-    if (!options.dataPorts.empty()) PortRange::parse(options.dataPorts).requireFree(2 * options.lanes);
+    std::optional<PortRange> ports;
+    if (!options.dataPorts.empty()) ports = PortRange::parse(options.dataPorts);
+    if (ports) ports->requireFree(2 * options.lanes);
     for (unsigned i = 0; i < options.lanes; ++i)
-      lanes_.push_back(std::make_unique<Lane>(i, *network_, sameHost_.get()));
+      lanes_.push_back(std::make_unique<Lane>(i, *network_, sameHost_.get(), ports));
+    own_.address = lanes_.front()->answeringWorker()->address();
   }
 
   ~UcxTransport() override {

@@ -8,7 +8,7 @@
 
 namespace kvferry::detail::ucx {
 
-Worker::Worker(Context const& context, int epoll) : epoll_(epoll) {
+Worker::Worker(Context const& context) {
   ErrorTrap const trap;
   ucp_worker_params_t parameters{};
   parameters.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_FLAGS;
@@ -28,11 +28,20 @@ Worker::Worker(Context const& context, int epoll) : epoll_(epoll) {
   trap.check(ucp_worker_set_am_recv_handler(worker, &handler), "set a message handler");
 
   trap.check(ucp_worker_get_efd(worker, &fd_), "give a worker's descriptor");
+}
+
+void Worker::watchWith(int epoll) {
+  epoll_ = epoll;
   epoll_event interest{.events = EPOLLIN};
   if (epoll_ctl(epoll_, EPOLL_CTL_ADD, fd_, &interest) != 0) failSystem("cannot watch a UCX worker");
 }
 
-Worker::~Worker() { epoll_ctl(epoll_, EPOLL_CTL_DEL, fd_, nullptr); }
+Worker::~Worker() {
+  if (epoll_ < 0) return;
+  epoll_ctl(epoll_, EPOLL_CTL_DEL, fd_, nullptr);
+  // UCX defers part of closing an endpoint, and complains of what is left.
+  for (int turn = 0; turn < 4; ++turn) progress();
+}
 
 std::string Worker::address() const {
   ErrorTrap const trap;

@@ -28,14 +28,16 @@ class Inbox {
 /// A UCP worker, for one thread at a time. Messages for a key that nobody listens to are dropped as they arrive.
 class Worker {
  public:
-  /// The worker's descriptor is in `epoll` for as long as it lives.
-  Worker(Context const& context, int epoll);
+  explicit Worker(Context const& context);
   Worker(Worker const&) = delete;
   Worker& operator=(Worker const&) = delete;
   ~Worker();
 
   ucp_worker_h get() const { return worker_.get(); }
   std::string address() const;
+
+  /// Puts the worker's descriptor in `epoll` for as long as it lives.
+  void watchWith(int epoll);
 
   void listen(std::uint64_t key, Inbox& inbox) { inboxes_[key] = &inbox; }
   void forget(std::uint64_t key) { inboxes_.erase(key); }
@@ -51,7 +53,7 @@ class Worker {
 
   std::unordered_map<std::uint64_t, Inbox*> inboxes_;
   Owner<ucp_worker, ucp_worker_destroy> worker_;
-  int epoll_;
+  int epoll_ = -1;
   int fd_ = -1;
 };
 
