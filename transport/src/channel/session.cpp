@@ -21,6 +21,12 @@ Error errorOfGoodbye(Signal const& goodbye) {
 Session::Session(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events)
     : backEnd_(backEnd), end_(end), lanes_(lanes), events_(std::move(events)) {}
 
+void Session::checkUse(Channel::End end, unsigned lane) const {
+  if (end == end_ && lane < lanes_) return;
+  detail::fail(ErrorCode::InvalidArgument, "lane {} of this channel cannot {}", lane,
+               end == Channel::End::Sending ? "send" : "receive");
+}
+
 void Session::onSignal(std::string const& bytes) {
   auto const held = lock();
   if (ended()) return;

@@ -21,6 +21,9 @@ class Session {
   Channel::End end() const { return end_; }
   unsigned lanes() const { return lanes_; }
 
+  /// Throws InvalidArgument unless this is that end, and has that lane.
+  void checkUse(Channel::End end, unsigned lane) const;
+
   void onSignal(std::string const& bytes);
 
   /// Ends the channel and tells the peer. Only fail() raises the `failed` event.

@@ -31,10 +31,7 @@ class UcxChannel final : public Channel {
 
  private:
   Strand& strandOf(End end, unsigned lane) const {
-    if (end != handshake_->end() || lane >= strands_.size()) {
-      fail(ErrorCode::InvalidArgument, "lane {} of this channel cannot {}", lane,
-           end == End::Sending ? "send" : "receive");
-    }
+    handshake_->checkUse(end, lane);
     return *strands_[lane];
   }
 

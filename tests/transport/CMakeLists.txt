@@ -1,0 +1,2 @@
+kvferry_test(transport kvferry_transport)
+target_include_directories(test_transport PRIVATE ${PROJECT_SOURCE_DIR}/transport/src)

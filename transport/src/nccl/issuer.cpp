@@ -1,0 +1,102 @@
+#include "nccl/issuer.hpp"
+
+#include <algorithm>
+#include <future>
+#include <thread>
+
+namespace kvferry::detail::nccl {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// How often an idle communicator is asked for errors.
+constexpr Duration kIdlePoll = 500ms;
+
+class Issuer {
+ public:
+  explicit Issuer(Conversation& conversation) : conversation_(conversation) {}
+
+  void run(Library& library) {
+    try {
+      if (connect(library)) serve();
+    } catch (Error const& error) {
+      conversation_.fail(error);
+    }
+    if (communicator_) abort();
+  }
+
+ private:
+  bool connect(Library& library) {
+    auto uniqueId = conversation_.awaitPeer();
+    if (!uniqueId) return false;
+    if (conversation_.end() == Channel::End::Receiving) {
+      uniqueId = library.newUniqueId();
+      conversation_.welcome(*uniqueId);
+    }
+    communicator_ = library.join(*uniqueId, conversation_.end());
+    if (!await([&] { return communicator_->settled(); })) return false;
+
+    // NCCL makes its links on first use.
+    communicator_->begin(library.scratch().data, library.scratch().capacity);
+    reported_ = 1;
+    if (!await([&] { return communicator_->settled() && communicator_->finished() == 1; })) return false;
+    conversation_.warmedUp();
+    return true;
+  }
+
+  template <class Condition>
+  bool await(Condition const& condition) {
+    while (!conversation_.ended() && !condition()) conversation_.pause(1ms, /*forWork=*/false);
+    return !conversation_.ended();
+  }
+
+  /// Every ordered chunk goes on the stream at once, so that the GPU never waits for this thread between two.
+  void serve() {
+    TimePoint lastChange = Clock::now();
+    while (!conversation_.ended()) {
+      // Errors are asked for after the count, so that no transfer that ended in one is taken for a success.
+      std::uint64_t const finished = communicator_->finished();
+      bool const settled = communicator_->settled();
+      bool const reportedAny = report(finished);
+      auto const next = settled ? conversation_.takeNext() : std::nullopt;
+      if (next) communicator_->begin(next->buffer.data, next->bytes);
+
+      if (reportedAny || next) {
+        lastChange = Clock::now();
+      } else if (conversation_.issued() == 0) {
+        conversation_.pause(kIdlePoll, settled);
+      } else {
+        conversation_.pause(std::clamp<Duration>((Clock::now() - lastChange) / 16, 10us, 2ms), settled);
+      }
+    }
+  }
+
+  bool report(std::uint64_t finished) {
+    bool const any = reported_ < finished;
+    for (; reported_ < finished; ++reported_) conversation_.leftGpu();
+    return any;
+  }
+
+  /// An abort ends its kernels at once, but then frees memory, which can wait for all other work on the GPU. So slots
+  /// are given back while it runs.
+  void abort() {
+    auto aborting = std::async(std::launch::async, [this] { communicator_->abort(); });
+    try {
+      while (aborting.wait_for(1ms) != std::future_status::ready) report(communicator_->finished());
+    } catch (Error const&) {
+      aborting.wait();
+    }
+    while (!communicator_->drained()) std::this_thread::sleep_for(1ms);
+    while (conversation_.issued() > 0) conversation_.leftGpu();
+  }
+
+  Conversation& conversation_;
+  std::unique_ptr<Communicator> communicator_;
+  std::uint64_t reported_ = 0;  ///< Counts the warm-up, which the conversation does not see.
+};
+
+}  // namespace
+
+void issueUntilEnded(Conversation& conversation, Library& library) { Issuer(conversation).run(library); }
+
+}  // namespace kvferry::detail::nccl
