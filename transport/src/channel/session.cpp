@@ -8,7 +8,7 @@ namespace {
 /// Raised only for a change that an older end cannot ignore.
 constexpr std::uint64_t kSignalVersion = 1;
 
-Error errorOfGoodbye(Signal const& goodbye) {
+Error errorOfGoodbye(ChannelSignal const& goodbye) {
   auto const code = parseErrorCode(goodbye.text("code"));
   if (code == ErrorCode::Closed) return Error(ErrorCode::PeerLost, "the peer closed the channel");
   bool const concernsBoth = code == ErrorCode::Mismatch || code == ErrorCode::Unreachable;
@@ -18,20 +18,20 @@ Error errorOfGoodbye(Signal const& goodbye) {
 
 }  // namespace
 
-Session::Session(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events)
+ChannelSession::ChannelSession(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events)
     : backEnd_(backEnd), end_(end), lanes_(lanes), events_(std::move(events)) {}
 
-void Session::checkUse(Channel::End end, unsigned lane) const {
+void ChannelSession::checkUse(Channel::End end, unsigned lane) const {
   if (end == end_ && lane < lanes_) return;
   detail::fail(ErrorCode::InvalidArgument, "lane {} of this channel cannot {}", lane,
                end == Channel::End::Sending ? "send" : "receive");
 }
 
-void Session::onSignal(std::string const& bytes) {
+void ChannelSession::onSignal(std::string const& bytes) {
   auto const held = lock();
   if (ended()) return;
   try {
-    auto const signal = Signal::decode(bytes);
+    auto const signal = ChannelSignal::decode(bytes);
     if (signal.type() != "goodbye") {
       handle(signal);
     } else if (endWith(errorOfGoodbye(signal))) {
@@ -42,25 +42,25 @@ void Session::onSignal(std::string const& bytes) {
   }
 }
 
-void Session::close() {
+void ChannelSession::close() {
   auto const held = lock();
   silenced_ = true;
   if (endWith(Error(ErrorCode::Closed, "the channel was closed"))) sayGoodbye();
 }
 
-void Session::fail(Error const& error) {
+void ChannelSession::fail(Error const& error) {
   auto const held = lock();
   if (!endWith(error)) return;
   sayGoodbye();
   if (!silenced_) events_.failed(error);
 }
 
-void Session::abandon() {
+void ChannelSession::abandon() {
   auto const held = lock();
   endWith(Error(ErrorCode::Closed, "the transport was destroyed"));
 }
 
-bool Session::endWith(Error const& error) {
+bool ChannelSession::endWith(Error const& error) {
   if (ended()) return false;
   error_ = error;
   ended_.store(true, std::memory_order_release);
@@ -68,28 +68,30 @@ bool Session::endWith(Error const& error) {
   return true;
 }
 
-void Session::sayGoodbye() {
-  events_.signal(
-      Signal("goodbye").setText("code", std::string(toString(error().code()))).setText("why", error().what()).encode());
+void ChannelSession::sayGoodbye() {
+  events_.signal(ChannelSignal("goodbye")
+                     .setText("code", std::string(toString(error().code())))
+                     .setText("why", error().what())
+                     .encode());
 }
 
-void Session::tell(Signal const& signal) {
+void ChannelSession::tell(ChannelSignal const& signal) {
   auto const held = lock();
   if (!ended()) events_.signal(signal.encode());
 }
 
-void Session::announce(Channel::Ready const& ready) {
+void ChannelSession::announce(Channel::Ready const& ready) {
   auto const held = lock();
   if (!ended()) events_.ready(ready);
 }
 
-Signal Session::greeting(std::string type) const {
-  Signal signal(std::move(type));
+ChannelSignal ChannelSession::greeting(std::string type) const {
+  ChannelSignal signal(std::move(type));
   signal.setText("transport", backEnd_).setNumber("version", kSignalVersion).setNumber("lanes", lanes_);
   return signal;
 }
 
-void Session::checkGreeting(Signal const& signal) const {
+void ChannelSession::checkGreeting(ChannelSignal const& signal) const {
   if (signal.text("transport") != backEnd_ || signal.number("version") != kSignalVersion) {
     detail::fail(ErrorCode::Mismatch, "one end speaks version {} of the {} channel and the other version {} of {}",
                  kSignalVersion, backEnd_, signal.number("version"), printable(signal.text("transport"), 20));
@@ -100,7 +102,7 @@ void Session::checkGreeting(Signal const& signal) const {
   }
 }
 
-void Session::refuseOutOfTurn(Signal const& signal) {
+void ChannelSession::refuseOutOfTurn(ChannelSignal const& signal) {
   detail::fail(ErrorCode::Protocol, "the peer sent the channel signal '{}' out of turn", printable(signal.type(), 20));
 }
 

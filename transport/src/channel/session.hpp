@@ -12,11 +12,11 @@ namespace kvferry::detail {
 
 /// What every back end's channel has: its events, its first error and one way to end. Closing counts as an error.
 /// Thread-safe.
-class Session {
+class ChannelSession {
  public:
-  Session(Session const&) = delete;
-  Session& operator=(Session const&) = delete;
-  virtual ~Session() = default;
+  ChannelSession(ChannelSession const&) = delete;
+  ChannelSession& operator=(ChannelSession const&) = delete;
+  virtual ~ChannelSession() = default;
 
   Channel::End end() const { return end_; }
   unsigned lanes() const { return lanes_; }
@@ -40,24 +40,24 @@ class Session {
 
  protected:
   /// `backEnd` is a literal.
-  Session(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events);
+  ChannelSession(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events);
 
   /// Both are called with the lock held. What handle() throws fails the channel.
-  virtual void handle(Signal const& signal) = 0;
+  virtual void handle(ChannelSignal const& signal) = 0;
   virtual void onEnded() = 0;
 
   /// Recursive, because an event may call back into the channel.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() const { return std::unique_lock(mutex_); }
 
   /// These do nothing once the channel has ended.
-  void tell(Signal const& signal);
+  void tell(ChannelSignal const& signal);
   void announce(Channel::Ready const& ready);
 
   /// An end's first signal, and the check of the peer's, which throws Mismatch.
-  Signal greeting(std::string type) const;
-  void checkGreeting(Signal const& signal) const;
+  ChannelSignal greeting(std::string type) const;
+  void checkGreeting(ChannelSignal const& signal) const;
 
-  [[noreturn]] static void refuseOutOfTurn(Signal const& signal);
+  [[noreturn]] static void refuseOutOfTurn(ChannelSignal const& signal);
 
  private:
   bool endWith(Error const& error);

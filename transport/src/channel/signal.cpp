@@ -30,48 +30,52 @@ Number parseField(std::string_view name, std::string_view digits, int base) {
 
 }  // namespace
 
-Signal::Signal(std::string type) { fields_["type"] = std::move(type); }
+ChannelSignal::ChannelSignal(std::string type) { fields_["type"] = std::move(type); }
 
-Signal Signal::decode(std::string const& bytes) {
+ChannelSignal ChannelSignal::decode(std::string const& bytes) {
   if (bytes.size() > kLargestSignal) fail(ErrorCode::Protocol, "the peer sent a {}-byte channel signal", bytes.size());
   auto const json = nlohmann::json::parse(bytes, nullptr, /*allow_exceptions=*/false);
   if (!json.is_object())
     fail(ErrorCode::Protocol, "the peer sent a malformed channel signal: {}", printable(bytes, 40));
-  Signal signal;
+  ChannelSignal signal;
   for (auto const& field : json.items()) {
     if (field.value().is_string()) signal.fields_[field.key()] = field.value().get<std::string>();
   }
   return signal;
 }
 
-std::string Signal::encode() const {
+std::string ChannelSignal::encode() const {
   auto json = nlohmann::json::object();
   for (auto const& [name, value] : fields_) json[name] = value;
   return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
-Signal& Signal::setText(std::string const& name, std::string value) {
+ChannelSignal& ChannelSignal::setText(std::string const& name, std::string value) {
   fields_[name] = std::move(value);
   return *this;
 }
 
-Signal& Signal::setNumber(std::string const& name, std::uint64_t value) { return setText(name, std::to_string(value)); }
+ChannelSignal& ChannelSignal::setNumber(std::string const& name, std::uint64_t value) {
+  return setText(name, std::to_string(value));
+}
 
-Signal& Signal::setBlob(std::string const& name, std::string_view value) {
+ChannelSignal& ChannelSignal::setBlob(std::string const& name, std::string_view value) {
   std::string hex;
   for (char const byte : value) hex += fmt::format("{:02x}", static_cast<unsigned char>(byte));
   return setText(name, std::move(hex)).setNumber(name + "_crc", checksum(value));
 }
 
-std::string const& Signal::text(std::string_view name) const {
+std::string const& ChannelSignal::text(std::string_view name) const {
   auto const found = fields_.find(name);
   if (found == fields_.end()) fail(ErrorCode::Protocol, "the peer's channel signal lacks '{}'", name);
   return found->second;
 }
 
-std::uint64_t Signal::number(std::string_view name) const { return parseField<std::uint64_t>(name, text(name), 10); }
+std::uint64_t ChannelSignal::number(std::string_view name) const {
+  return parseField<std::uint64_t>(name, text(name), 10);
+}
 
-std::string Signal::blob(std::string const& name) const {
+std::string ChannelSignal::blob(std::string const& name) const {
   std::string_view const hex = text(name);
   std::string bytes;
   for (std::size_t i = 0; i < hex.size(); i += 2) {

@@ -10,17 +10,17 @@ namespace kvferry::detail {
 
 /// What the two ends of a channel tell each other: a flat JSON object of strings with a "type". A reader ignores the
 /// fields and types that it does not know. Whatever is malformed or missing throws Protocol.
-class Signal {
+class ChannelSignal {
  public:
-  explicit Signal(std::string type);
-  static Signal decode(std::string const& bytes);
+  explicit ChannelSignal(std::string type);
+  static ChannelSignal decode(std::string const& bytes);
   std::string encode() const;
 
-  Signal& setText(std::string const& name, std::string value);
-  Signal& setNumber(std::string const& name, std::uint64_t value);
+  ChannelSignal& setText(std::string const& name, std::string value);
+  ChannelSignal& setNumber(std::string const& name, std::uint64_t value);
 
   /// Bytes for a library that trusts what it is given. They travel with a checksum.
-  Signal& setBlob(std::string const& name, std::string_view value);
+  ChannelSignal& setBlob(std::string const& name, std::string_view value);
 
   std::string const& type() const { return text("type"); }
   bool has(std::string_view name) const { return fields_.contains(name); }
@@ -30,7 +30,7 @@ class Signal {
   std::string blob(std::string const& name) const;
 
  private:
-  Signal() = default;
+  ChannelSignal() = default;
 
   std::map<std::string, std::string, std::less<>> fields_;
 };

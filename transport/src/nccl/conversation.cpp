@@ -11,7 +11,7 @@ constexpr std::size_t kMostWanted = 65536;
 
 Conversation::Conversation(Channel::End end, unsigned lanes, Channel::Events events, std::string version, Memory slots,
                            std::shared_ptr<Outbox> outbox)
-    : Session("nccl", end, lanes, std::move(events)),
+    : ChannelSession("nccl", end, lanes, std::move(events)),
       version_(std::move(version)),
       slots_(slots),
       outbox_(std::move(outbox)) {}
@@ -20,7 +20,7 @@ void Conversation::start() {
   if (sending()) tell(greeting("hello").setText("nccl", version_));
 }
 
-void Conversation::handle(Signal const& signal) {
+void Conversation::handle(ChannelSignal const& signal) {
   auto const is = [&](char const* type, bool inTurn) {
     if (signal.type() == type && !inTurn) refuseOutOfTurn(signal);
     return signal.type() == type;
@@ -39,7 +39,7 @@ void Conversation::handle(Signal const& signal) {
   }
 }
 
-void Conversation::onIntroduction(Signal const& signal) {
+void Conversation::onIntroduction(ChannelSignal const& signal) {
   checkGreeting(signal);
   if (signal.text("nccl") != version_) {
     detail::fail(ErrorCode::Mismatch, "one end has NCCL {} and the other NCCL {}, and they must be equal", version_,
@@ -62,7 +62,7 @@ void Conversation::welcome(std::string const& uniqueId) {
 void Conversation::warmedUp() {
   auto const held = lock();
   warm_ = true;
-  if (!sending()) tell(Signal("warm"));
+  if (!sending()) tell(ChannelSignal("warm"));
   announceIfWarm();
 }
 
@@ -80,7 +80,7 @@ void Conversation::post(Operation const& operation) {
   if (ended()) return outbox_->fail(operation, error());
 
   unordered_.emplace(operation.tag, operation);
-  if (!sending()) return tell(Signal("want").setNumber("tag", operation.tag));
+  if (!sending()) return tell(ChannelSignal("want").setNumber("tag", operation.tag));
   if (wanted_.erase(operation.tag) > 0) order(operation.tag);
 }
 
@@ -108,7 +108,7 @@ void Conversation::order(std::uint64_t tag) {
     ordered_.push_back(operation);
     changed_.notify_one();
   }
-  if (sending()) tell(Signal("next").setNumber("tag", tag).setNumber("bytes", operation.bytes));
+  if (sending()) tell(ChannelSignal("next").setNumber("tag", tag).setNumber("bytes", operation.bytes));
 }
 
 std::optional<Operation> Conversation::takeNext() {
@@ -125,7 +125,7 @@ void Conversation::leftGpu() {
   issued_.pop_front();
   if (ended()) return outbox_->fail(operation, error());
   if (sending()) {
-    tell(Signal("sent"));
+    tell(ChannelSignal("sent"));
     outbox_->succeed(operation);
   } else {
     unconfirmed_.push_back(operation);

@@ -24,7 +24,7 @@ namespace kvferry::detail::nccl {
 ///     "sent"                       ▶            the oldest chunk left whole
 ///
 /// The last is needed because an aborted send can look like a finished one to the receiver's kernel.
-class Conversation final : public Session {
+class Conversation final : public ChannelSession {
  public:
   Conversation(Channel::End end, unsigned lanes, Channel::Events events, std::string version, Memory slots,
                std::shared_ptr<Outbox> outbox);
@@ -50,11 +50,11 @@ class Conversation final : public Session {
   void pause(Duration atMost, bool forWork);
 
  private:
-  void handle(Signal const& signal) override;
+  void handle(ChannelSignal const& signal) override;
   void onEnded() override;
 
   bool sending() const { return end() == Channel::End::Sending; }
-  void onIntroduction(Signal const& signal);
+  void onIntroduction(ChannelSignal const& signal);
   void onWant(std::uint64_t tag);
   void onNext(std::uint64_t tag, Bytes bytes);
   void onSent();

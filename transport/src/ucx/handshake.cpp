@@ -24,7 +24,7 @@ void checkAddress(std::string const& address, Abilities const& own, Abilities co
 
 Handshake::Handshake(Channel::End end, unsigned lanes, Channel::Events events, Abilities own,
                      std::function<void(unsigned)> wake)
-    : Session("ucx", end, lanes, std::move(events)),
+    : ChannelSession("ucx", end, lanes, std::move(events)),
       own_(std::move(own)),
       wake_(std::move(wake)),
       awaited_(end == Channel::End::Sending ? Step::Welcome : Step::Hello),
@@ -38,7 +38,7 @@ void Handshake::start() {
   tell(hello);
 }
 
-Signal Handshake::introduction(std::string type) const {
+ChannelSignal Handshake::introduction(std::string type) const {
   return greeting(std::move(type))
       .setText("ucx", own_.version)
       .setNumber("tcp_segment", own_.segments.tcpReceive)
@@ -51,7 +51,7 @@ Signal Handshake::introduction(std::string type) const {
       .setNumber("gpu_direct", own_.gpuDirectRdma);
 }
 
-void Handshake::meet(Signal const& introduction) {
+void Handshake::meet(ChannelSignal const& introduction) {
   checkGreeting(introduction);
   peer_ = {.version = printable(introduction.text("ucx"), 20),
            .segments = {.tcpReceive = introduction.number("tcp_segment"),
@@ -76,7 +76,7 @@ void Handshake::meet(Signal const& introduction) {
   terms_.peerSegments = peer_.segments;
 }
 
-void Handshake::handle(Signal const& signal) {
+void Handshake::handle(ChannelSignal const& signal) {
   auto const arrived = [&](char const* type, Step step, Step next) {
     if (signal.type() != type) return false;
     if (awaited_ != step) refuseOutOfTurn(signal);
@@ -96,7 +96,7 @@ void Handshake::handle(Signal const& signal) {
   }
 }
 
-void Handshake::onHello(Signal const& signal) {
+void Handshake::onHello(ChannelSignal const& signal) {
   meet(signal);
   if (own_.sharedMemory) terms_.peerMarker = PeerMarker::find(signal);
   terms_.sameHost = terms_.peerMarker.has_value();
@@ -111,13 +111,13 @@ void Handshake::laneListens(unsigned lane, std::string address) {
   ownAddresses_[lane] = std::move(address);
   if (++listening_ < lanes()) return;
   auto signal = end() == Channel::End::Sending
-                    ? Signal("dialled")
+                    ? ChannelSignal("dialled")
                     : introduction("welcome").setNumber("key", terms_.key).setNumber("same_host", terms_.sameHost);
   for (unsigned i = 0; i < lanes(); ++i) signal.setBlob(addressField(i), ownAddresses_[i]);
   tell(signal);
 }
 
-std::vector<std::string> Handshake::addressesIn(Signal const& signal, unsigned count) const {
+std::vector<std::string> Handshake::addressesIn(ChannelSignal const& signal, unsigned count) const {
   std::vector<std::string> addresses;
   for (unsigned lane = 0; lane < count; ++lane) {
     checkAddress(addresses.emplace_back(signal.blob(addressField(lane))), own_, peer_);
@@ -125,13 +125,13 @@ std::vector<std::string> Handshake::addressesIn(Signal const& signal, unsigned c
   return addresses;
 }
 
-void Handshake::onDialled(Signal const& signal) {
+void Handshake::onDialled(ChannelSignal const& signal) {
   returnAddresses_ = addressesIn(signal, lanes());
   dialled_.store(true, std::memory_order_release);
   wakeLanes();
 }
 
-void Handshake::onWelcome(Signal const& signal) {
+void Handshake::onWelcome(ChannelSignal const& signal) {
   meet(signal);
   terms_.key = signal.number("key");
   terms_.sameHost = signal.flag("same_host");
@@ -148,7 +148,7 @@ void Handshake::agree() {
 
 void Handshake::laneHeard() {
   auto const held = lock();
-  if (++heard_ == lanes()) tell(Signal("heard"));
+  if (++heard_ == lanes()) tell(ChannelSignal("heard"));
 }
 
 void Handshake::laneProbed(Route const& route) {
@@ -162,14 +162,14 @@ void Handshake::finishIfProbed() {
   rdmaReads_ = std::ranges::all_of(routes_, &Route::rdmaReads);
   Link const link = chooseLink();
   auto reason = whyNotFaster(link);
-  tell(Signal("ready")
+  tell(ChannelSignal("ready")
            .setText("link", std::string(toString(link)))
            .setText("reason", reason)
            .setNumber("rdma_reads", rdmaReads_));
   becomeReady(link, std::move(reason));
 }
 
-void Handshake::onReady(Signal const& signal) {
+void Handshake::onReady(ChannelSignal const& signal) {
   if (heard_ < lanes()) refuseOutOfTurn(signal);
   rdmaReads_ = signal.flag("rdma_reads");
   for (Link const link : {Link::CudaIpc, Link::SharedMemory, Link::Rdma, Link::Tcp}) {

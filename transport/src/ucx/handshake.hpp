@@ -35,7 +35,7 @@ struct Abilities {
 ///     "dialled"   lanes' addresses  ▶  (on one host only)
 ///                                    ◀ "heard"
 ///     "ready"     link, reason      ▶
-class Handshake final : public Session {
+class Handshake final : public ChannelSession {
  public:
   /// What the lanes need in order to start. It does not change once terms() has returned it.
   struct Terms {
@@ -68,16 +68,16 @@ class Handshake final : public Session {
  private:
   enum class Step { Hello, Welcome, Dialled, Heard, Ready, Working };
 
-  void handle(Signal const& signal) override;
+  void handle(ChannelSignal const& signal) override;
   void onEnded() override { wakeLanes(); }
 
-  Signal introduction(std::string type) const;
-  void meet(Signal const& introduction);
-  void onHello(Signal const& signal);
-  void onWelcome(Signal const& signal);
-  void onDialled(Signal const& signal);
-  std::vector<std::string> addressesIn(Signal const& signal, unsigned count) const;
-  void onReady(Signal const& signal);
+  ChannelSignal introduction(std::string type) const;
+  void meet(ChannelSignal const& introduction);
+  void onHello(ChannelSignal const& signal);
+  void onWelcome(ChannelSignal const& signal);
+  void onDialled(ChannelSignal const& signal);
+  std::vector<std::string> addressesIn(ChannelSignal const& signal, unsigned count) const;
+  void onReady(ChannelSignal const& signal);
   void agree();
   void finishIfProbed();
   Link chooseLink() const;

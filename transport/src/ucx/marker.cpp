@@ -15,12 +15,12 @@ std::string fileName(std::uint64_t name) { return fmt::format("kvferry-channel-{
 
 Marker::Marker() : name_(randomWord()), file_(memfd_create(fileName(name_).c_str(), MFD_CLOEXEC)) {}
 
-void Marker::describeIn(Signal& signal) const {
+void Marker::describeIn(ChannelSignal& signal) const {
   if (!file_) return;
   signal.setNumber("marker", name_).setNumber("pid", getpid()).setNumber("fd", file_.get()).setNumber("uid", geteuid());
 }
 
-std::optional<PeerMarker> PeerMarker::find(Signal const& signal) {
+std::optional<PeerMarker> PeerMarker::find(ChannelSignal const& signal) {
   if (!signal.has("marker") || signal.number("uid") != geteuid()) return std::nullopt;
   PeerMarker marker;
   marker.path_ = fmt::format("/proc/{}/fd/{}", signal.number("pid"), signal.number("fd"));

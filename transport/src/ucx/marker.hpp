@@ -13,7 +13,7 @@ namespace kvferry::detail::ucx {
 class Marker {
  public:
   Marker();
-  void describeIn(Signal& signal) const;
+  void describeIn(ChannelSignal& signal) const;
 
  private:
   std::uint64_t name_;
@@ -23,7 +23,7 @@ class Marker {
 class PeerMarker {
  public:
   /// Nothing unless the signal describes a marker of this user's that is visible from here.
-  static std::optional<PeerMarker> find(Signal const& signal);
+  static std::optional<PeerMarker> find(ChannelSignal const& signal);
 
   bool present() const;
 
