@@ -91,7 +91,8 @@ void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions
     tuning.gpuSlots = all;
     return;
   }
-  if (both) tuning.gpuSlots = {all.preallocated / 4, all.total() / 4 - all.preallocated / 4};
+  // A quarter goes to the GPU, unless that is too few to overlap anything.
+  if (both && all.total() / 4 >= 2) tuning.gpuSlots = {all.preallocated / 4, all.total() / 4 - all.preallocated / 4};
   tuning.hostSlots = {all.preallocated - tuning.gpuSlots.preallocated, all.fallback - tuning.gpuSlots.fallback};
 }
 
