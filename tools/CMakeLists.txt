@@ -4,7 +4,7 @@ list(REMOVE_ITEM sources src/main.cpp)
 add_library(kvferry_tools STATIC ${sources})
 target_include_directories(kvferry_tools PUBLIC src)
 target_link_libraries(kvferry_tools PUBLIC kvferry_kvcache kvferry_transport fmt::fmt
-                      PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json UCX::ucp ${CMAKE_DL_LIBS})
+                      PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp UCX::ucp ${CMAKE_DL_LIBS})
 foreach(module transceiver server)
   if(TARGET kvferry_${module})
     target_link_libraries(kvferry_tools PUBLIC kvferry_${module})

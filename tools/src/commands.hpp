@@ -8,6 +8,7 @@ namespace kvferry::tools {
 void declareBench(Command& command);
 void declarePlan(Command& command);
 void declareReplay(Command& command);
+void declareServe(Command& command);
 void declareSize(Command& command);
 
 }  // namespace kvferry::tools

@@ -7,5 +7,6 @@ int main(int argc, char** argv) {
   commands.push_back(declareReplay);
   commands.push_back(declareSize);
   commands.push_back(declarePlan);
+  commands.push_back(declareServe);
   return runCommandLine(commands, {argv + (argc > 0 ? 1 : 0), argv + argc});
 }

@@ -1,0 +1,129 @@
+#include "serve/settings.hpp"
+
+#include <unistd.h>
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cstdio>
+#include <set>
+
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
+#include "kvferry/detail/suggest.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+using detail::fail;
+using detail::printable;
+
+constexpr std::string_view kPrefix = "KVFERRY_";
+constexpr Bytes kLargestConfig = 1_MiB;
+
+/// "CACHE_SIZE" to "cache-size".
+std::string toKey(std::string_view name) {
+  std::string key;
+  for (unsigned char const c : name) key += c == '_' ? '-' : static_cast<char>(std::tolower(c));
+  return key;
+}
+
+std::string toVariable(std::string_view key) {
+  std::string name(kPrefix);
+  for (unsigned char const c : key) name += c == '-' ? '_' : static_cast<char>(std::toupper(c));
+  return name;
+}
+
+std::string_view nearestKey(Command& command, std::string_view key) {
+  std::vector<std::string_view> keys;
+  for (auto const& option : command.options()) keys.push_back(std::string_view(option.name).substr(2));
+  return detail::nearestName(key, keys);
+}
+
+void setUnlessGiven(Option& option, std::string_view value, std::string_view source) {
+  try {
+    if (!option.given) option.set(value);
+  } catch (Error const& error) {
+    fail(error.code(), "{}: {}", source, error.what());
+  }
+}
+
+std::string readConfig(std::string const& path) {
+  auto const action = fmt::format("cannot read the config file '{}'", printable(path));
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> const file(std::fopen(path.c_str(), "re"), std::fclose);
+  if (!file) detail::failSystem(action);
+  std::string text(kLargestConfig + 1, '\0');
+  text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (std::ferror(file.get()) != 0) detail::failSystem(action);
+  if (text.size() > kLargestConfig) fail(ErrorCode::InvalidArgument, "{}: it is larger than 1 MiB", action);
+  return text;
+}
+
+/// As the flag would take it: [a, b] is "a,b", and {tp: 2, pp: 2} is "tp=2,pp=2".
+std::string flatten(YAML::Node const& value, std::string_view source) {
+  if (value.IsScalar()) return value.Scalar();
+  std::string text;
+  for (auto const& item : value) {
+    auto const element = value.IsMap() ? item.second : static_cast<YAML::Node const&>(item);
+    if (!element.IsScalar()) fail(ErrorCode::InvalidArgument, "{}: the value is nested too deeply", source);
+    if (!text.empty()) text += ',';
+    text += value.IsMap() ? item.first.Scalar() + '=' + element.Scalar() : element.Scalar();
+  }
+  return text;
+}
+
+YAML::Node parseConfig(std::string const& path) {
+  try {
+    std::vector<YAML::Node> documents;
+    for (auto const& document : YAML::LoadAll(readConfig(path))) {
+      if (!document.IsNull()) documents.push_back(document);
+    }
+    if (documents.empty()) return YAML::Node(YAML::NodeType::Map);
+    if (documents.size() > 1 || !documents.front().IsMap()) {
+      fail(ErrorCode::InvalidArgument, "{} must be one YAML document of 'key: value' lines", printable(path));
+    }
+    return documents.front();
+  } catch (YAML::Exception const& error) {
+    fail(ErrorCode::InvalidArgument, "{}:{}: not valid YAML: {}", printable(path), error.mark.line + 1,
+         printable(error.msg));
+  }
+}
+
+}  // namespace
+
+void applyEnvironment(Command& command) {
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    std::string_view const text = *entry;
+    auto const name = text.substr(0, text.find('='));
+    if (!name.starts_with(kPrefix) || text.size() <= name.size() + 1) continue;
+    auto const key = toKey(name.substr(kPrefix.size()));
+    if (auto* const option = command.find("--" + key)) {
+      setUnlessGiven(*option, text.substr(name.size() + 1), name);
+    } else if (key != "secret" && !key.starts_with("test-")) {
+      detail::log(detail::LogLevel::Warning, "ignoring the unknown variable {}; the nearest is {}", name,
+                  toVariable(nearestKey(command, key)));
+    }
+  }
+}
+
+void applyConfigFile(Command& command, std::string const& path) {
+  std::set<std::string> seen;
+  for (auto const& item : parseConfig(path)) {
+    auto const source = fmt::format("{}:{}", printable(path), item.first.Mark().line + 1);
+    auto const written = printable(item.first.Scalar());
+    auto const key = toKey(written);
+    auto* const option = command.find("--" + key);
+    if (option == nullptr) {
+      std::string nearest(nearestKey(command, key));
+      if (written.find('_') != std::string::npos) std::ranges::replace(nearest, '-', '_');
+      fail(ErrorCode::InvalidArgument, "{}: unknown key '{}': did you mean '{}'?", source, written, nearest);
+    }
+    if (key == "config") fail(ErrorCode::InvalidArgument, "{}: a config file cannot name another", source);
+    if (!seen.insert(key).second) fail(ErrorCode::InvalidArgument, "{}: '{}' is given twice", source, written);
+    if (item.second.IsNull()) continue;
+    auto const value = flatten(item.second, source);
+    setUnlessGiven(*option, option->flag ? toKey(value) : value, source);
+  }
+}
+
+}  // namespace kvferry::tools
