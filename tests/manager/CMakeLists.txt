@@ -1,1 +1,1 @@
-kvferry_test(manager kvferry_kvcache)
+kvferry_test(manager kvferry_transceiver)
