@@ -64,7 +64,7 @@ class RowWalker {
  private:
   /// Both a segment's greatest size and the distance of the prefetch: enough to cover memory's latency, and still in
   /// the first-level cache for the checksum.
-  static constexpr Bytes kSegmentBytes = 4096;
+  static constexpr Bytes kSegmentBytes = 8192;
   static constexpr std::size_t kMaxDepth = 32;
 
   /// Beyond this, the next token would leave the cache before its turn.
@@ -178,7 +178,7 @@ class RowWalker {
 
   /// The address need not be valid, so it is worked out as a number.
   static void prefetch(std::byte const* line, Bytes distance) {
-    __builtin_prefetch(reinterpret_cast<void const*>(reinterpret_cast<std::uintptr_t>(line) + distance), 0, 2);
+    __builtin_prefetch(reinterpret_cast<void const*>(reinterpret_cast<std::uintptr_t>(line) + distance));
   }
 
   void hash(Segment const& segment) const {
