@@ -23,7 +23,7 @@ struct Node {
   Transfer offer(Request const& request) {
     Sequence sequence = cache.allocate(request.tokens, request.options);
     ToyModel(cache).run(request, sequence);
-    return transceiver.offer(newTransferId(), sequence.blocks());
+    return transceiver.offer(newTransferId(), sequence.blocks(), {.payload = "first token"});
   }
 
   /// Fetches a request and checks its bytes.
@@ -73,6 +73,17 @@ TEST_P(Transfers, MoveOnlyTheTailOfAHybridModel) {
   EXPECT_EQ(generation.fetch(context.offer(first).ticket(), first).bytes, (22 + 6 + 1 + 5) * kEntry);
   Request const second{promptOf(23), options};
   EXPECT_EQ(generation.fetch(context.offer(second).ticket(), second).bytes, (3 + 3 + 1 + 5) * kEntry);
+}
+
+TEST_P(Transfers, OfAWhollyCachedPromptMoveNothingAndEndTheOffer) {
+  Node context(toySpec(), GetParam());
+  Node generation(toySpec(), GetParam());
+  Request const request{promptOf(16)};
+  EXPECT_TRUE(generation.fetch(context.offer(request).ticket(), request).ok());
+  Transfer const again = context.offer(request);
+  Outcome const outcome = generation.fetch(again.ticket(), request);
+  EXPECT_EQ(std::tuple(outcome.ok(), outcome.bytes, outcome.payload), std::tuple(true, 0U, "first token"));
+  EXPECT_TRUE(again.wait(kPatience).value().ok());
 }
 
 TEST_P(Transfers, ThatFailLeaveNoPrefix) {
