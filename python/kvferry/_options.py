@@ -1,0 +1,102 @@
+"""The types of keyword options. Each is the field of the same name in the C++ header, which documents it."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol, TypeAlias, TypedDict
+
+from kvferry._core import Topology
+
+
+class _HasCudaStream(Protocol):
+    @property
+    def cuda_stream(self) -> int: ...
+
+
+Duration: TypeAlias = float | str
+"""Seconds, or a text such as "250ms"."""
+
+Size: TypeAlias = int | str
+"""Bytes, or a text such as "4GiB"."""
+
+Stream: TypeAlias = _HasCudaStream | int
+"""A torch.cuda.Stream, or a cudaStream_t."""
+
+Payload: TypeAlias = bytes
+
+
+class KvCacheOptions(TypedDict, total=False):
+    memory: object
+    capacity: Size
+    free_fraction: float
+    tokens: int
+    blocks: Sequence[int]
+    staging_bytes: Size
+    block_size: int
+    topology: Topology | str
+    rank: int
+    request_tokens: int
+    step_tokens: int
+    prefix_reuse: bool
+    host_tier_bytes: Size
+    stream: Stream
+
+
+class SequenceOptions(TypedDict, total=False):
+    salt: str
+    for_fetch: bool
+    first_chunk: int
+    cross_tokens: int
+    input_key: str
+
+
+class TransceiverOptions(TypedDict, total=False):
+    listen: str
+    advertise: str
+    data_interface: str
+    data_ports: str
+    path: Literal["auto", "direct", "ucx", "ucx-tcp", "nccl"]
+    require_links: Sequence[Literal["cuda-ipc", "shared-memory", "rdma", "nccl", "tcp"]]
+    secrets: Sequence[str]
+    insecure: bool
+    checksum: bool
+    lease: Duration
+    max_lease: Duration
+    timeout: Duration
+    peer_timeout: Duration
+    lanes: int
+    chunk_bytes: Size
+    staging_bytes: Size
+    fallback_bytes: Size
+    max_sms: int
+    max_transfers: int
+
+
+class ClientOptions(TypedDict, total=False):
+    secret: str
+    token: str
+    timeout: Duration
+
+
+class AllocateOptions(TypedDict, total=False):
+    salt: str
+    cross_tokens: int
+    input_key: str
+    ttl: Duration
+
+
+class FetchOptions(AllocateOptions, total=False):
+    tokens: object
+    timeout: Duration
+
+
+class ReadyOptions(TypedDict, total=False):
+    layers: range | int
+    tokens: int
+    payload: bytes
+
+
+class OfferOptions(TypedDict, total=False):
+    transfer: str
+    lease: Duration
+    payload: bytes
+    streaming: bool
+    delete_when_done: bool

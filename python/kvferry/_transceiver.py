@@ -1,0 +1,209 @@
+"""Transceiver and Transfer."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, overload
+
+from kvferry import _core
+from kvferry._core import Blocks, Descriptor, Layout, Outcome, Route, Status, Ticket
+from kvferry._mailbox import Mailbox
+from kvferry._options import Duration, Stream, TransceiverOptions
+from kvferry._waiting import in_thread, slices
+from kvferry.errors import BusyError, UnsupportedError
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+class _ForkGuard:
+    """UCX and CUDA keep threads for the whole process, so a child forked while they run cannot start its own."""
+
+    def __init__(self) -> None:
+        self.mailboxes: weakref.WeakSet[Mailbox] = weakref.WeakSet()
+        self.tripped = False
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self.tripped |= any(mailbox.is_open for mailbox in self.mailboxes)
+
+
+_fork_guard = _ForkGuard()
+
+
+def _close(mailbox: Mailbox) -> None:
+    mailbox.close()
+    if not _fork_guard.tripped:
+        _core.release_dropped()
+
+
+def as_ticket(ticket: Ticket | str) -> Ticket:
+    return Ticket.parse(ticket) if isinstance(ticket, str) else ticket
+
+
+class Transfer:
+    """One offer or fetch. `await transfer` gives its outcome. Dropping it does not affect the transfer."""
+
+    def __init__(self, transceiver: Transceiver, handle: _core.Handle) -> None:
+        self._transceiver = transceiver
+        self._handle = handle
+
+    @property
+    def kind(self) -> str:
+        """Either "offer" or "fetch"."""
+        return self._handle.kind
+
+    @property
+    def ticket(self) -> Ticket:
+        """For an offer, this rank's ticket. For a fetch, the one it was given."""
+        return self._handle.ticket
+
+    @overload
+    def wait(self, timeout: None = None) -> Outcome: ...
+    @overload
+    def wait(self, timeout: Duration) -> Outcome | None: ...
+    def wait(self, timeout: Duration | None = None) -> Outcome | None:
+        """The outcome, or None if there is none within `timeout`. Once this has returned it, poll() will not.
+
+        An interrupted wait, like a cancelled await, leaves the transfer running.
+        """
+        return self._transceiver._mailbox.wait(self._handle, timeout)
+
+    def __await__(self) -> Generator[Any, None, Outcome]:
+        return self._wait_async().__await__()
+
+    async def _wait_async(self) -> Outcome:
+        # This frame keeps the transceiver from being collected, and so closed, during the wait.
+        return await self._transceiver._mailbox.wait_async(self._handle)
+
+    def cancel(self) -> None:
+        """Stops new copies. The blocks are free only once there is an outcome."""
+        self._handle.cancel()
+
+    def mark_ready(
+        self,
+        *,
+        layers: range | int | None = None,
+        tokens: int | None = None,
+        after: Stream | None = None,
+        payload: bytes | None = None,
+    ) -> None:
+        """For a streaming offer: the leading `tokens` of these layers may move. Both default to all.
+
+        Give the payload no later than with the last data.
+        """
+        self._handle.mark_ready(layers, tokens, after, payload)
+
+    def wait_for_layer(self, layer: int, timeout: Duration | None = None) -> bool:
+        """For a fetch: whether the layer is in the blocks within `timeout`. Raises the fetch's error if it failed."""
+        return any(self._handle.wait_for_layer(layer, seconds) for seconds in slices(timeout))
+
+
+class Transceiver:
+    """One rank's end of every transfer: it offers requests from its cache and fetches requests into it.
+
+    All calls are thread-safe. A call that is wrong in itself raises and starts nothing. Otherwise the transfer has
+    exactly one outcome, by its deadline, and until then the caller must neither write to nor reuse its blocks.
+
+    Transfers of GPU memory wait for the work queued on `after`, which is PyTorch's current stream by default.
+    The transceiver closes when it is collected, and at exit.
+    """
+
+    def __init__(self, layout: Layout, **options: Unpack[TransceiverOptions]) -> None:
+        if _fork_guard.tripped:
+            raise UnsupportedError(
+                "this process was forked from one with an open transceiver, and cannot start another: "
+                "use multiprocessing's 'spawn' or 'forkserver' method"
+            )
+        self._mailbox = Mailbox(_core.Node(layout, dict(options)))
+        self._max_unclaimed = options.get("max_transfers") or 65536
+        _fork_guard.mailboxes.add(self._mailbox)
+        weakref.finalize(self, _close, self._mailbox)
+
+    @property
+    def layout(self) -> Layout:
+        return self._mailbox.node.layout
+
+    @property
+    def descriptor(self) -> Descriptor:
+        return self._mailbox.node.descriptor
+
+    @property
+    def listen_address(self) -> str:
+        """The HOST:PORT that was bound."""
+        return self._mailbox.node.listen_address
+
+    def offer(
+        self,
+        id: str,
+        blocks: Blocks,
+        *,
+        after: Stream | None = None,
+        lease: Duration | None = None,
+        payload: bytes = b"",
+        streaming: bool = False,
+    ) -> Transfer:
+        """Holds `blocks` until all generation ranks have fetched or released them, or the lease ends.
+
+        An id serves one offer only. A streaming offer's data moves as Transfer.mark_ready announces it.
+        """
+        return Transfer(self, self._admit().offer(id, blocks, after, lease, payload, streaming))
+
+    def fetch(
+        self,
+        ticket: Ticket | str,
+        blocks: Blocks,
+        *,
+        skip_tokens: int = 0,
+        after: Stream | None = None,
+        timeout: Duration | None = None,
+    ) -> Transfer:
+        """Fills this rank's shard of the request, past `skip_tokens`. If the offer does not exist yet, it waits."""
+        return Transfer(self, self._admit().fetch(as_ticket(ticket), blocks, skip_tokens, after, timeout))
+
+    def renew(self, ticket: Ticket | str) -> None:
+        """Restarts the leases of the offers that this rank would fetch. Best effort, with no outcome."""
+        self._mailbox.node.renew(as_ticket(ticket))
+
+    def release(self, ticket: Ticket | str) -> None:
+        """Tells those offers that this rank will not fetch them. Best effort, with no outcome."""
+        self._mailbox.node.release(as_ticket(ticket))
+
+    def poll(self, timeout: Duration | None = 0) -> list[Outcome]:
+        """Takes the outcomes that no wait or await has had or is waiting for, after up to `timeout` for the first."""
+        return self._mailbox.poll(timeout)
+
+    def fileno(self) -> int:
+        """For a selector: readable when poll() may have something to return. Do not read or close it."""
+        return self._mailbox.fileno()
+
+    def probe(self, address: str, timeout: Duration = 10) -> Route:
+        """Connects to a peer and tells the route that a fetch would take, or raises what it would fail with."""
+        node = self._mailbox.node
+        return in_thread(lambda: node.probe(address, timeout)).result()
+
+    def status(self) -> Status:
+        return self._mailbox.node.status()
+
+    def drain(self, timeout: Duration | None = None) -> bool:
+        """Refuses new transfers, and serves the others for up to `timeout`. Returns whether all have ended."""
+        node = self._mailbox.node
+        return any(node.drain(seconds) for seconds in slices(timeout))
+
+    def close(self) -> None:
+        """Ends the remaining transfers with ClosedError. Their outcomes can still be had."""
+        _close(self._mailbox)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _admit(self) -> _core.Node:
+        # The native limit does not see outcomes that an event loop has moved to the mailbox.
+        if len(self._mailbox) >= self._max_unclaimed:
+            raise BusyError(f"{len(self._mailbox)} outcomes have not been taken: call poll()")
+        return self._mailbox.node

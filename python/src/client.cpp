@@ -1,0 +1,140 @@
+#include "kvferry/client.hpp"
+
+#include <nanobind/ndarray.h>
+
+#include "arguments.hpp"
+#include "lifetime.hpp"
+
+// These calls block until the server answers. kvferry.client makes them on other threads, so that Ctrl-C works.
+
+namespace kvferry::python {
+namespace {
+
+using Connection = ProcessLocal<Client>;
+using Released = nb::call_guard<ReleasedGil>;
+using Tickets = std::vector<Ticket>;
+
+void readAllocate(OptionReader& reader, Client::Allocate& options) {
+  reader.read("salt", options.salt);
+  reader.read("cross_tokens", options.crossTokens);
+  reader.read("input_key", options.inputKey);
+  reader.read("ttl", options.ttl, toDuration);
+}
+
+void connect(Connection* self, std::string_view url, Options const& given) {
+  ClientOptions options;
+  OptionReader reader(given);
+  reader.read("secret", options.secret);
+  reader.read("token", options.token);
+  reader.read("timeout", options.timeout, toDuration);
+  reader.finish();
+  new (self) Connection(Client(url, options));
+}
+
+SequenceInfo allocate(Connection const& self, nb::handle tokens, Options const& given) {
+  Client::Allocate options;
+  OptionReader reader(given);
+  readAllocate(reader, options);
+  reader.finish();
+  return withTokens(tokens, [&](auto ids) { return self->allocate(ids, options); });
+}
+
+SequenceInfo markReady(Connection const& self, std::string const& id, Options const& given) {
+  Client::Ready options;
+  OptionReader reader(given);
+  reader.read("layers", options.layers, toLayers);
+  reader.read("tokens", options.tokens);
+  reader.read("payload", options.payload, toPayload);
+  reader.finish();
+  ReleasedGil const released;
+  return self->markReady(id, options);
+}
+
+Ticket offer(Connection const& self, std::string const& id, Options const& given) {
+  Client::Offer options;
+  OptionReader reader(given);
+  reader.read("transfer", options.transfer);
+  reader.read("lease", options.lease, toDuration);
+  reader.read("payload", options.payload, toPayload);
+  reader.read("streaming", options.streaming);
+  reader.read("delete_when_done", options.deleteWhenDone);
+  reader.finish();
+  ReleasedGil const released;
+  return self->offer(id, options);
+}
+
+SequenceInfo fetch(Connection const& self, Tickets const& tickets, Options const& given) {
+  Client::Fetch options;
+  OptionReader reader(given);
+  reader.read("tokens", options.tokens, toTokens);
+  reader.read("timeout", options.timeout, toDuration);
+  readAllocate(reader, options.sequence);
+  reader.finish();
+  ReleasedGil const released;
+  return self->fetch(tickets, options);
+}
+
+SequenceInfo put(Connection const& self, std::string const& id, nb::handle data) {
+  nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu> array;
+  if (!nb::try_cast(data, array, false)) {
+    throw Error(ErrorCode::InvalidArgument, "the data must be bytes, or a contiguous array in host memory");
+  }
+  ReleasedGil const released;
+  return self->put(id, {static_cast<std::byte const*>(array.data()), array.nbytes()});
+}
+
+nb::bytes get(Connection const& self, std::string const& id) {
+  auto const bytes = [&] {
+    ReleasedGil const released;
+    return self->get(id);
+  }();
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+SequenceInfo wait(Connection const& self, std::string const& id, nb::handle seconds, bool forOffer) {
+  auto const timeout = toDuration(seconds);
+  ReleasedGil const released;
+  return forOffer ? self->waitForOffer(id, timeout) : self->wait(id, timeout);
+}
+
+}  // namespace
+
+void bindClient(nb::module_& module) {
+  nb::class_<SequenceInfo>(module, "SequenceInfo", "A server's sequence, as it was when the server answered.")
+      .def_ro("id", &SequenceInfo::id)
+      .def_prop_ro(
+          "state", [](SequenceInfo const& self) { return toString(self.state); },
+          "'allocated', 'receiving', 'ready' or 'failed'.")
+      .def_ro("tokens", &SequenceInfo::tokens)
+      .def_ro("cached_tokens", &SequenceInfo::cachedTokens)
+      .def_ro("tables", &SequenceInfo::tables)
+      .def_ro("kv_bytes", &SequenceInfo::kvBytes)
+      .def_ro("fetch", &SequenceInfo::fetch)
+      .def_ro("offer", &SequenceInfo::offer);
+
+  nb::class_<Connection>(module, "Connection")
+      .def("__init__", &connect)
+      .def("allocate", &allocate)
+      .def("put", &put)
+      .def("get", &get)
+      .def("mark_ready", &markReady)
+      .def("offer", &offer)
+      .def("fetch", &fetch)
+      .def("wait", &wait)
+      .def("attached", [](Connection const& self) { return self->attached(); })
+      .def(
+          "attach", [](Connection const& self) { return self->attach(); }, Released())
+      .def(
+          "detach", [](Connection const& self) { self->detach(); }, Released())
+      .def(
+          "remove", [](Connection const& self, std::string const& id) { self->remove(id); }, Released())
+      .def(
+          "renew", [](Connection const& self, Tickets const& tickets) { self->renew(tickets); }, Released())
+      .def(
+          "release", [](Connection const& self, Tickets const& tickets) { self->release(tickets); }, Released())
+      .def(
+          "descriptor", [](Connection const& self) { return self->descriptor(); }, Released())
+      .def("status", [](Connection const& self) { return self->request("GET", "/v1/status"); }, Released());
+}
+
+}  // namespace kvferry::python

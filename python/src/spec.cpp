@@ -1,0 +1,166 @@
+#include <nanobind/operators.h>
+
+#include <array>
+
+#include "arguments.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/sizing.hpp"
+
+namespace kvferry::python {
+namespace {
+
+using namespace nb::literals;
+
+constexpr std::array<std::string_view, 4> kRetentions{"all", "window", "state", "cross"};
+
+Retention parseRetention(std::string_view name) {
+  for (std::size_t index = 0; index < kRetentions.size(); ++index) {
+    if (kRetentions[index] == name) return static_cast<Retention>(index);
+  }
+  detail::fail(ErrorCode::InvalidArgument, "'{}' is not a retention: use all, window, state or cross",
+               detail::printable(name));
+}
+
+/// Also takes a torch.dtype or a numpy.dtype.
+KvDtype toDtype(nb::handle value) {
+  return parseKvDtype(nb::str(nb::str(value).attr("removeprefix")("torch.")).c_str());
+}
+
+void bindGroups(nb::module_& module) {
+  nb::class_<PartSpec>(module, "PartSpec", "One array that each layer of a group keeps, such as K or V.")
+      .def(nb::init<std::string, std::uint32_t, std::uint32_t, std::string>(), "name"_a, "heads"_a, "cell_bytes"_a,
+           "format"_a)
+      .def_ro("name", &PartSpec::name)
+      .def_ro("heads", &PartSpec::heads)
+      .def_ro("cell_bytes", &PartSpec::cellBytes)
+      .def_ro("format", &PartSpec::format)
+      .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
+
+  nb::class_<GroupSpec>(module, "GroupSpec", "Layers that keep the same parts, and share a block table.")
+      .def(
+          "__init__",
+          [](GroupSpec* self, std::string name, std::vector<std::uint32_t> layers, std::vector<PartSpec> parts,
+             std::string_view retention, Tokens window, Tokens sinkTokens, bool tiled) {
+            new (self) GroupSpec{std::move(name),
+                                 std::move(layers),
+                                 std::move(parts),
+                                 parseRetention(retention),
+                                 window,
+                                 sinkTokens,
+                                 tiled};
+          },
+          "name"_a, "layers"_a, "parts"_a, nb::kw_only(), "retention"_a = "all", "window"_a = 0, "sink_tokens"_a = 0,
+          "tiled"_a = false)
+      .def_ro("name", &GroupSpec::name)
+      .def_ro("layers", &GroupSpec::layers)
+      .def_ro("parts", &GroupSpec::parts)
+      .def_ro("retention", &GroupSpec::retention)
+      .def_ro("window", &GroupSpec::window)
+      .def_ro("sink_tokens", &GroupSpec::sinkTokens)
+      .def_ro("tiled", &GroupSpec::tiled)
+      .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
+}
+
+void bindCacheSpec(nb::module_& module) {
+  nb::class_<CacheSpec>(module, "CacheSpec", "A model's whole cache. Two nodes transfer only if their specs are equal.")
+      .def(
+          "__init__",
+          [](CacheSpec* self, std::uint32_t layers, std::vector<GroupSpec> groups, std::string model,
+             std::string revision) {
+            CacheSpec spec{std::move(model), std::move(revision), layers, std::move(groups)};
+            spec.validate();
+            new (self) CacheSpec(std::move(spec));
+          },
+          "layers"_a, "groups"_a, nb::kw_only(), "model"_a = "", "revision"_a = "")
+      .def_static(
+          "from_model",
+          [](nb::handle model, nb::handle dtype, std::string revision) {
+            auto spec = CacheSpec::fromModel(nb::str(model).c_str(),
+                                             dtype.is_none() ? std::nullopt : std::optional(toDtype(dtype)));
+            if (!revision.empty()) spec.revision = std::move(revision);
+            return spec;
+          },
+          "model"_a, "dtype"_a = nb::none(), nb::kw_only(), "revision"_a = "",
+          "From a built-in name, a config.json or its folder, or geometry such as 'layers=2,kv_heads=8,head_size=64'.")
+      .def_static(
+          "attention",
+          [](std::uint32_t layers, std::uint32_t kvHeads, std::uint32_t headSize, nb::handle dtype) {
+            return CacheSpec::attention(layers, kvHeads, headSize, toDtype(dtype));
+          },
+          "layers"_a, "kv_heads"_a, "head_size"_a, "dtype"_a, "One group of K and V that keeps every token.")
+      .def_static("from_json", &CacheSpec::fromJson, "json"_a)
+      .def("to_json", &CacheSpec::toJson)
+      .def_ro("model", &CacheSpec::model)
+      .def_ro("revision", &CacheSpec::revision)
+      .def_ro("layers", &CacheSpec::layers)
+      .def_ro("groups", &CacheSpec::groups)
+      .def("__repr__", [](CacheSpec const& self) { return "CacheSpec(" + self.toJson() + ")"; })
+      .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
+}
+
+void bindTopology(nb::module_& module) {
+  nb::class_<Topology>(module, "Topology", "How one side divides a model over its ranks.")
+      .def(
+          "__init__",
+          [](Topology* self, std::uint32_t tp, std::uint32_t pp, std::uint32_t cp, bool attentionDp,
+             std::optional<std::vector<std::uint32_t>> const& stageLayers, std::uint32_t cpInterleave) {
+            new (self)
+                Topology{tp, pp, cp, attentionDp, stageLayers.value_or(std::vector<std::uint32_t>()), cpInterleave};
+          },
+          nb::kw_only(), "tp"_a = 1, "pp"_a = 1, "cp"_a = 1, "attention_dp"_a = false, "stage_layers"_a = nb::none(),
+          "cp_interleave"_a = 0)
+      .def_static("parse", &Topology::parse, "text"_a, "Reads a text such as 'tp=4,pp=2'.")
+      .def_ro("tp", &Topology::tp)
+      .def_ro("pp", &Topology::pp)
+      .def_ro("cp", &Topology::cp)
+      .def_ro("attention_dp", &Topology::attentionDp)
+      .def_ro("stage_layers", &Topology::stageLayers)
+      .def_ro("cp_interleave", &Topology::cpInterleave)
+      .def_prop_ro("ranks", &Topology::ranks)
+      .def("__str__", &Topology::toString)
+      .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
+
+  nb::class_<Shard> shard(module, "Shard", "The layers and heads that one rank holds.");
+  nb::class_<Shard::Group>(shard, "Group")
+      .def_ro("layers", &Shard::Group::layers, "Indices into GroupSpec.layers.")
+      .def_ro("heads", &Shard::Group::heads, "For each part.");
+  shard
+      .def_static(
+          "of",
+          [](CacheSpec const& spec, nb::handle topology, Rank rank) {
+            return Shard::of(spec, toTopology(topology), rank);
+          },
+          "spec"_a, "topology"_a = nb::none(), "rank"_a = 0,
+          nb::sig("def of(spec: CacheSpec, topology: Topology | str | None = None, rank: int = 0) -> Shard"))
+      .def_ro("layers", &Shard::layers)
+      .def_ro("groups", &Shard::groups);
+}
+
+void bindSizing(nb::module_& module) {
+  nb::class_<CacheSize>(module, "CacheSize", "What a cache takes on one rank.")
+      .def_ro("bytes_per_token", &CacheSize::bytesPerToken)
+      .def_ro("cross_bytes_per_token", &CacheSize::crossBytesPerToken)
+      .def_ro("state_bytes_per_request", &CacheSize::stateBytesPerRequest)
+      .def("bytes_for", &CacheSize::bytesFor, "tokens"_a, "cross_tokens"_a = 0,
+           "A whole request, with its state, and with windows honoured.");
+
+  module.def(
+      "size_of",
+      [](CacheSpec const& spec, nb::handle topology, Rank rank) { return sizeOf(spec, toTopology(topology), rank); },
+      "spec"_a, "topology"_a = nb::none(), "rank"_a = 0,
+      nb::sig("def size_of(spec: CacheSpec, topology: Topology | str | None = None, rank: int = 0) -> CacheSize"),
+      "The size of one rank's shard, and by default of the whole model.");
+}
+
+}  // namespace
+
+std::string_view nameOf(Retention retention) { return kRetentions[static_cast<std::size_t>(retention)]; }
+
+void bindSpec(nb::module_& module) {
+  bindGroups(module);
+  bindCacheSpec(module);
+  bindTopology(module);
+  bindSizing(module);
+}
+
+}  // namespace kvferry::python
