@@ -1,0 +1,82 @@
+"""The connector's lines in vLLM's log, and its Prometheus metrics. Each rank's transfer counts once."""
+
+import statistics
+from typing import Any
+
+from prometheus_client import Counter, Histogram
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+
+from kvferry._core import Outcome
+
+_SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class KvferryStats(KVConnectorStats):
+    """`data` holds plain lists, which vLLM sends to its front end.
+
+    "offers" has [link, bytes], "fetches" [link, bytes, skipped bytes, seconds], and "failures" [kind, code].
+    """
+
+    data: dict[str, list[Any]]
+
+    def record(self, outcome: Outcome) -> None:
+        row = [outcome.route.link, outcome.bytes]
+        if outcome.kind == "offer":
+            self.data.setdefault("offers", []).append(row)
+        else:
+            self.data.setdefault("fetches", []).append([*row, outcome.skipped_bytes, outcome.elapsed])
+
+    def record_failure(self, kind: str, code: str) -> None:
+        self.data.setdefault("failures", []).append([kind, code])
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+    def aggregate(self, other: KVConnectorStats) -> KVConnectorStats:
+        for name, rows in other.data.items():
+            self.data[name] = [*self.data.get(name, ()), *rows]
+        return self
+
+    def reduce(self) -> dict[str, int | float]:
+        offers, fetches, failures = (self.data.get(name, []) for name in ("offers", "fetches", "failures"))
+        summary: dict[str, int | float] = {"Offers": len(offers), "Fetches": len(fetches), "Failures": len(failures)}
+        if offers:
+            summary["Sent MB"] = round(sum(row[1] for row in offers) / 1e6, 3)
+        if fetches:
+            summary["Fetched MB"] = round(sum(row[1] for row in fetches) / 1e6, 3)
+            summary["Skipped MB"] = round(sum(row[2] for row in fetches) / 1e6, 3)
+            summary["Median fetch ms"] = round(statistics.median(row[3] for row in fetches) * 1e3, 3)
+            summary["Longest fetch ms"] = round(max(row[3] for row in fetches) * 1e3, 3)
+        return summary
+
+
+class KvferryMetrics(KVConnectorPromMetrics):
+    def __init__(
+        self, config: VllmConfig, types: dict[Any, Any], labels: list[str], engine_labels: dict[int, list[object]]
+    ) -> None:
+        super().__init__(config, types, labels, engine_labels)
+
+        def metric(kind: Any, name: str, text: str, *own_labels: str, **options: Any) -> Any:
+            return types[kind](f"vllm:kvferry_{name}", text, labelnames=[*labels, *own_labels], **options)
+
+        self._transfers = metric(Counter, "transfers", "Transfers that succeeded.", "kind", "link")
+        self._bytes = metric(Counter, "bytes", "Bytes that those transfers moved.", "kind", "link")
+        self._skipped = metric(Counter, "skipped_bytes", "Bytes that prefix hits saved.")
+        self._failures = metric(Counter, "failures", "Transfers that failed.", "kind", "code")
+        self._seconds = metric(Histogram, "fetch_seconds", "Time that a fetch took.", buckets=_SECONDS_BUCKETS)
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        engine = self.per_engine_labelvalues[engine_idx]
+        for kind, name in (("offer", "offers"), ("fetch", "fetches")):
+            for link, size, *_ in transfer_stats_data.get(name, ()):
+                self._transfers.labels(*engine, kind, link).inc()
+                self._bytes.labels(*engine, kind, link).inc(size)
+        for _, _, skipped, seconds in transfer_stats_data.get("fetches", ()):
+            self._skipped.labels(*engine).inc(skipped)
+            self._seconds.labels(*engine).observe(seconds)
+        for kind, code in transfer_stats_data.get("failures", ()):
+            self._failures.labels(*engine, kind, code).inc()
