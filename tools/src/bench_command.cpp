@@ -1,5 +1,6 @@
 #include "bench/baselines.hpp"
 #include "bench/ceiling.hpp"
+#include "bench/through_servers.hpp"
 #include "bench/transfers.hpp"
 #include "commands.hpp"
 #include "kvferry/detail/address.hpp"
@@ -11,7 +12,9 @@ namespace {
 
 BenchResult measureAll(Member const& member, CacheSpec const& spec, BenchOptions const& options) {
   Testbed bed(member, spec, options);
-  BenchResult result{.setting = Setting::gather(member, spec), .tokens = options.tokens, .bytes = bed.request().bytes};
+  BenchResult result{.setting = Setting::gather(member, options.pair.model.model, spec),
+                     .tokens = options.tokens,
+                     .bytes = bed.request().bytes};
 
   Transfers transfers(bed);
   result.transfer = transfers.measure();
@@ -26,6 +29,7 @@ BenchResult measureAll(Member const& member, CacheSpec const& spec, BenchOptions
   member.job.barrier();
   transfers.node().close();
 
+  if (options.servers) result.servers = measureThroughServers(bed, options);
   result.ceiling = measureCeiling(bed, result.transfer, host);
   if (options.baselines) result.baselines = measureBaselines(bed, result.transfer.route);
   result.wrongBytes = bed.wrongBytes();
@@ -77,6 +81,7 @@ void declareBench(Command& command) {
   command.option("--short-tokens", options.shortTokens, "Also times a request of this length during the long one",
                  tokens);
   command.flag("--interference", options.interference, "Also times a memory-bound loop in the receiver meanwhile");
+  command.flag("--servers", options.servers, "Also times the transfer through a pair of real servers");
   command.run = [&options] { return runBench(options); };
 }
 

@@ -1,6 +1,8 @@
-#include <limits>
+#include <algorithm>
+#include <array>
 
 #include "commands.hpp"
+#include "harness/servers.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/plan.hpp"
 #include "replay/replay.hpp"
@@ -22,13 +24,11 @@ Workload loadWorkload(ReplayOptions const& options) {
   return workload;
 }
 
-ReplayResult replayOn(Job& job, ReplayOptions const& options, CacheSpec const& wanted, Workload const& workload) {
-  Member const member(job, options.pair, options.pair.context(), options.pair.generation());
-  auto const [spec, cacheOptions] = planCache(member, wanted, options, workload);
-  auto const cache = makeLocalCache(member, spec, cacheOptions, workload);
-
-  ReplayResult result{.setting = Setting::gather(member, spec),
+ReplayResult play(Member const& member, ReplayOptions const& options, Workload const& workload, std::string model,
+                  CacheSpec const& spec, std::unique_ptr<RankCache> cache) {
+  ReplayResult result{.setting = Setting::gather(member, std::move(model), spec),
                       .workload = options.trace.empty() ? "built-in" : options.trace,
+                      .throughServers = options.servers || !options.contextServers.empty(),
                       .tokens = workload.totalTokens()};
   runWorkload(member, options, workload, spec.layers, *cache, result);
   result.staging = Staging::gather(member, cache->staging());
@@ -36,20 +36,68 @@ ReplayResult replayOn(Job& job, ReplayOptions const& options, CacheSpec const& w
   return result;
 }
 
-int runReplay(ReplayOptions const& options) {
-  CacheSpec spec;
+ServerUse serverUse(Job& job, ReplayOptions const& options) {
+  return {.salt = job.broadcast("replay-" + newTransferId()), .attach = options.attach};
+}
+
+ReplayResult playOnOwnCaches(Job& job, ReplayOptions const& options, Workload const& workload) {
+  Member const member(job, options.pair, options.pair.context(), options.pair.generation());
+  auto const plan = planCache(member, options, workload);
+  std::optional<OwnServer> server;
+  if (options.servers) server.emplace(member, plan.model, plan.cache);
+  auto cache = server ? makeServerCache(server->url(), serverUse(job, options), workload)
+                      : makeLocalCache(member, plan.spec, plan.cache, workload);
+  auto result = play(member, options, workload, plan.model.model, plan.spec, std::move(cache));
+  if (server) server->stop();
+  return result;
+}
+
+ReplayResult playOnRunningServers(Job& job, ReplayOptions const& options, Workload const& workload,
+                                  RunningServers const& servers) {
+  // The servers' GPUs need not be on this host.
+  Member const member(job, options.pair, {.topology = servers.context.topology},
+                      {.topology = servers.generation.topology});
+  auto cache = makeServerCache(servers.urls.at(job.rank()), serverUse(job, options), workload);
+  auto result = play(member, options, workload, servers.spec.model, servers.spec, std::move(cache));
+  result.setting.context = servers.context;
+  result.setting.generation = servers.generation;
+  return result;
+}
+
+/// What running servers have decided already must not seem to be settable.
+void refuseServerSettings(Command& command) {
+  constexpr std::array<std::string_view, 13> kStillApply{
+      "trace",          "--requests",    "--stream", "--in-flight", "--pace",           "--speed",
+      "--prefix-reuse", "--hash-tokens", "--json",   "--trace-out", "--context-server", "--generation-server",
+      "--attach"};
+  for (auto const& option : command.options()) {
+    if (!option.given || std::ranges::count(kStillApply, option.name) != 0) continue;
+    detail::fail(ErrorCode::InvalidArgument, "{} does not apply to running servers, which have their own settings",
+                 option.name);
+  }
+}
+
+int runReplay(Command& command, ReplayOptions& options) {
+  options.modelGiven = command.given("--model");
+  std::optional<RunningServers> running;
   Workload workload;
   Job::prepare([&] {
     if (options.speed && *options.speed <= 0) detail::fail(ErrorCode::InvalidArgument, "--speed must be above 0");
-    spec = options.pair.model.spec();
-    options.pair.validate(spec);
+    if (!options.contextServers.empty() || !options.generationServers.empty()) {
+      refuseServerSettings(command);
+      running = RunningServers::survey(options);
+    }
+    options.pair.validate(running ? running->spec : options.pair.model.spec());
     if (Job::leads()) workload = loadWorkload(options);
   });
 
+  auto jobOptions = options.pair.job();
+  if (running) jobOptions.size = static_cast<unsigned>(running->urls.size());
   std::optional<ReplayResult> result;
-  Job::run(options.pair.job(), [&](Job& job) {
+  Job::run(jobOptions, [&](Job& job) {
     workload.broadcast(job);
-    auto played = replayOn(job, options, spec, workload);
+    auto played =
+        running ? playOnRunningServers(job, options, workload, *running) : playOnOwnCaches(job, options, workload);
     if (job.rank() == 0) result = std::move(played);
   });
   if (result) printReplay(*result, options.pair.json);
@@ -63,7 +111,7 @@ void declareReplay(Command& command) {
   command.help = "Plays a request trace through a context and generation pair, and checks every byte";
   command.footer =
       "Examples:\n"
-      "  kvferry replay\n"
+      "  kvferry replay --servers\n"
       "  kvferry replay AzureLLMInferenceTrace_conv.csv --model llama-3.1-8b --requests 200\n"
       "  kvferry replay conversation_trace.jsonl --memory cuda --context tp=2 --generation tp=4 --speed 10";
 
@@ -83,10 +131,12 @@ void declareReplay(Command& command) {
   command.flag("--prefix-reuse", options.prefixReuse, "Reuses prefixes by the trace's hash_ids, unless =false");
   command.option("--hash-tokens", options.hashTokens, "The tokens that one of hash_ids stands for",
                  numberSyntax<Tokens>(1, detail::kMaxTokens));
-  command.run = [&options, &command] {
-    options.modelGiven = command.given("--model");
-    return runReplay(options);
-  };
+  command.flag("--servers", options.servers, "Starts a real 'kvferry serve' for each rank, and drives those");
+  command.option("--context-server", options.contextServers, "Drives a running server. Give one for each rank")
+      .placeholder = "URL";
+  command.option("--generation-server", options.generationServers, "Likewise").placeholder = "URL";
+  command.flag("--attach", options.attach, "Maps the servers' pools where it can. With =false it uses PUT and GET");
+  command.run = [&command, &options] { return runReplay(command, options); };
 }
 
 }  // namespace kvferry::tools

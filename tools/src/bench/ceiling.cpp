@@ -111,6 +111,7 @@ Timing measureTcp(Testbed& bed, unsigned lanes, std::string const& advertisedHos
 }
 
 Timing measureUcxSend(Testbed& bed) {
+  detail::cuda::DeviceScope const scope(bed.layout().memory);
   auto const own = ceilingBuffer(bed);
   std::shared_ptr<Allocation> pinned;
   UcxLink link(bed.member(), false);

@@ -83,6 +83,14 @@ void Testbed::renew(Request& request, bool write) {
   if (receives()) pattern_.poison(request.cells);
 }
 
+Ticket Testbed::mergeTickets(std::optional<Ticket> const& mine) const {
+  std::vector<Ticket> tickets;
+  for (auto const& text : job().allGather(mine ? mine->toString() : "")) {
+    if (!text.empty()) tickets.push_back(Ticket::parse(text));
+  }
+  return Ticket::merge(tickets);
+}
+
 void Testbed::check(Request const& request, std::string const& name) {
   countWrong(name, receives() ? pattern_.countWrong(request.cells) : 0);
 }

@@ -10,6 +10,7 @@
 #include "harness/member.hpp"
 #include "harness/pattern.hpp"
 #include "kvferry/detail/allocation.hpp"
+#include "kvferry/ticket.hpp"
 
 namespace kvferry::tools {
 
@@ -50,6 +51,9 @@ class Testbed {
 
   /// Gives a request new content, and poisons its destination. The senders write it unless `write` is false.
   void renew(Request& request, bool write = true);
+
+  /// One ticket from those of the senders.
+  Ticket mergeTickets(std::optional<Ticket> const& mine) const;
 
   /// Counts the wrong bytes of a request that has arrived, against the measurement called `name`.
   void check(Request const& request, std::string const& name);

@@ -59,11 +59,7 @@ Transfers::Run Transfers::offer(Testbed::Request& request, OfferOptions options)
     run.transfer = node_.offer(std::move(id), request.blocks, std::move(options));
     run.callTime = Clock::now() - called;
   }
-  std::vector<Ticket> tickets;
-  for (auto const& text : bed_.job().allGather(run.transfer ? run.transfer->ticket().toString() : "")) {
-    if (!text.empty()) tickets.push_back(Ticket::parse(text));
-  }
-  run.ticket = Ticket::merge(tickets);
+  run.ticket = bed_.mergeTickets(run.transfer ? std::optional(run.transfer->ticket()) : std::nullopt);
   return run;
 }
 

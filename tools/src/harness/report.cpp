@@ -89,12 +89,12 @@ Route gatherRoute(Job& job, Route const& mine) {
   return {paths[slowest], links[slowest], reasons[slowest]};
 }
 
-Setting Setting::gather(Member const& member, CacheSpec const& spec) {
+Setting Setting::gather(Member const& member, std::string model, CacheSpec const& spec) {
   auto& job = member.job;
   bool const onGpu = member.memory.isCuda();
   std::set<std::string> hosts;
   for (unsigned rank = 0; rank < job.size(); ++rank) hosts.insert(job.hostOf(rank));
-  return {.model = spec.model,
+  return {.model = std::move(model),
           .kvFormat = spec.groups.front().parts.front().format,
           .context = member.context,
           .generation = member.generation,

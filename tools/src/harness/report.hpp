@@ -50,7 +50,7 @@ struct Setting {
   std::string ncclVersion;
 
   /// Collective.
-  static Setting gather(Member const& member, CacheSpec const& spec);
+  static Setting gather(Member const& member, std::string model, CacheSpec const& spec);
 
   std::string hardware() const;
 };

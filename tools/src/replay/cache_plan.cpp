@@ -13,7 +13,7 @@ namespace {
 constexpr std::array kSmallerModels{"layers=16,kv_heads=8,head_size=64", "layers=8,kv_heads=8,head_size=16"};
 
 /// Without --cache-size. More would mostly add start-up time.
-constexpr Bytes kMostHostBytes = 4_GiB;
+constexpr Bytes kMostHostBytes = 2_GiB;
 constexpr Bytes kMostGpuBytes = 32_GiB;
 constexpr Tokens kTokensInFlight = 16384;
 
@@ -30,7 +30,7 @@ class Planner {
     auto const needed = poolBytes(spec, workload_.longest());
     auto const staging = stagingLimit(spec, member_.memory, member_.transceiver).in(member_.memory);
     auto const room = options_.cacheBytes.value_or(share_ / 10 * 9 - std::min(share_ / 10 * 9, staging));
-    for (auto const& complaint : member_.job.allGather(needed > room ? describeLack(spec, needed, room) : "")) {
+    for (auto const& complaint : member_.job.allGather(needed > room ? describeLack(needed, room) : "")) {
       if (!complaint.empty()) throw Error(ErrorCode::OutOfMemory, complaint);
     }
 
@@ -52,6 +52,8 @@ class Planner {
     KvCacheOptions cache{
         .memory = member_.memory, .blockSize = side.blockSize, .topology = side.topology, .rank = member_.rank};
     cache.requestTokens = cache.crossTokens = workload_.totalTokens() / workload_.requests.size();
+    // A server takes a prompt for one to compute, and gives its window groups blocks for all of it.
+    if (options_.servers && member_.isContext) cache.stepTokens = workload_.longest();
     return cache;
   }
 
@@ -67,15 +69,15 @@ class Planner {
     return workload_.hasPrefixes() ? all : std::min(all, std::max(2 * workload_.longest(), kTokensInFlight));
   }
 
-  std::string describeLack(CacheSpec const& spec, Bytes needed, Bytes room) const {
+  std::string describeLack(Bytes needed, Bytes room) const {
     auto const limit = options_.cacheBytes
                            ? fmt::format("--cache-size is {}", formatBytes(room))
                            : fmt::format(
                                  "its share of the free {} memory is {}; try a smaller --model, --kv-dtype fp8 "
                                  "or fewer --requests",
                                  member_.memory.toString(), formatBytes(room));
-    return fmt::format("the longest request has {} tokens, which for {} take {} on {}, but {}",
-                       withCommas(workload_.longest()), spec.model, formatBytes(needed), member_.name(), limit);
+    return fmt::format("the longest request has {} tokens, which take {} on {}, but {}",
+                       withCommas(workload_.longest()), formatBytes(needed), member_.name(), limit);
   }
 
   Member const& member_;
@@ -86,16 +88,16 @@ class Planner {
 
 }  // namespace
 
-std::pair<CacheSpec, KvCacheOptions> planCache(Member const& member, CacheSpec spec, ReplayOptions const& options,
-                                               Workload const& workload) {
+CachePlan planCache(Member const& member, ReplayOptions const& options, Workload const& workload) {
   Planner const planner(member, options, workload);
-  for (std::size_t next = 0;; ++next) {
+  auto model = options.pair.model;
+  for (std::size_t next = 0;; model.model = kSmallerModels.at(next++)) {
+    auto const spec = model.spec();
     try {
-      return {spec, planner.plan(spec)};
+      return {model, spec, planner.plan(spec)};
     } catch (Error const& error) {
       if (error.code() != ErrorCode::OutOfMemory || options.modelGiven || next == kSmallerModels.size()) throw;
     }
-    spec = CacheSpec::fromModel(kSmallerModels.at(next), options.pair.model.kvDtype);
   }
 }
 

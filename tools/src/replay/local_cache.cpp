@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <map>
 
 #include "kvferry/detail/allocation.hpp"
@@ -90,10 +89,8 @@ class LocalCache final : public RankCache {
 
   Held& allocate(std::size_t number) {
     auto const tokens = workload_.requests[number].tokens;
-    auto const& groups = node_.layout().spec.groups;
-    bool const cross = std::ranges::count(groups, Retention::Cross, &GroupSpec::retention) > 0;
     // No model runs here, so the context side too needs blocks only for the tokens that it keeps.
-    SequenceOptions const options{.forFetch = true, .crossTokens = cross ? tokens : 0};
+    SequenceOptions const options{.forFetch = true, .crossTokens = crossTokensFor(node_.layout().spec, tokens)};
     auto const ids = workload_.tokenIds(number);
     auto sequence = ids.empty() ? manager_.allocate(tokens, options) : manager_.allocate(ids, options);
     return held_[number] = {.sequence = std::move(sequence)};

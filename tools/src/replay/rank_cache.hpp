@@ -1,8 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -46,5 +46,17 @@ class RankCache {
 /// A KvCacheManager with `options`, and a Transceiver.
 std::unique_ptr<RankCache> makeLocalCache(Member const& member, CacheSpec const& spec, KvCacheOptions const& options,
                                           Workload const& workload);
+
+struct ServerUse {
+  std::string salt;    ///< Keeps the run's prefixes apart from all else that the server holds.
+  bool attach = true;  ///< Maps the pool where that works, instead of using PUT and GET.
+};
+
+std::unique_ptr<RankCache> makeServerCache(std::string const& url, ServerUse use, Workload const& workload);
+
+/// Traces do not tell an encoder's input, so it is taken to be as long as the prompt.
+inline Tokens crossTokensFor(CacheSpec const& spec, Tokens tokens) {
+  return std::ranges::count(spec.groups, Retention::Cross, &GroupSpec::retention) > 0 ? tokens : 0;
+}
 
 }  // namespace kvferry::tools

@@ -23,6 +23,11 @@ struct ReplayOptions {
   bool pace = false;
   std::optional<double> speed;
 
+  bool servers = false;  ///< Start one for each rank.
+  std::vector<std::string> contextServers;
+  std::vector<std::string> generationServers;
+  bool attach = true;
+
   bool paced() const { return pace || speed; }
 };
 
@@ -49,10 +54,26 @@ struct ReplayResult {
   std::string firstError;
 };
 
-/// Collective. The model, and the options of this rank's cache, sized for the workload and the free memory.
-/// With no --model, a smaller model replaces `spec` if the longest request needs that. Throws OutOfMemory.
-std::pair<CacheSpec, KvCacheOptions> planCache(Member const& member, CacheSpec spec, ReplayOptions const& options,
-                                               Workload const& workload);
+struct CachePlan {
+  ModelOptions model;
+  CacheSpec spec;
+  KvCacheOptions cache;
+};
+
+/// Collective. Sizes this rank's cache for the workload and the free memory. With no --model, a smaller one replaces
+/// the default if the longest request needs that. Throws OutOfMemory.
+CachePlan planCache(Member const& member, ReplayOptions const& options, Workload const& workload);
+
+/// Servers that someone else has started, one for each rank of the job.
+struct RunningServers {
+  std::vector<std::string> urls;  ///< By job rank.
+  CacheSpec spec;
+  Side context;
+  Side generation;
+
+  /// Throws InvalidArgument or Mismatch unless they make up two whole sides of one model.
+  static RunningServers survey(ReplayOptions const& options);
+};
 
 /// Collective. Takes every request through both sides, and fills in the route, the times and the requests.
 void runWorkload(Member const& member, ReplayOptions const& options, Workload const& workload, std::uint32_t layers,
