@@ -110,9 +110,11 @@ struct Context {
   TimePoint now;
 
   /// A slot for a peer that holds `held`. It gets one only while it holds less than twice what is free: a lone peer can
-  /// use two thirds of the slots, and however many peers stall, each leaves a third of the rest.
+  /// use two thirds of the slots, and however many peers stall, each leaves a third of the rest. The last slot is
+  /// only for a peer that has none.
   std::optional<SlotId> slotFor(unsigned held, Direction direction, bool gpu) const {
-    if (held >= settings.window || held >= 2 * actions.freeSlots(direction, gpu)) return std::nullopt;
+    auto const free = actions.freeSlots(direction, gpu);
+    if (held >= settings.window || held >= 2 * free || (free == 1 && held != 0)) return std::nullopt;
     return actions.takeSlot(direction, gpu);
   }
 };

@@ -38,10 +38,10 @@ Machine::Machine(Settings settings, Actions& actions, TimePoint now)
 
 TimePoint Machine::tick() {
   auto const now = context_.now;
+  endings_.sweep();
   if (now >= nextBeat_) beat();
   auto next = std::min(sender_.offers().expire(), receiver_.expire());
   if (now >= nextGatePoll_) pollGates();
-  endings_.sweep();
   bool const sendsWait = sender_.pump();
   if (receiver_.pump() || sendsWait) next = std::min(next, now + kSlotRetry);
   return std::min({next, receiver_.remotes().tick(), nextBeat_, nextGatePoll_});

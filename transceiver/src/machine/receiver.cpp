@@ -4,11 +4,15 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
+#include "kvferry/transceiver.hpp"
 #include "machine/handshake.hpp"
 #include "machine/turns.hpp"
 
 namespace kvferry::detail {
 namespace {
+
+/// A direct read does not wait for the sender's checksum, so this keeps it within what a sender leaves unanswered.
+constexpr std::size_t kMaxAudits = 1024;
 
 Error blame(Leg const& leg, Error const& error) {
   return makeError(error.code(), "context rank {} at {}: {}", leg.stop.sender.rank, printable(leg.stop.sender.address),
@@ -129,6 +133,10 @@ void Receiver::handle(Leg& leg, Peer const&, wire::Digest& digest) {
 
 void Receiver::handle(Leg& leg, Peer const&, wire::Confirm& confirm) {
   if (!leg.checking) fail(ErrorCode::Protocol, "a confirmation came unasked");
+  if (confirm.payload.size() > kMaxPayloadBytes) {
+    fail(ErrorCode::Protocol, "the sender's payload has {} bytes, and the limit is {}", confirm.payload.size(),
+         kMaxPayloadBytes);
+  }
   leg.checking = false;
   leg.payload = std::move(confirm.payload);
   advance(leg.fetch);
@@ -157,7 +165,7 @@ bool Receiver::pump() {
 bool Receiver::startPiece(Remote& remote) {
   auto& peer = *remote.peer;
   auto* leg = findLeg(remote.runnable.front());
-  auto job = leg != nullptr ? peer.reserve() : std::nullopt;
+  auto job = leg != nullptr && remote.audits < kMaxAudits ? peer.reserve() : std::nullopt;
   if (leg != nullptr && !job) return false;
   remote.runnable.pop_front();
   if (leg == nullptr) return true;
@@ -173,7 +181,10 @@ bool Receiver::startPiece(Remote& remote) {
   job->attempt = leg->attempt;
   job->access = leg->fetch.request.access;
   job->sourceBlocks = leg->sourceBlocks;
-  if (job->checksum) leg->audits[job->tag].boxes = job->boxes;
+  if (job->checksum) {
+    leg->audits[job->tag].boxes = job->boxes;
+    ++remote.audits;
+  }
   if (!leg->fetch.started) leg->fetch.started = context_.now;
   peer.start(std::move(*job));
   return true;
@@ -209,6 +220,7 @@ void Receiver::settle(Leg& leg, std::uint64_t tag) {
   }
   leg.fetch.noteArrived(context_.settings.layout->spec, audit.boxes);
   leg.audits.erase(tag);
+  --remoteOf(leg).audits;
   advance(leg.fetch);
 }
 
@@ -305,6 +317,7 @@ void Receiver::end(Fetch& fetch, std::optional<Error> const& error) {
     }
     outcome.bytes += leg.moved;
     if (!error && !leg.payload.empty()) outcome.payload = std::move(leg.payload);
+    remote.audits -= leg.audits.size();
     remote.legs.erase(leg.attempt);
     legs_.erase(leg.attempt);
   }

@@ -24,6 +24,7 @@ struct Remote {
   std::deque<wire::Attempt> runnable;  ///< Legs that may have a piece to move. Some may have ended since.
   std::vector<wire::Message> notes;    ///< Releases and renewals that wait for the greeting.
   std::vector<RouteCallback> probes;
+  std::size_t audits = 0;  ///< Of its legs' pieces, those whose checksums have yet to be compared.
 
   TimePoint nextDial;
   Duration backOff{};

@@ -9,8 +9,9 @@
 namespace kvferry::detail {
 namespace {
 
-/// Several ranks may read each offer, so there is room for more reads than transfers.
+/// Several ranks may read each offer, so there is room for more reads than transfers. One receiver may have half.
 constexpr std::size_t kReadsPerTransfer = 4;
+constexpr std::size_t kOwnReadsPerTransfer = 2;
 
 }  // namespace
 
@@ -71,16 +72,17 @@ void Sender::handle(Session& session, wire::Fetch& fetch) {
   fetch.route.reason = printable(fetch.route.reason, 1000);
   session.route = fetch.route;
 
-  if (auto const error = whyNotServed(fetch)) {
+  if (auto const error = whyNotServed(session, fetch)) {
     context_.actions.send(session.connection,
                           wire::Refuse{attempt, std::string(toString(error->code())), error->what()});
     return;
   }
   ++reads_;
+  fetch.sender = {};  // It has been checked, and its size is the peer's choice.
   offers_.join(session.reads[attempt] = {session.connection, session.reader, std::move(fetch)});
 }
 
-std::optional<Error> Sender::whyNotServed(wire::Fetch const& fetch) const {
+std::optional<Error> Sender::whyNotServed(Session const& session, wire::Fetch const& fetch) const {
   auto const& self = context_.settings.self.identity.descriptor;
   if (!isMeant(fetch.sender.incarnation)) {
     return makeError(ErrorCode::StaleTicket, "the context rank has restarted since it issued the ticket for '{}'",
@@ -92,6 +94,10 @@ std::optional<Error> Sender::whyNotServed(wire::Fetch const& fetch) const {
   }
   if (reads_ / kReadsPerTransfer >= context_.settings.maxTransfers) {
     return makeError(ErrorCode::Busy, "the context rank already has {} fetches pending", reads_);
+  }
+  if (session.reads.size() / kOwnReadsPerTransfer >= context_.settings.maxTransfers) {
+    return makeError(ErrorCode::Busy, "the context rank already has {} fetches pending from this rank",
+                     session.reads.size());
   }
   return std::nullopt;
 }

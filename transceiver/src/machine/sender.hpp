@@ -53,7 +53,7 @@ class Sender : private Offers::Listener {
 
   /// The offer that an attempt is reading, or null if the attempt has ended.
   static Offer* offerOf(Session& session, wire::Attempt attempt);
-  std::optional<Error> whyNotServed(wire::Fetch const& fetch) const;
+  std::optional<Error> whyNotServed(Session const& session, wire::Fetch const& fetch) const;
   bool isMeant(std::uint64_t incarnation) const;
   Bytes checkedBytes(Offer const& offer, std::vector<Box> const& boxes) const;
   void forget(Session& session, wire::Attempt attempt);
