@@ -1,0 +1,214 @@
+#include "sim/scheduler.hpp"
+
+namespace kvferry::sim {
+namespace {
+
+struct FlagGate final : detail::Gate {
+  bool isOpen() override { return open; }
+  bool open = false;
+};
+
+detail::Itinerary itineraryOf(Request const& request, Process const& process, Tokens skip = 0) {
+  auto const& layout = process.pool().layout();
+  Blocks const blocks{request.ticket.tokens,
+                      std::vector(layout.groups.size(), BlockTable{.tokens = request.crossTokens})};
+  return detail::Itinerary::of(layout, request.ticket, blocks, skip);
+}
+
+}  // namespace
+
+void Scheduler::plan(Host& host, Duration delay, std::function<void(Process&)> call) {
+  ++planned_;
+  world_.after(delay, [this, &host, call = std::move(call)] {
+    --planned_;
+    auto& process = *host.process;
+    process.after({}, [&process, call] { call(process); });
+  });
+}
+
+void Scheduler::submit(std::vector<Host*> const& node) {
+  auto& request = requests_.emplace_back(
+      Request{.ticket = {fmt::format("request{}", requests_.size()), dice_.between(1, Pool::kMaxTokens)},
+              .crossTokens = dice_.between(1, 4),
+              .pattern = dice_.next(),
+              .offerers = Deployment::place(deployment_.context, dice_)});
+  bool const anyIncarnation = dice_.oneIn(5);
+  auto const offerDelay = dice_.upTo(3ms);
+  for (auto* host : request.offerers) {
+    auto& descriptor = request.ticket.ranks.emplace_back(host->process->descriptor());
+    if (anyIncarnation) descriptor.incarnation = 0;
+    if (mishap(40)) continue;
+    plan(*host, offerDelay + dice_.upTo(1ms), [this, &request, meant = descriptor.incarnation](Process& process) {
+      if (meant == 0 || meant == process.descriptor().incarnation) offer(request, process);
+    });
+  }
+  fetchOn(request, node);
+}
+
+void Scheduler::reuseIds(Process& process) {
+  auto& host = process.host();
+  for (std::size_t i = 0, count = requests_.size(); i < count; ++i) {
+    auto const& old = requests_[i];
+    if (!old.ticket.ranks.empty() && old.ticket.ranks.front().incarnation != 0 &&
+        std::ranges::count(old.offerers, &host) != 0) {
+      auto& request = requests_.emplace_back(Request{.ticket = {old.ticket.id, old.ticket.tokens},
+                                                     .crossTokens = old.crossTokens,
+                                                     .pattern = dice_.next(),
+                                                     .spoiled = true});
+      process.after({}, [this, &request, &process] { offer(request, process); });
+    }
+  }
+}
+
+std::shared_ptr<detail::Gate> Scheduler::gateFor(Transfer& transfer, std::function<void()> work) {
+  auto gate = std::make_shared<FlagGate>();
+  transfer.gate = gate;
+  if (mishap(60)) {
+    world_.note("gate stayed shut");
+    transfer.doomed = true;
+    transfer.request.neglected = true;
+    transfer.request.spoiled |= transfer.access->kind == TransferKind::Offer;
+    return gate;
+  }
+  world_.after(dice_.upTo(2ms), [&transfer, weak = std::weak_ptr(gate), work = std::move(work)] {
+    if (transfer.ended) return;
+    work();
+    if (auto const held = weak.lock()) held->open = true;
+  });
+  return gate;
+}
+
+void Scheduler::offer(Request& request, Process& process) {
+  if (process.draining) return;
+  ++request.offersMade;
+  auto lease = patience();
+  if (mishap(6)) {
+    lease = 1us + dice_.upTo(4ms);
+    request.spoiled = true;
+  }
+  auto& transfer = referee_.begin(request, process, TransferKind::Offer, lease);
+  Range const layers{0, deployment_.spec.layers};
+  if (dice_.oneIn(3)) {
+    process.machine().offer({transfer.access, lease, "", {layers, 0}});
+    stream(transfer);
+  } else {
+    process.machine().offer(
+        {transfer.access, lease, request.payload(), compute(transfer, layers, request.ticket.tokens)});
+  }
+}
+
+detail::Mark Scheduler::compute(Transfer& offer, Range layers, Tokens tokens) {
+  auto const work = [&offer, layers, tokens] {
+    for (auto const& placed : offer.cells) {
+      bool const isReady = placed.isPerToken ? placed.cell.token < tokens : tokens == offer.request.ticket.tokens;
+      if (isReady && layers.contains(placed.cell.layer)) placed.write(offer.request.pattern);
+    }
+  };
+  if (dice_.oneIn(3)) return {layers, tokens, gateFor(offer, work)};
+  work();
+  return {layers, tokens};
+}
+
+void Scheduler::stream(Transfer& offer) {
+  world_.note("offer streamed");
+  auto const layers = deployment_.spec.layers;
+  auto const tokens = offer.request.ticket.tokens;
+  Duration delay{};
+  auto const mark = [&](Range range, Tokens ready) {
+    delay += dice_.upTo(1ms);
+    offer.process.after(delay, [this, &offer, range, ready] {
+      if (offer.ended) return;
+      referee_.renew(offer);
+      offer.process.machine().markReady(*offer.access, compute(offer, range, ready), offer.request.payload());
+    });
+  };
+  if (dice_.oneIn(2)) mark({0, layers}, dice_.between(0, tokens));
+  for (std::uint32_t layer = 0; layer < layers; ++layer) mark({layer, layer + 1}, tokens);
+}
+
+void Scheduler::fetchOn(Request& request, std::vector<Host*> const& node) {
+  auto const hosts = Deployment::place(node, dice_);
+  auto const delay = dice_.upTo(3ms);
+  bool const releases = mishap(12);
+  request.spoiled |= releases || request.anyFetched;
+  request.fetchesLeft = hosts.size();
+  for (auto* host : hosts) {
+    if (dice_.oneIn(6)) plan(*host, dice_.upTo(3ms), [this, &request](Process& process) { renew(request, process); });
+    plan(*host, delay + dice_.upTo(1ms), [this, &request, releases](Process& process) {
+      releases ? release(request, process) : fetch(request, process);
+    });
+  }
+}
+
+void Scheduler::fetch(Request& request, Process& process) {
+  auto const isFetching = [&](Transfer const& other) {
+    return &other.process == &process && &other.request == &request && !other.ended;
+  };
+  if (process.draining || std::ranges::any_of(referee_.transfers(), isFetching)) {
+    request.neglected = true;
+    return;
+  }
+  bool const hurried = mishap(10);
+  bool const foreign = mishap(40);
+  auto const timeout = hurried ? 1us + dice_.upTo(4ms) : patience();
+  auto& transfer = referee_.begin(request, process, TransferKind::Fetch, timeout, foreign ? "another tenant" : "");
+  transfer.doomed = hurried || foreign;
+  transfer.foreign = foreign;
+  transfer.skip = dice_.oneIn(4) ? dice_.between(0, request.ticket.tokens) : 0;
+  for (auto const& cell : transfer.cells) {
+    if (transfer.isSkipped(cell)) cell.write(Referee::kPrefixPattern);
+  }
+
+  detail::FetchRequest call{transfer.access, itineraryOf(request, process, transfer.skip), nullptr, timeout};
+  for (auto const& stop : call.itinerary.sources) transfer.sources.push_back(deployment_.context[stop.sender.rank]);
+  if (dice_.oneIn(4)) {
+    transfer.gateShut = true;
+    call.gate = gateFor(transfer, [&transfer] { transfer.gateShut = false; });
+  }
+  process.machine().fetch(std::move(call));
+  if (dice_.oneIn(3)) {
+    process.after(dice_.upTo(2ms), [&transfer] { transfer.process.machine().confirmByLayer(*transfer.access); });
+  }
+}
+
+void Scheduler::renew(Request& request, Process& process) {
+  world_.note("lease renewed");
+  process.machine().renew(request.ticket.id, itineraryOf(request, process));
+}
+
+void Scheduler::release(Request& request, Process& process) {
+  world_.note("offer released");
+  process.machine().release(request.ticket.id, itineraryOf(request, process));
+}
+
+void Scheduler::cancelOne() {
+  std::vector<Transfer*> live;
+  for (auto& transfer : referee_.transfers()) {
+    if (!transfer.ended && !transfer.cancelled) live.push_back(&transfer);
+  }
+  if (live.empty()) return;
+  auto& transfer = *dice_.of(live);
+  transfer.process.after({}, [this, &transfer] {
+    transfer.cancelled = true;
+    transfer.request.spoiled |= transfer.access->kind == TransferKind::Offer;
+    // The caller's thread closes the access, and the control thread hears of it later.
+    transfer.access->close();
+    transfer.process.after(dice_.upTo(100us), [this, &transfer] {
+      transfer.process.machine().cancel(*transfer.access);
+      referee_.setDeadline(transfer, std::min(transfer.deadline, world_.now()));
+    });
+  });
+}
+
+void Scheduler::onOutcome(Transfer& transfer, Outcome const& outcome) {
+  if (outcome.kind == TransferKind::Offer) return;
+  auto& request = transfer.request;
+  request.anyFetched |= outcome.ok();
+  request.neglected |= !outcome.ok();
+  request.anyFailed |= !outcome.ok();
+  if (--request.fetchesLeft != 0 || !request.anyFailed || request.retried || dice_.oneIn(3)) return;
+  request.retried = true;
+  fetchOn(request, dice_.of(deployment_.generation));
+}
+
+}  // namespace kvferry::sim
