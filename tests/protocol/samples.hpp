@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "protocol/messages.hpp"
+
+/// Version 1 of the wire format, frozen. The bytes were written by Python's msgpack package, not by kvferry.
+/// A change that needs one of them edited breaks every deployed peer.
+namespace kvferry::test {
+
+inline Descriptor sampleDescriptor() { return {"ctx:7400", {.tp = 2, .pp = 2}, 3, 0x0123456789ABCDEF}; }
+inline Ticket sampleTicket() { return {"req", 1000, {sampleDescriptor()}}; }
+
+inline constexpr std::string_view kDescriptorText =
+    "kvd1.hKdhZGRyZXNzqGN0eDo3NDAwq2luY2FybmF0aW9uzwEjRWeJq83vpHJhbmsDqHRvcG9sb2d5qXRwPTIscHA9Mg";
+inline constexpr std::string_view kTicketText =
+    "kvt1.g6JpZKNyZXGlcmFua3ORhKdhZGRyZXNzqGN0eDo3NDAwq2luY2FybmF0aW9uzwEjRWeJq83vpHJhbmsDqHRvcG9sb2d5qXRwPTI"
+    "scHA9MqZ0b2tlbnPNA-g";
+
+struct Sample {
+  detail::wire::Message message;
+  std::string_view hex;
+};
+
+inline std::vector<Sample> samples() {
+  using namespace detail::wire;
+  Identity const identity{sampleDescriptor(), "{}", {16, 1}, true, {"ucx"}, 4, 4_MiB};
+  detail::Box const box{1, 2, {3, 4}, {5, 6}, {7, 800, 9, 18, 10}};
+  return {
+      {Ping{}, "81a474797065a470696e67"},
+      {Pong{}, "81a474797065a4706f6e67"},
+      {Goodbye{"timeout", "why"}, "83a4636f6465a774696d656f7574a76d657373616765a3776879a474797065a7676f6f64627965"},
+      {Signal{"{}"}, "82a56279746573c4027b7da474797065a67369676e616c"},
+      {Hello{1, 2, identity},
+       "84a86964656e7469747987ab626c6f636b5f73697a6573921001ab6368756e6b5f6279746573ce00400000aa6465736372697074"
+       "6f7284a761646472657373a86374783a37343030ab696e6361726e6174696f6ecf0123456789abcdefa472616e6b03a8746f706f"
+       "6c6f6779a974703d322c70703d32a3677075c3a56c616e657304a5706174687391a3756378a473706563a27b7da66e6577657374"
+       "02a66f6c6465737401a474797065a568656c6c6f"},
+      {Open{2}, "82a56c616e657302a474797065a46f70656e"},
+      {Fetch{7, "req", sampleDescriptor(), 1000, {300}, "\377a", 1ULL << 63U, {Path::Ucx, Link::Tcp, "far"}},
+       "89a7617474656d707407ac63726f73735f746f6b656e7391cd012ca26964a3726571a5726f75746583a46c696e6ba3746370a470"
+       "617468a3756378a6726561736f6ea3666172a473616c74c402ff61a673656e64657284a761646472657373a86374783a37343030"
+       "ab696e6361726e6174696f6ecf0123456789abcdefa472616e6b03a8746f706f6c6f6779a974703d322c70703d32aa746f6b656e"
+       "5f68617368cf8000000000000000a6746f6b656e73cd03e8a474797065a56665746368"},
+      {Credit{7, 5, 1, {box}, true},
+       "86a7617474656d707407a5626f786573c42c01000000020000000300000004000000050000000600000007000000200300000900"
+       "0000120000000a000000a8636865636b73756dc3a46c616e6501a374616705a474797065a6637265646974"},
+      {Audit{7, 5, {box}},
+       "84a7617474656d707407a5626f786573c42c01000000020000000300000004000000050000000600000007000000200300000900"
+       "0000120000000a000000a374616705a474797065a56175646974"},
+      {Check{7}, "82a7617474656d707407a474797065a5636865636b"},
+      {Finish{7, true, 8_GiB},
+       "84a7617474656d707407a56279746573cf0000000200000000a9737563636565646564c3a474797065a666696e697368"},
+      {Release{"req", 9}, "83a26964a3726571ab696e6361726e6174696f6e09a474797065a772656c65617365"},
+      {Renew{"req", 9}, "83a26964a3726571ab696e6361726e6174696f6e09a474797065a572656e6577"},
+      {Welcome{1, identity, "here", "none"},
+       "85a86964656e7469747987ab626c6f636b5f73697a6573921001ab6368756e6b5f6279746573ce00400000aa6465736372697074"
+       "6f7284a761646472657373a86374783a37343030ab696e6361726e6174696f6ecf0123456789abcdefa472616e6b03a8746f706f"
+       "6c6f6779a974703d322c70703d32a3677075c3a56c616e657304a5706174687391a3756378a473706563a27b7da4706f6f6ca468"
+       "657265ac706f6f6c5f70726f626c656da46e6f6e65a474797065a777656c636f6d65a776657273696f6e01"},
+      {Grant{7, {1000, 0}, {{{4, kNoBlock, 258}, 2, 300}}},
+       "84a7617474656d707407a5726561647992cd03e800a67461626c65739183a5666972737402a3696473c40c04000000ffffffff02"
+       "010000a6746f6b656e73cd012ca474797065a56772616e74"},
+      {Ready{7, {1, 2}, 512}, "85a7617474656d707407a5626567696e01a3656e6402a6746f6b656e73cd0200a474797065a57265616479"},
+      {Digest{7, 5, 0xFEDCBA9876543210},
+       "84a7617474656d707407a8636865636b73756dcffedcba9876543210a374616705a474797065a6646967657374"},
+      {Confirm{7, "token"}, "83a7617474656d707407a77061796c6f6164c405746f6b656ea474797065a7636f6e6669726d"},
+      {Refuse{7, "lease_expired", "late"},
+       "84a7617474656d707407a4636f6465ad6c656173655f65787069726564a76d657373616765a46c617465a474797065a672656675"
+       "7365"},
+  };
+}
+
+inline std::vector<std::uint8_t> fromHex(std::string_view hex) {
+  std::vector<std::uint8_t> bytes;
+  for (std::size_t i = 0; i < hex.size(); i += 2)
+    bytes.push_back(std::stoul(std::string(hex.substr(i, 2)), nullptr, 16));
+  return bytes;
+}
+
+}  // namespace kvferry::test
