@@ -1,0 +1,1 @@
+kvferry_test(faults kvferry_transceiver)
