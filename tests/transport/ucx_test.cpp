@@ -1,5 +1,4 @@
 #include <fmt/core.h>
-#include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
@@ -10,6 +9,7 @@
 
 #include "kvferry/detail/ucx_settings.hpp"
 #include "support/expect.hpp"
+#include "support/gpu.hpp"
 #include "transport/rig.hpp"
 
 namespace kvferry::test {
@@ -68,6 +68,20 @@ TEST(Ucx, TwoTransportsShareOneProcess) {
       EXPECT_EQ(ends.receiver.ready->link, link);
       EXPECT_TRUE(rig.transfers(ends, 0, 1_MiB));
     }
+  }
+}
+
+TEST(Ucx, GpuCachesUseHostSlotsWhereTheLinkGainsNothing) {
+  KVFERRY_NEEDS_GPU();
+  Rig rig;
+  Peer& gpu = rig.start({{"gpu"}});
+  Peer& tcp = rig.start({{"gpu", "tcp"}});
+  Peer& host = rig.start({});
+  for (auto const& [ends, link] :
+       {std::pair{rig.connect(gpu, tcp), Link::Tcp}, {rig.connect(host, gpu), Link::SharedMemory}}) {
+    EXPECT_EQ(ends.receiver.ready->link, link);
+    EXPECT_FALSE(ends.sender.ready->gpuSlots || ends.receiver.ready->gpuSlots);
+    EXPECT_TRUE(rig.transfers(ends, 0, 4_MiB));
   }
 }
 

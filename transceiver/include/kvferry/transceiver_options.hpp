@@ -17,7 +17,7 @@ struct TransceiverOptions {
   std::string listen = "127.0.0.1:0";  ///< HOST:PORT for the control channel. Port 0 picks a free one.
   std::string advertise;               ///< HOST or HOST:PORT for tickets, if peers cannot dial `listen` as it is.
   std::string dataInterface;           ///< Interfaces for UCX's TCP, separated by commas. By default that of `listen`.
-  std::string dataPorts;               ///< FIRST-LAST, for UCX's TCP listeners: one for each lane and interface.
+  std::string dataPorts;               ///< FIRST-LAST, for UCX's TCP listeners: allow four for each lane.
 
   Path path = Path::Auto;
 
