@@ -87,10 +87,11 @@ int Transceiver::pollFd() const { return node_->ledger().pollFd(); }
 
 Route Transceiver::probe(std::string const& address, Duration timeout) {
   detail::Address::parse(address);
-  auto const answer = std::make_shared<std::promise<Outcome>>();
-  auto future = answer->get_future();
+  auto promise = std::make_shared<std::promise<Outcome>>();
+  auto future = promise->get_future();
   node_->ledger().requireOpen();
-  node_->engine().post([address, answer](Machine& machine) {
+  // The task alone owns the promise, so that if close() gets in first and the task is dropped, the wait ends at once.
+  node_->engine().post([address, answer = std::move(promise)](Machine& machine) {
     machine.probe(address, [answer](Route const& route, std::optional<Error> const& error) {
       answer->set_value({.error = error, .route = route});
     });
@@ -99,9 +100,13 @@ Route Transceiver::probe(std::string const& address, Duration timeout) {
     fail(ErrorCode::Timeout, "no route to {} was set up within {}", detail::printable(address),
          formatDuration(timeout));
   }
-  auto const outcome = future.get();
-  if (outcome.error) throw Error(*outcome.error);
-  return outcome.route;
+  try {
+    auto const outcome = future.get();
+    if (outcome.error) throw Error(*outcome.error);
+    return outcome.route;
+  } catch (std::future_error const&) {
+    fail(ErrorCode::Closed, "the transceiver was closed");
+  }
 }
 
 Status Transceiver::status() const {
