@@ -42,6 +42,10 @@ void Sender::handle(Session& session, wire::Hello& hello) {
          "no protocol version in common: the context side speaks {} to {}, and the generation side {} to {}",
          wire::kOldestVersion, wire::kNewestVersion, hello.oldestVersion, hello.newestVersion);
   }
+  if (hello.inquiry.value_or(false)) {
+    context_.actions.send(session.connection, wire::Welcome{version, context_.settings.self.identity});
+    return;
+  }
   if (!hello.identity) fail(ErrorCode::Protocol, "the hello has no identity");
 
   auto welcome = context_.settings.self;

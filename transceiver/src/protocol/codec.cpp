@@ -61,7 +61,8 @@ KVFERRY_SCHEMA(Signal, "signal", field.binary("bytes", m.bytes));
 
 KVFERRY_SCHEMA(Hello, "hello",
   field("oldest", m.oldestVersion); field("newest", m.newestVersion);
-  if (m.oldestVersion <= kNewestVersion) field("identity", m.identity));
+  if (m.oldestVersion <= kNewestVersion) field("identity", m.identity);
+  field("inquiry", m.inquiry));
 KVFERRY_SCHEMA(Open, "open", field("lanes", m.lanes));
 KVFERRY_SCHEMA(Fetch, "fetch",
   field("attempt", m.attempt); field("id", m.id); field("sender", m.sender); field("tokens", m.tokens);

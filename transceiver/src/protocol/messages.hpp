@@ -56,6 +56,10 @@ struct Hello {
   std::uint32_t oldestVersion = kOldestVersion;
   std::uint32_t newestVersion = kNewestVersion;
   std::optional<Identity> identity;  ///< Not read if there is no version in common.
+
+  /// If true, the dialler only asks who the sender is, and needs no identity. The Welcome then names no pool, and the
+  /// connection is still ungreeted.
+  std::optional<bool> inquiry;
 };
 
 /// Asks for a data channel.
