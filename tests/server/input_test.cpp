@@ -264,6 +264,7 @@ TEST(Settings, ThatCannotWorkAreNamed) {
            {"lease: 1s\nlease: 2s\n", "twice"},
            {"block-size: many\n", ":1: --block-size"},
            {"role: [both\n", "not valid YAML"},
+           {"secret_file:\n", "no value"},
            {"- role\n", "key: value"}}) {
     EXPECT_TRUE(refusesToStart({"--config", ScratchFile(text).path()}, 2, phrase, small));
   }

@@ -15,6 +15,11 @@ json requireOk(Reply const& reply) {
   return reply.parsed();
 }
 
+Words withSmallCache(Words variables) {
+  variables.insert(variables.end(), {fmt::format("KVFERRY_MODEL={}", kModel), "KVFERRY_CACHE_SIZE=32MiB"});
+  return variables;
+}
+
 }  // namespace
 
 Reply Reply::parse(std::string const& text) {
@@ -39,17 +44,7 @@ Words Serve::commandWith(Words const& arguments) {
 }
 
 Serve::Serve(Words const& arguments, Words const& variables)
-    : process(
-          commandWith(arguments),
-          [&] {
-            auto all = variables;
-            for (auto const& fallback : Words{fmt::format("KVFERRY_MODEL={}", kModel), "KVFERRY_CACHE_SIZE=32MiB"}) {
-              auto const name = fallback.substr(0, fallback.find('=') + 1);
-              if (std::ranges::none_of(all, [&](auto const& given) { return given.starts_with(name); }))
-                all.push_back(fallback);
-            }
-            return all;
-          }()),
+    : process(commandWith(arguments), withSmallCache(variables)),
       ready(json::parse(process.readLine())),
       url("http://" + ready.at("http").get<std::string>()),
       port(detail::Address::parse(ready["http"].get<std::string>()).port) {}

@@ -1,5 +1,6 @@
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -57,6 +58,13 @@ void sizeCache(Arguments const& arguments, detail::ServerOptions& options) {
   cache.stagingBytes = staging();
 }
 
+/// The three ways to size the cache are one setting, so a source that gives any hides them all from weaker sources.
+void settleCacheSize(Command& command) {
+  auto const names = {"--cache-size", "--cache-fraction", "--cache-tokens"};
+  if (std::ranges::none_of(names, [&](auto const* name) { return command.given(name); })) return;
+  for (auto const* name : names) command.find(name)->given = true;
+}
+
 std::vector<Link> parseLinks(std::string_view text) {
   std::vector<Link> links;
   while (!text.empty()) {
@@ -69,7 +77,9 @@ std::vector<Link> parseLinks(std::string_view text) {
 
 detail::ServerOptions optionsFrom(Command& command, Arguments& arguments) {
   bool const secretFileIsFlag = command.given("--secret-file");
+  settleCacheSize(command);
   applyEnvironment(command);
+  settleCacheSize(command);
   if (!arguments.config.empty()) applyConfigFile(command, arguments.config);
   detail::setLogLevel(arguments.logLevel);
   if (arguments.model.model.empty())

@@ -67,8 +67,9 @@ void KvStream::writeNext() {
 void KvStream::copyPiece(PieceCopier::Direction direction, Task then) {
   requireAccess();
   entry_->lastUsed = Clock::now();
-  auto done = [self = shared_from_this(), then = std::move(then)](std::exception_ptr const& failure) {
-    self->exchange_->guard([&] { failure ? std::rethrow_exception(failure) : then(); });
+  auto done = [self = shared_from_this(), then = std::move(then)](std::optional<Error> const& failure) {
+    if (failure) self->service_.noteFailure(*failure);
+    self->exchange_->guard([&] { failure ? throw Error(*failure) : then(); });
   };
   copier_.add({direction, access_->blocks, runs_, piece_.data(), std::move(done)});
 }

@@ -41,14 +41,16 @@ void PieceCopier::work() {
     jobs_.pop_front();
     lock.unlock();
 
-    std::exception_ptr failure;
+    std::optional<Error> failure;
     try {
       copy(job);
-    } catch (...) {
-      failure = std::current_exception();
+    } catch (Error const& error) {
+      failure = error;
+    } catch (std::exception const& error) {
+      failure = Error(ErrorCode::Internal, error.what());
     }
     job.blocks.reset();
-    reactor_.post([done = std::exchange(job.done, nullptr), failure] { done(failure); });
+    reactor_.post([done = std::exchange(job.done, nullptr), failure = std::exchange(failure, {})] { done(failure); });
   }
 }
 

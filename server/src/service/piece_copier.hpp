@@ -2,13 +2,13 @@
 
 #include <condition_variable>
 #include <deque>
-#include <exception>
 #include <mutex>
 #include <thread>
 
 #include "http/reactor.hpp"
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/copy.hpp"
+#include "kvferry/error.hpp"
 #include "service/shard_cursor.hpp"
 
 namespace kvferry::server {
@@ -27,7 +27,7 @@ class PieceCopier {
     std::span<ShardCursor::Run const> runs;
     std::byte* piece = nullptr;
 
-    std::function<void(std::exception_ptr)> done;  ///< Called and destroyed on the reactor's thread.
+    std::function<void(std::optional<Error> const&)> done;  ///< Called and destroyed on the reactor's thread.
   };
 
   PieceCopier(Reactor& reactor, Layout const& layout);

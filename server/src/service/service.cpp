@@ -223,6 +223,10 @@ void Service::close() {
   for (auto const& [id, dismiss] : attachments_) dismiss();
 }
 
+void Service::noteFailure(Error const& error) {
+  if (error.remedy() == Remedy::Restart) fault_ = error;
+}
+
 void Service::requireHealthy() const {
   if (fault_) throw HttpError(503, *fault_);
 }

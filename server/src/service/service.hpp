@@ -62,6 +62,9 @@ class Service {
   /// Ends the remaining transfers, waits and attachments.
   void close();
 
+  /// An error whose remedy is a restart makes the server unfit from now on.
+  void noteFailure(Error const& error);
+
   /// Throw what makes the server unfit to run, or to take new work.
   void requireHealthy() const;
   void requireOpen() const;

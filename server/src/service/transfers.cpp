@@ -143,7 +143,7 @@ void Service::settle(EntryPtr const& entry, Outcome outcome) {
   if (outcome.error) {
     detail::log(entry->deleted ? LogLevel::Debug : LogLevel::Warning, "{} '{}' of sequence {} failed: {}: {}",
                 toString(outcome.kind), outcome.id, entry->id, toString(outcome.error->code()), outcome.error->what());
-    if (outcome.error->remedy() == Remedy::Restart) fault_ = outcome.error;
+    noteFailure(*outcome.error);
   }
   if (outcome.kind == TransferKind::Fetch) {
     entry->state = outcome.ok() ? SequencePhase::Ready : SequencePhase::Failed;

@@ -120,7 +120,7 @@ void applyConfigFile(Command& command, std::string const& path) {
     }
     if (key == "config") fail(ErrorCode::InvalidArgument, "{}: a config file cannot name another", source);
     if (!seen.insert(key).second) fail(ErrorCode::InvalidArgument, "{}: '{}' is given twice", source, written);
-    if (item.second.IsNull()) continue;
+    if (item.second.IsNull()) fail(ErrorCode::InvalidArgument, "{}: '{}' has no value", source, written);
     auto const value = flatten(item.second, source);
     setUnlessGiven(*option, option->flag ? toKey(value) : value, source);
   }
