@@ -186,7 +186,7 @@ TEST(Servers, AreStartedAndDrivenByReplay) {
 }
 
 /// Runs `commands` while there are servers at $context, $generation0 and $generation1.
-Finished withServers(std::string const& commands) {
+Finished withServers(std::string const& commands, std::string const& generationOptions = "") {
   return runShell(fmt::format(R"sh(ready=$(mktemp); trap 'kill $servers; wait; rm $ready' EXIT
       serve() {{
         : >$ready
@@ -197,9 +197,9 @@ Finished withServers(std::string const& commands) {
       }}
       serve --role context; context=$url
       serve --role generation --parallel tp=2 --rank 0; generation0=$url
-      serve --role generation --parallel tp=2 --rank 1; generation1=$url
+      serve --role generation --parallel tp=2 --rank 1 {}; generation1=$url
       {})sh",
-                              kModel, commands));
+                              kModel, generationOptions, commands));
 }
 
 TEST(Servers, ThatAreRunningAreDrivenByPutAndGet) {
@@ -210,6 +210,18 @@ TEST(Servers, ThatAreRunningAreDrivenByPutAndGet) {
       chats.path())));
   EXPECT_EQ(json["generation"]["ranks"], 2);
   EXPECT_EQ(json["bytes"], (3300 - 3 * 512) * kBytesPerToken);
+}
+
+TEST(Servers, ThatFailFetchesFailTheReplay) {
+  auto const finished = withServers(
+      R"("$KV" replay --context-server $context --generation-server $generation0 --generation-server $generation1 \
+           --requests 3 --json)",
+      "--require-links rdma");
+  EXPECT_EQ(finished.exitCode, 1);
+  auto json = Json::parse(finished.output);
+  EXPECT_EQ(json["failed"], 3);
+  EXPECT_EQ(json["verified"], false);
+  EXPECT_EQ(countOf(finished.errors, "3 of 3 requests failed"), 1) << finished.errors;
 }
 
 TEST(Servers, ThatDoNotMakeAPairAreRefused) {

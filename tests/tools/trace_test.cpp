@@ -41,12 +41,13 @@ TEST(Trace, ReadsAzureCsvHoweverItWasSaved) {
 }
 
 TEST(Trace, ReadsMooncakeLinesAndNumbersTheirHashes) {
-  auto const requests =
-      read(R"({"timestamp": 1000, "input_length": 600, "output_length": 5, "hash_ids": [900, 18446744073709551615]})"
-           "\r\n\n"
-           R"({"timestamp": 1250.5, "input_length": 1100, "hash_ids": [900, 7]})"
-           "\n"
-           R"({"timestamp": 3000, "input_length": 9})");
+  auto const requests = read(
+      "// One hour\n# of chats\n"
+      R"({"timestamp": 1000, "input_length": 600, "output_length": 5, "hash_ids": [900, 18446744073709551615]})"
+      "\r\n\n"
+      R"({"timestamp": 1250.5, "input_length": 1100, "hash_ids": [900, 7]})"
+      "\n"
+      R"({"timestamp": 3000, "input_length": 9})");
   EXPECT_EQ(requests, (Requests{{0s, 600, {0, 1}}, {250500us, 1100, {0, 2, 3}}, {2s, 9}}));
 }
 
@@ -55,13 +56,14 @@ TEST(Trace, NamesTheLineAndTheCause) {
   std::string const jsonl = "{\"timestamp\": 0, \"input_length\": 10}\n\n";
   for (auto const& [text, cause] : std::vector<std::pair<std::string, char const*>>{
            {csv + "2,many,1", "ContextTokens is 'many'"},
+           {csv + "#N/A,10,1", "TIMESTAMP is '#N/A'"},
            {csv + "2,0,1", "ContextTokens is '0'"},
            {csv + "2,-5,1", "ContextTokens is '-5'"},
            {csv + "2,1.5,1", "ContextTokens is '1.5'"},
            {csv + "2,2.000,1", "ContextTokens is '2.000'"},
            {csv + "2,99999999999,1", "ContextTokens is '99999999999'"},
            {csv + "2,10,x", "GeneratedTokens is 'x'"},
-           {csv + "2,10", "has 2 fields"},
+           {csv + "2,10", "ends before its GeneratedTokens"},
            {csv + "2,1,024,7", "has 4 fields"},
            {csv + "01/02/2024 10:00,10,1", "TIMESTAMP is '01/02/2024 10:00'"},
            {jsonl + R"({"timestamp": 0, "input_le)", "not one whole JSON object"},

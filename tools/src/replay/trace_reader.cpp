@@ -49,13 +49,16 @@ class AzureCsv final : public Format {
     }
     auto const fields = split(line, delimiter_);
     if (fields.empty() || keysOf(fields) == header_) return std::nullopt;
-    if (fields.size() > header_.size() || fields.size() <= std::max(tokens_, generated_.value_or(0))) {
-      refuse("the row has {} field{}, but the header has {}: {}", fields.size(), fields.size() == 1 ? "" : "s",
-             header_.size(), printable(line, 80));
+    if (fields.size() > header_.size()) {
+      refuse("the row has {} fields, but the header has {}: {}", fields.size(), header_.size(), printable(line, 80));
     }
-    if (generated_) countFrom("GeneratedTokens", fields[*generated_], 0);
-    return TraceRequest{.arrival = time_ ? timeFrom(*time_ < fields.size() ? fields[*time_] : "") : Duration{},
-                        .tokens = countFrom("ContextTokens", fields[tokens_], 1)};
+    auto const field = [&](std::size_t index, std::string_view name) {
+      if (index >= fields.size()) refuse("the row ends before its {}: {}", name, printable(line, 80));
+      return fields[index];
+    };
+    auto const tokens = countFrom("ContextTokens", field(tokens_, "ContextTokens"), 1);
+    if (generated_) countFrom("GeneratedTokens", field(*generated_, "GeneratedTokens"), 0);
+    return TraceRequest{.arrival = time_ ? timeFrom(field(*time_, "TIMESTAMP")) : Duration{}, .tokens = tokens};
   }
 
  private:

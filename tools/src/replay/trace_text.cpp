@@ -33,6 +33,12 @@ std::string withoutGrouping(std::string text) {
   return text;
 }
 
+bool isBlankOrComment(std::string const& line) {
+  // "#N/A" and its like are a spreadsheet's errors, in a row that must not vanish.
+  bool const hashComment = line.starts_with('#') && (line[1] < 'A' || line[1] > 'Z');
+  return line.empty() || hashComment || line.starts_with("//") || line.starts_with("```");
+}
+
 Duration fromSeconds(double seconds) { return Duration(std::llround(seconds * 1e9)); }
 
 }  // namespace
@@ -77,7 +83,7 @@ bool LineReader::readLine(std::string& line) {
 std::optional<std::string> LineReader::next() {
   for (std::string line; readLine(line);) {
     if (line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);
-    if (trimmed(line).empty() || trimmed(line).front() == '#') continue;
+    if (isBlankOrComment(trimmed(line))) continue;
     // Tabs may separate fields, so they stay.
     return line.substr(line.find_first_not_of(' '));
   }

@@ -17,7 +17,7 @@ class LineReader {
   /// "-" is standard input. Throws InvalidArgument.
   explicit LineReader(std::string const& file);
 
-  /// The next line that is neither blank nor a # comment, without the spaces around it.
+  /// The next line that is neither blank nor a comment, without its leading spaces.
   std::optional<std::string> next();
 
   std::size_t number() const { return number_; }
