@@ -48,7 +48,7 @@ KVFERRY_SCHEMA(Descriptor, "descriptor",
   field("incarnation", m.incarnation));
 KVFERRY_SCHEMA(Ticket, "ticket", field("id", m.id); field("tokens", m.tokens); field("ranks", m.ranks));
 KVFERRY_SCHEMA(Route, "route", field("path", m.path); field("link", m.link); field("reason", m.reason));
-KVFERRY_SCHEMA(BlockTable, "table", field.binary("ids", m.ids); field("first", m.firstBlock); field("tokens", m.tokens));
+KVFERRY_SCHEMA(BlockTable, "table", field.bulk("ids", m.ids); field("first", m.firstBlock); field("tokens", m.tokens));
 KVFERRY_SCHEMA(Identity, "identity",
   field("descriptor", m.descriptor); field("spec", m.spec); field("block_sizes", m.blockSizes); field("gpu", m.gpu);
   field("paths", m.paths); field("lanes", m.lanes); field("chunk_bytes", m.chunkBytes));
@@ -91,44 +91,45 @@ KVFERRY_SCHEMA(Refuse, "refuse", field("attempt", m.attempt); field("code", m.co
 namespace {
 
 template <std::size_t Index = 0>
-Message unpackMessage(std::string const& type, Json const& json) {
+Message unpackMessage(std::string const& type, Json const& json, ByteSpan frame) {
   if constexpr (Index == std::variant_size_v<Message>) {
     return Unknown{};
   } else {
     using Type = std::variant_alternative_t<Index, Message>;
-    if (type == Schema<Type>::kName) return unpacked<Type>(json);
-    return unpackMessage<Index + 1>(type, json);
+    if (type == Schema<Type>::kName) return unpacked<Type>(json, frame);
+    return unpackMessage<Index + 1>(type, json, frame);
   }
 }
 
 }  // namespace
 
 std::vector<std::uint8_t> encode(Message const& message) {
-  return Json::to_msgpack(std::visit(
+  return std::visit(
       []<class Type>(Type const& value) {
-        auto json = pack(value);
-        json["type"] = Schema<Type>::kName;
-        return json;
+        auto type = Json::object();
+        type["type"] = Schema<Type>::kName;
+        return writeDocument(value, std::move(type));
       },
-      message));
+      message);
 }
 
 Message decode(std::span<std::uint8_t const> frame) {
   std::string type;
   try {
-    auto const json = parseDocument(frame);
-    FieldReader{json}("type", type);
-    return unpackMessage(type, json);
+    auto const json = parseDocument(frame, Followed::ByTail);
+    Document document;
+    FieldReader{json, document}("type", type);
+    return unpackMessage(type, json, frame);
   } catch (Error const& error) {
     fail(ErrorCode::Protocol, "malformed {}message: {}", type.empty() ? "" : type + " ", error.what());
   }
 }
 
-std::vector<std::uint8_t> encodeTicket(Ticket const& ticket) { return Json::to_msgpack(pack(ticket)); }
+std::vector<std::uint8_t> encodeTicket(Ticket const& ticket) { return writeDocument(ticket); }
 
 Ticket decodeTicket(std::span<std::uint8_t const> bytes) { return unpacked<Ticket>(parseDocument(bytes)); }
 
-std::vector<std::uint8_t> encodeDescriptor(Descriptor const& descriptor) { return Json::to_msgpack(pack(descriptor)); }
+std::vector<std::uint8_t> encodeDescriptor(Descriptor const& descriptor) { return writeDocument(descriptor); }
 
 Descriptor decodeDescriptor(std::span<std::uint8_t const> bytes) { return unpacked<Descriptor>(parseDocument(bytes)); }
 

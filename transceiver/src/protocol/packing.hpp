@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <concepts>
 #include <cstring>
@@ -33,19 +34,37 @@ struct Scalar;
 template <class T>
 concept HasScalar = requires(T const& value) { Scalar<T>::pack(value); };
 
+using ByteSpan = std::span<std::uint8_t const>;
+
+/// Bulk fields follow the map, in reverse order, where they are copied whole and not parsed a byte at a time.
+struct Tail {
+  std::vector<ByteSpan> pieces;
+  std::size_t bytes = 0;
+};
+
+struct Document {
+  ByteSpan bytes;
+  std::size_t untaken = bytes.size();
+};
+
 template <class T>
-Json pack(T const& value);
+Json pack(T const& value, Tail& tail);
 template <class T>
-void unpack(Json const& json, T& value);
+void unpack(Json const& json, T& value, Document& document);
+
+inline ByteSpan bytesIn(auto const& items) {
+  return {reinterpret_cast<std::uint8_t const*>(items.data()), items.size() * sizeof(items[0])};
+}
 
 static_assert(std::endian::native == std::endian::little, "binary fields are little-endian");
 
 struct FieldWriter {
   Json& map;
+  Tail& tail;
 
   template <class T>
   void operator()(char const* key, T const& value) {
-    map[key] = pack(value);
+    map[key] = pack(value, tail);
   }
 
   template <class T>
@@ -54,13 +73,20 @@ struct FieldWriter {
   }
 
   void binary(char const* key, auto const& items) {
-    auto const* first = reinterpret_cast<std::uint8_t const*>(items.data());
-    map[key] = Json::binary({first, first + items.size() * sizeof(items[0])});
+    auto const bytes = bytesIn(items);
+    map[key] = Json::binary({bytes.begin(), bytes.end()});
+  }
+
+  /// In the map it is [how far before the document's end it starts, its size].
+  void bulk(char const* key, auto const& items) {
+    auto const size = tail.pieces.emplace_back(bytesIn(items)).size();
+    map[key] = Json::array({tail.bytes += size, size});
   }
 };
 
 struct FieldReader {
   Json const& map;
+  Document& document;
 
   Json const& at(char const* key) const {
     auto const found = map.find(key);
@@ -72,7 +98,7 @@ struct FieldReader {
   void operator()(char const* key, T& value) {
     auto const& json = at(key);
     try {
-      unpack(json, value);
+      unpack(json, value, document);
     } catch (Error const& error) {
       fail(ErrorCode::Protocol, "'{}': {}", key, error.what());
     }
@@ -85,35 +111,48 @@ struct FieldReader {
 
   void binary(char const* key, auto& items) {
     auto const& json = at(key);
-    if (!json.is_binary() || json.get_binary().size() % sizeof(items[0]) != 0) {
-      fail(ErrorCode::Protocol, "'{}' is not binary, or not a whole number of items", key);
+    if (!json.is_binary()) fail(ErrorCode::Protocol, "'{}' is not binary", key);
+    assign(key, items, json.get_binary());
+  }
+
+  void bulk(char const* key, auto& items) {
+    std::vector<std::size_t> place;
+    (*this)(key, place);
+    // Counting what is taken keeps many fields that name the same bytes from multiplying them.
+    if (place.size() != 2 || place[0] > document.bytes.size() || place[1] > std::min(place[0], document.untaken)) {
+      fail(ErrorCode::Protocol, "'{}' lies outside the message", key);
     }
-    auto const& bytes = json.get_binary();
+    document.untaken -= place[1];
+    assign(key, items, document.bytes.last(place[0]).first(place[1]));
+  }
+
+  static void assign(char const* key, auto& items, ByteSpan bytes) {
+    if (bytes.size() % sizeof(items[0]) != 0) fail(ErrorCode::Protocol, "'{}' is not a whole number of items", key);
     items.resize(bytes.size() / sizeof(items[0]));
     if (!bytes.empty()) std::memcpy(items.data(), bytes.data(), bytes.size());
   }
 };
 
 template <class T>
-Json pack(T const& value) {
+Json pack(T const& value, Tail& tail) {
   if constexpr (std::integral<T> || std::same_as<T, std::string>) {
     return value;
   } else if constexpr (HasScalar<T>) {
     return Scalar<T>::pack(value);
   } else if constexpr (requires { value.begin(); }) {
     auto array = Json::array();
-    for (auto const& item : value) array.push_back(pack(item));
+    for (auto const& item : value) array.push_back(pack(item, tail));
     return array;
   } else {
     auto map = Json::object();
-    FieldWriter writer{map};
+    FieldWriter writer{map, tail};
     Schema<T>::fields(writer, value);
     return map;
   }
 }
 
 template <class T>
-void unpack(Json const& json, T& value) {
+void unpack(Json const& json, T& value, Document& document) {
   auto const expect = [](bool holds, char const* what) {
     if (!holds) fail(ErrorCode::Protocol, "expected {}", what);
   };
@@ -132,19 +171,34 @@ void unpack(Json const& json, T& value) {
   } else if constexpr (requires { value.begin(); }) {
     expect(json.is_array(), "an array");
     value.resize(json.size());
-    for (std::size_t i = 0; i < value.size(); ++i) unpack(json[i], value[i]);
+    for (std::size_t i = 0; i < value.size(); ++i) unpack(json[i], value[i], document);
   } else {
     expect(json.is_object(), "a map");
-    FieldReader reader{json};
+    FieldReader reader{json, document};
     Schema<T>::fields(reader, value);
   }
 }
 
 template <class T>
-T unpacked(Json const& json) {
+T unpacked(Json const& json, ByteSpan bytes = {}) {
   T value{};
-  unpack(json, value);
+  Document document{bytes};
+  unpack(json, value, document);
   return value;
+}
+
+/// `extra` has keys to write beside the value's own.
+template <class T>
+std::vector<std::uint8_t> writeDocument(T const& value, Json extra = Json::object()) {
+  Tail tail;
+  FieldWriter writer{extra, tail};
+  Schema<T>::fields(writer, value);
+  auto bytes = Json::to_msgpack(extra);
+  bytes.reserve(bytes.size() + tail.bytes);
+  for (auto piece = tail.pieces.rbegin(); piece != tail.pieces.rend(); ++piece) {
+    bytes.insert(bytes.end(), piece->begin(), piece->end());
+  }
+  return bytes;
 }
 
 /// Walks a document without building it, so that its depth and size are known to be safe first.
@@ -184,11 +238,14 @@ class BoundsCheck {
   std::size_t depth_ = 0;
 };
 
-inline Json parseDocument(std::span<std::uint8_t const> bytes) {
+enum class Followed { ByNothing, ByTail };
+
+inline Json parseDocument(ByteSpan bytes, Followed followed = Followed::ByNothing) {
+  bool const strict = followed == Followed::ByNothing;
   auto const* first = reinterpret_cast<char const*>(bytes.data());
   BoundsCheck check;
-  Json::sax_parse(first, first + bytes.size(), &check, Json::input_format_t::msgpack);
-  return Json::from_msgpack(first, first + bytes.size());
+  Json::sax_parse(first, first + bytes.size(), &check, Json::input_format_t::msgpack, strict);
+  return Json::from_msgpack(first, first + bytes.size(), strict);
 }
 
 }  // namespace kvferry::detail::wire
