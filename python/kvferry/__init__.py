@@ -4,6 +4,9 @@
 has a class for each error code.
 """
 
+from kvferry import _loading  # noqa: F401
+
+# isort: split
 from kvferry import _core, errors
 from kvferry._core import (
     NO_BLOCK,

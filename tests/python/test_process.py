@@ -1,8 +1,12 @@
 """Signals, forks and exits, each in a process of its own."""
 
+import signal
+import subprocess
+import sys
+
 import pytest
 
-from support import run_python
+from support import PATIENCE, run_python
 
 # Both nodes have a transfer that cannot end, and a connection.
 BUSY = """
@@ -32,6 +36,11 @@ def test_the_package_needs_neither_torch_nor_numpy():
         kvferry.Transceiver(manager.layout).offer("plain", manager.allocate([1, 2, 3]).blocks())
         assert not {"torch", "numpy"} & set(sys.modules)
     """)
+
+
+def test_the_import_leaves_sighup_alone():
+    source = "from signal import *; signal(SIGHUP, SIG_DFL); import kvferry; raise_signal(SIGHUP)"
+    assert subprocess.run([sys.executable, "-c", source], timeout=PATIENCE).returncode == -signal.SIGHUP
 
 
 def test_ctrl_c_interrupts_every_wait_and_leaves_the_transfer_running():
