@@ -185,6 +185,7 @@ TEST_P(Conformance, AReceiverClosesHalfWayWhileItsPeerIsStopped) {
   b->resume();
   rig.settle(*b);
   ends.receiver.close();
+  rig.settle(*b);
   if (!GetParam().waitsForWriter) {
     for (unsigned tag : {0, 1}) EXPECT_TRUE(isError(rig.await(ends.receiver, tag).error.value(), ErrorCode::Closed));
   }
