@@ -141,6 +141,10 @@ TEST_P(StalledPeer, AReceiverDelaysNobodyElseAndCannotKeepTheBlocks) {
   Peer context(sending);
   Peer generation(receiving);
   Peer other(receiving);
+  // Making a communicator may wait for the GPU, where a kernel will be waiting for the stalled peer.
+  if (GetParam().path == Path::Nccl) {
+    ASSERT_TRUE(moves(context, other));
+  }
   suspendMidTransfer("taken", context, generation, {.tokens = 3000});
   generation.suspend();
   context.resume();

@@ -108,6 +108,7 @@ struct Probe {
 };
 
 struct Ending {
+  Text id;
   std::optional<ErrorCode> error;
   Text message;
   Path path = Path::Auto;
@@ -117,7 +118,7 @@ struct Ending {
   TimePoint seen;  ///< On the clock that all processes of a host share.
 };
 
-/// Takes a transfer's ending, if it comes within the limit.
+/// Takes a transfer's ending, if it comes within the limit. With no id, it takes any that is there.
 struct Await {
   using Reply = std::optional<Ending>;
   Text id;
@@ -198,6 +199,10 @@ struct AskListeners {
   using Reply = Text;
 };
 
+struct AskUcxVersion {
+  using Reply = Text;
+};
+
 /// Moves the process into a network namespace of its own. The reply is why it cannot, or empty.
 struct Isolate {
   using Reply = Text;
@@ -211,7 +216,7 @@ struct RunIp {
 
 using Command =
     std::variant<Setup, Stop, Begin, MarkLayers, Unblock, Cancel, Release, Probe, Await, AwaitLayer, AskPhase, Load,
-                 AskTally, CancelAll, UseUpIds, AskVitals, Audit, AskListeners, Isolate, RunIp>;
+                 AskTally, CancelAll, UseUpIds, AskVitals, Audit, AskListeners, AskUcxVersion, Isolate, RunIp>;
 
 /// The last alternative is what the command threw.
 struct Thrown {

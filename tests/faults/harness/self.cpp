@@ -1,5 +1,6 @@
 #include "faults/harness/self.hpp"
 
+#include <malloc.h>
 #include <netdb.h>
 #include <sched.h>
 #include <sys/mount.h>
@@ -26,6 +27,8 @@ std::size_t entriesIn(char const* folder) {
 }  // namespace
 
 Vitals ownVitals() {
+  // An audit frees a copy of the whole pool, which the allocator would keep.
+  ::malloc_trim(0);
   Vitals vitals{.descriptors = entriesIn("/proc/self/fd"), .threads = entriesIn("/proc/self/task")};
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {

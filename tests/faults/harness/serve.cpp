@@ -6,6 +6,7 @@
 
 #include "faults/harness/self.hpp"
 #include "faults/harness/worker.hpp"
+#include "kvferry/detail/ucx_settings.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -14,6 +15,7 @@ class Servant {
  public:
   Reply operator()(Setup const& setup) { return Text(worker_.emplace(setup).descriptor().toString()); }
   Reply operator()(AskListeners) { return Text(ownListeners()); }
+  Reply operator()(AskUcxVersion) { return Text(detail::describeUcx().version); }
   Reply operator()(Isolate) { return Text(isolateSelf()); }
   Reply operator()(RunIp const& command) { return runIp(command.arguments.str()); }
 

@@ -73,7 +73,8 @@ void Worker::settle(std::string const& id) {
   auto const outcome = request.transfer.wait(0s);
   if (!outcome) return;
 
-  Ending ending{.path = outcome->route.path,
+  Ending ending{.id = id,
+                .path = outcome->route.path,
                 .link = outcome->route.link,
                 .reason = outcome->route.reason,
                 .bytes = outcome->bytes,
@@ -127,6 +128,7 @@ void Worker::run(Probe const& probe) { node_.probe(probe.address.str(), kWatchdo
 std::optional<Ending> Worker::run(Await const& await) {
   auto const id = await.id.str();
   std::unique_lock lock(mutex_);
+  if (id.empty() && !endings_.empty()) return endings_.extract(endings_.begin()).mapped();
   if (!settled_.wait_for(lock, await.limit, [&] { return endings_.contains(id); })) return std::nullopt;
   return endings_.extract(id).mapped();
 }
