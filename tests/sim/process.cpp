@@ -87,7 +87,7 @@ void Process::tickAt(TimePoint time) {
 }
 
 void Process::onFrame(ConnectionId id, detail::wire::Message const& message) {
-  if (auto const* renew = std::get_if<detail::wire::Renew>(&message)) caller_.onRenewal(*this, *renew);
+  caller_.onMessage(*this, message);
   auto const frame = detail::wire::encode(message);
   world_.trace("{} hears on connection {}: {}", host_.address, id, typeOf(frame));
   machine_->onFrame(id, frame);

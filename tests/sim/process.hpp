@@ -22,8 +22,8 @@ class Caller {
   virtual void onCopyLaunched(Job const& job, bool wedges) = 0;
   virtual void onCopyDone(Job const& job) = 0;
 
-  /// A renewal of this id is about to be read.
-  virtual void onRenewal(Process const& process, detail::wire::Renew const& renew) = 0;
+  /// The process is about to read this.
+  virtual void onMessage(Process const& process, detail::wire::Message const& message) = 0;
 
   virtual void onLayers(BlockAccess const& fetch, std::span<std::uint32_t const> layers) = 0;
   virtual void onOutcome(BlockAccess const& transfer, Outcome const& outcome) = 0;

@@ -47,10 +47,14 @@ void Referee::renew(Transfer& offer) {
   setDeadline(offer, std::min(latest, world_.now() + offer.limit));
 }
 
-void Referee::onRenewal(Process const& process, detail::wire::Renew const& renewal) {
-  if (renewal.incarnation != 0 && renewal.incarnation != process.descriptor().incarnation) return;
+void Referee::onMessage(Process const& process, detail::wire::Message const& message) {
+  auto const* renewal = std::get_if<detail::wire::Renew>(&message);
+  auto const* fetch = std::get_if<detail::wire::Fetch>(&message);
   for (auto& offer : transfers_) {
-    if (&offer.process == &process && offer.access->id == renewal.id) renew(offer);
+    if (&offer.process != &process) continue;
+    if (fetch != nullptr && fetch->id == offer.access->id) onAsked(offer);
+    if (renewal == nullptr || renewal->id != offer.access->id) continue;
+    if (renewal->incarnation == 0 || renewal->incarnation == process.descriptor().incarnation) renew(offer);
   }
 }
 

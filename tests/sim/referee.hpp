@@ -87,10 +87,13 @@ class Referee final : public Caller {
   /// Told each outcome, once the blocks have been overwritten and freed.
   Listener listener;
 
+  /// Told of an offer that a fetch has just asked for.
+  std::function<void(Transfer&)> onAsked;
+
  private:
   void onCopyLaunched(Job const& job, bool wedges) override;
   void onCopyDone(Job const& job) override;
-  void onRenewal(Process const& process, detail::wire::Renew const& renewal) override;
+  void onMessage(Process const& process, detail::wire::Message const& message) override;
   void onLayers(BlockAccess const& fetch, std::span<std::uint32_t const> layers) override;
   void onOutcome(BlockAccess const& access, Outcome const& outcome) override;
 

@@ -186,9 +186,15 @@ void Scheduler::cancelOne() {
   for (auto& transfer : referee_.transfers()) {
     if (!transfer.ended && !transfer.cancelled) live.push_back(&transfer);
   }
-  if (live.empty()) return;
-  auto& transfer = *dice_.of(live);
-  transfer.process.after({}, [this, &transfer] {
+  if (!live.empty()) cancel(*dice_.of(live), {});
+}
+
+void Scheduler::onAsked(Transfer& offer) {
+  if (!offer.ended && mishap(12)) cancel(offer, dice_.upTo(150us));
+}
+
+void Scheduler::cancel(Transfer& transfer, Duration delay) {
+  transfer.process.after(delay, [this, &transfer] {
     transfer.cancelled = true;
     transfer.request.spoiled |= transfer.access->kind == TransferKind::Offer;
     // The caller's thread closes the access, and the control thread hears of it later.

@@ -20,6 +20,10 @@ class Scheduler {
   void reuseIds(Process& process);
 
   void cancelOne();
+
+  /// Sometimes cancels the offer while it is being read, which random times would seldom do.
+  void onAsked(Transfer& offer);
+
   void onOutcome(Transfer& transfer, Outcome const& outcome);
 
   /// Whether every call that was planned has been made.
@@ -37,6 +41,7 @@ class Scheduler {
   void fetch(Request& request, Process& process);
   void renew(Request& request, Process& process);
   void release(Request& request, Process& process);
+  void cancel(Transfer& transfer, Duration delay);
 
   /// Opens after a while, or rarely never, just after `work` has run. The work is dropped once the transfer has ended.
   std::shared_ptr<detail::Gate> gateFor(Transfer& transfer, std::function<void()> work);

@@ -23,6 +23,7 @@ Simulation::Simulation(std::uint64_t seed, Tally& tally, bool traces)
     lastsUntil(world_.now() + kLull);
     world_.after({}, [this, &transfer] { restart(transfer.process, false); });
   };
+  referee_.onAsked = [this](Transfer& offer) { scheduler_.onAsked(offer); };
   for (auto& host : deployment_.hosts) start(host);
 }
 
