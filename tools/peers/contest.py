@@ -1,0 +1,132 @@
+"""Runs every set-up on one workload and link: a trial of each, then rounds in which the best take turns."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from .cases import Workload
+from .libraries.base import Setup
+from .team import MeasurementError, Sample
+
+# A trial is short and noisy, so a set-up that comes this close to its library's best enters the rounds too.
+_CLOSE = 0.8
+_FINALISTS = 2
+_FIRST_SHARE = 1 / 256
+_SHORT_TURN_SECONDS = 0.01
+_MOST_SAMPLES_IN_A_TURN = 20
+
+
+class Runner(Protocol):
+    setup: Setup
+    warms_itself: bool
+
+    def connect(self) -> None: ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def sample(self, operation: str, share: float, count: int = 1) -> list[Sample]: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Entry:
+    """One set-up with one operation."""
+
+    runner: Runner
+    operation: str
+    share: float = 1
+    count: int = 1
+    trial: float | None = None
+    samples: list[Sample] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except MeasurementError as error:
+            self.error = str(error)
+
+    def take(self) -> list[Sample]:
+        return self.runner.sample(self.operation, self.share, self.count)
+
+    def try_out(self, sample_seconds: float, whole: bool) -> None:
+        """Warms up on a growing share of the tokens, until it has them all or a sample would take too long."""
+        self.share = 1 if whole else _FIRST_SHARE
+        self.take()
+        last = self.take()[0]
+        while self.share < 1 and last.seconds < sample_seconds / 2:
+            self.share = min(1, self.share * min(16, sample_seconds / last.seconds))
+            last = self.take()[0]
+        self.count = max(1, min(_MOST_SAMPLES_IN_A_TURN, int(_SHORT_TURN_SECONDS / last.seconds)))
+        self.trial = max(sample.gb_per_s for sample in [last, *self.take()])
+
+    def report(self, workload: Workload) -> dict[str, Any]:
+        setup = self.runner.setup
+        result: dict[str, Any] = {
+            "setup": setup.name,
+            "operation": self.operation,
+            "environment": dict(setup.environment),
+            "options": dict(setup.options),
+            "trial_gb_per_s": self.trial,
+            **self.details,
+        }
+        if self.error is not None:
+            return result | {"error": self.error}
+        if self.samples:
+            size, seconds = self.samples[0].bytes, statistics.median(sample.seconds for sample in self.samples)
+            result |= {
+                "gb_per_s": size / seconds / 1e9,
+                "latency_us": seconds * 1e6,
+                "bytes": size,
+                "tokens": size * workload.case.block_size // workload.case.block_bytes,
+                "shortened": self.share < 1,
+                "samples_us": [round(sample.seconds * 1e6, 1) for sample in self.samples],
+            }
+        return result
+
+
+def hold(runners: list[Runner], workload: Workload, rounds: int, sample_seconds: float) -> dict[str, Any]:
+    """For each library, its best entry and the others. A library with no figure has the first error instead."""
+    libraries: dict[str, list[Entry]] = {}
+    for runner in runners:
+        entries = [Entry(runner, operation) for operation in runner.setup.operations]
+        libraries.setdefault(runner.setup.library, []).extend(entries)
+        with entries[0].noting_failure():
+            runner.connect()
+
+    finalists = []
+    for entries in libraries.values():
+        if entries[0].runner.warms_itself:
+            finalists += entries
+            continue
+        for entry in entries:
+            with entry.noting_failure():
+                entry.try_out(sample_seconds, whole=not entry.runner.setup.node.is_peer or workload.is_one_block)
+                entry.details = entry.runner.describe()
+        finalists += _best_of(entries)
+
+    for number in range(rounds):
+        first = number % max(1, len(finalists))
+        for entry in finalists[first:] + finalists[:first]:
+            if entry.error:
+                continue
+            with entry.noting_failure():
+                entry.samples += entry.take()
+                entry.details = entry.details or entry.runner.describe()
+
+    return {name: _best_report([entry.report(workload) for entry in entries]) for name, entries in libraries.items()}
+
+
+def _best_of(entries: list[Entry]) -> list[Entry]:
+    ranked = sorted(((entry.trial, entry) for entry in entries if entry.trial and not entry.error), key=lambda x: -x[0])
+    return [entry for trial, entry in ranked[:_FINALISTS] if trial >= _CLOSE * ranked[0][0]]
+
+
+def _best_report(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    best = max(reports, key=lambda report: (report.get("gb_per_s", 0), "error" in report))
+    return best | {"others": [report for report in reports if report is not best]}

@@ -1,0 +1,79 @@
+"""kvferry, through its Python package and with its default options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+
+from ..cases import CONTEXT, Rank, Request
+from .base import PATIENCE, READ, Node, Place, Setup
+
+PATHS = {"same-host": "auto", "tcp": "ucx-tcp"}
+
+
+def setups(link: str, gpu: bool) -> list[Setup]:
+    return [Setup("kvferry", "defaults", KvferryNode, (READ,), options={"path": PATHS[link]})]
+
+
+class KvferryNode(Node):
+    is_peer = False
+
+    def __init__(self, setup: Setup, place: Place) -> None:
+        import kvferry
+
+        self._kvferry = kvferry
+        case, rank = place.workload.case, place.rank
+        self._sends = rank.side == CONTEXT
+        self._block_size = case.block_size
+        spec = kvferry.CacheSpec.from_model(case.model)
+        topology = kvferry.Topology(tp=len(case.ranks(rank.side)))
+        pool = kvferry.KvCacheManager(
+            spec,
+            memory="cuda:0" if place.gpu else "host",
+            blocks=[place.workload.pool_blocks],
+            block_size=case.block_size,
+            topology=topology,
+            rank=rank.index,
+        ).layout
+        library: Any = numpy
+        if place.gpu:
+            import torch
+
+            library = torch
+        # The manager's blocks are token-major. These views of the same memory are head-major, like the peers' pools.
+        shape = (place.workload.pool_blocks, len(rank.heads), case.block_size, case.cell_bytes)
+        parts = [library.from_dlpack(part) for layer in pool.tensors(raw=True) for part in layer]
+        views = [part.swapaxes(1, 2).reshape(shape) for part in parts]
+        self.regions = [view.data_ptr() if place.gpu else view.ctypes.data for view in views]
+        layout = kvferry.Layout(spec, views, topology=topology, rank=rank.index)
+        self._node = kvferry.Transceiver(layout, path=setup.options["path"], lease=PATIENCE, timeout=PATIENCE)
+        self._offers = 0
+        self._route: dict[str, str] = {}
+
+    def describe(self) -> dict[str, Any]:
+        staging = self._node.status().staging
+        versions = {"kvferry": self._kvferry.__version__}
+        return {"versions": versions, "lanes": staging.lanes, "chunk_bytes": staging.chunk_bytes, **self._route}
+
+    def connect(self, cards: Mapping[Rank, Any]) -> None:
+        """A ticket says where to connect."""
+
+    def offer(self, request: Request) -> str:
+        for outcome in self._node.poll():
+            outcome.check()
+        self._offers += 1
+        self._offer = self._node.offer(f"request-{self._offers}", self._blocks_of(request))
+        return str(self._offer.ticket)
+
+    def prepare(self, request: Request, operation: str, offers: list[str]) -> None:
+        self._ticket = self._kvferry.Ticket.merge([self._kvferry.Ticket.parse(text) for text in offers])
+        self._blocks = self._blocks_of(request)
+
+    def move(self) -> None:
+        outcome = self._node.fetch(self._ticket, self._blocks).wait().check()
+        if not self._route:
+            self._route = {"path": outcome.route.path, "link": outcome.route.link, "reason": outcome.route.reason}
+
+    def _blocks_of(self, request: Request) -> Any:
+        table = request.source if self._sends else request.destination
+        return self._kvferry.Blocks(len(table) * self._block_size, [table])

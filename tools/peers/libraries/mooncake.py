@@ -1,0 +1,70 @@
+"""Mooncake's transfer engine."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ..cases import Rank, Request
+from .base import PATIENCE, WRITE, ListNode, Place, Setup, installed_versions
+
+_PACKAGES = [f"mooncake-transfer-engine{suffix}" for suffix in ("", "-cuda13", "-non-cuda")]
+
+
+def setups(link: str, gpu: bool) -> list[Setup]:
+    common = {"MC_LOG_LEVEL": "WARNING", "MC_TRANSFER_TIMEOUT": str(PATIENCE)}
+    if gpu and link == "same-host":
+        options = {"protocol": "nvlink_intra", "batch": 4096}
+        return [Setup("mooncake", "CUDA IPC", MooncakeNode, (WRITE,), common | {"MC_INTRANODE_NVLINK": "1"}, options)]
+
+    def tcp(lanes: int, slice_bytes: int, batch: int) -> Setup:
+        environment = common | {
+            "MC_FORCE_TCP": "1",
+            "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+            "MC_TCP_SLICE_SIZE": str(slice_bytes),
+            "MC_TCP_LANES_PER_PEER": str(lanes),
+            "MC_NUM_TCP_IO_THREADS": str(min(lanes, len(os.sched_getaffinity(0)))),
+            "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+        }
+        options = {"protocol": "tcp", "batch": batch}
+        return Setup("mooncake", f"TCP, {lanes} lanes", MooncakeNode, (WRITE,), environment, options)
+
+    return [tcp(4, 1 << 20, 4096), tcp(16, 1 << 20, 4096)]
+
+
+class MooncakeNode(ListNode):
+    def __init__(self, setup: Setup, place: Place) -> None:
+        super().__init__(setup, place)
+        from mooncake.engine import TransferEngine
+
+        self._batch = setup.options["batch"]
+        self._engine = TransferEngine()
+        _check("initialize", self._engine.initialize("127.0.0.1", "P2PHANDSHAKE", setup.options["protocol"], ""))
+        _check("register_memory", self._engine.register_memory(self.base, self.size))
+        self._others: Mapping[Rank, tuple[str, int]] = {}
+        self._batches: list[tuple[str, list[int], list[int], list[int]]] = []
+
+    def describe(self) -> dict[str, Any]:
+        return {"versions": installed_versions(*_PACKAGES)}
+
+    def card(self) -> tuple[str, int]:
+        return f"127.0.0.1:{self._engine.get_rpc_port()}", self.base
+
+    def connect(self, cards: Mapping[Rank, tuple[str, int]]) -> None:
+        self._others = cards
+
+    def prepare(self, request: Request, operation: str, offers: list[Any]) -> None:
+        self._batches = []
+        for rank, (address, base) in self._others.items():
+            local, remote, lengths = self.addresses(request, rank, base)
+            for first in range(0, len(lengths), self._batch):
+                cut = slice(first, first + self._batch)
+                self._batches.append((address, local[cut].tolist(), remote[cut].tolist(), lengths[cut].tolist()))
+
+    def move(self) -> None:
+        for batch in self._batches:
+            _check("batch_transfer_sync_write", self._engine.batch_transfer_sync_write(*batch))
+
+
+def _check(call: str, status: int) -> None:
+    if status != 0:
+        raise RuntimeError(f"Mooncake's {call} returned {status}")

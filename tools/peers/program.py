@@ -1,0 +1,65 @@
+"""kvferry measured by its own command, for a host that lacks the Python package.
+
+The geometry, layout and timed span are the same. The shuffle, the contents and their check are the command's own.
+"""
+
+import json
+import subprocess
+from typing import Any
+
+from .cases import Workload
+from .libraries.base import Setup
+from .team import MeasurementError, Sample
+
+_SAMPLES = 5
+
+
+class Program:
+    warms_itself = True
+
+    def __init__(self, program: str, setup: Setup, workload: Workload, gpu: bool, patience: float) -> None:
+        self.setup = setup
+        self._patience = patience
+        self._is_trace = workload.trace is not None
+        case = workload.case
+        self._command = [program]
+        if workload.trace is not None:
+            self._command += ["replay", str(workload.trace), f"--requests={len(workload.request_blocks)}"]
+            self._command += ["--in-flight=1"]
+        else:
+            repeat = 100 if workload.is_one_block else _SAMPLES
+            self._command += ["bench", f"--tokens={workload.request_blocks[0] * case.block_size}", f"--repeat={repeat}"]
+        self._command += [
+            f"--model={case.model}",
+            f"--block-size={case.block_size}",
+            f"--context=tp={case.context_tp}",
+            f"--generation=tp={case.generation_tp}",
+            f"--memory={'cuda:0' if gpu else 'host'}",
+            f"--path={setup.options['path']}",
+            "--layout=head-major",
+            "--json",
+        ]
+        self._result: dict[str, Any] = {}
+
+    def connect(self) -> None:
+        """Each run of the command starts its own ranks."""
+
+    def describe(self) -> dict[str, Any]:
+        names = ("versions", "lanes", "chunk_bytes", "path", "link", "reason", "ceiling", "ceiling_gb_per_s")
+        return {"command": self._command} | {name: self._result[name] for name in names if name in self._result}
+
+    def sample(self, operation: str, share: float, count: int = 1) -> list[Sample]:
+        """The samples of one run, which has its own warm-up."""
+        try:
+            done = subprocess.run(self._command, capture_output=True, text=True, timeout=self._patience, check=False)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise MeasurementError(str(error)) from None
+        if done.returncode != 0:
+            raise MeasurementError(f"the command ended with {done.returncode}: {done.stderr.strip()[-300:]}")
+        result = self._result = json.loads(done.stdout)
+        if self._is_trace:
+            return [Sample(result["bytes"], result["bytes"] / result["gb_per_s"] / 1e9)]
+        return [Sample(result["bytes"], microseconds / 1e6) for microseconds in result["samples_us"]]
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,78 @@
+"""The machine's description, and the table."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+LIBRARIES = {"kvferry": "kvferry", "nixl": "NIXL", "mooncake": "Mooncake"}
+LINKS = {"same-host": "Same host", "tcp": "TCP"}
+
+
+def hardware(gpu: bool) -> dict[str, Any]:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    result = {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "kernel": platform.release(),
+        "load_at_start": round(os.getloadavg()[0], 2),
+    }
+    if gpu and shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        first = subprocess.run(query, capture_output=True, text=True, check=False).stdout.partition("\n")[0]
+        result["gpu"], _, result["driver"] = first.partition(", ")
+    return result
+
+
+def ratio_to_faster_peer(libraries: dict[str, Any]) -> float | None:
+    rates = {name: result["gb_per_s"] for name, result in libraries.items() if "gb_per_s" in result}
+    ours = rates.pop("kvferry", None)
+    return float(ours / max(rates.values())) if ours and rates else None
+
+
+def failures(row: dict[str, Any]) -> Iterator[str]:
+    for name, best in row["libraries"].items():
+        for entry in (best, *best["others"]):
+            if "error" in entry:
+                what = f"{LIBRARIES[name]} ({entry['setup']}, {entry['operation']})"
+                yield f"{row['title']}, {LINKS[row['link']]}: {what}: {entry['error']}"
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1024:g} KiB" if size >= 1024 else f"{size} B"
+
+
+def _line(case: str, fragment: str, link: str, *figures: str) -> str:
+    return f"{case:<17}{fragment:>8}  {link:<10}" + "".join(f"{figure:>11}" for figure in figures)
+
+
+def heading() -> str:
+    return _line("GB/s", "Fragment", "Link", *LIBRARIES.values(), "kvferry is")
+
+
+def row_text(row: dict[str, Any]) -> str:
+    def figure(result: dict[str, Any] | None) -> str:
+        if result is None or "error" in result:
+            return "- " if result is None else "failed "
+        if row["case"] == "one-block":
+            return f"{result['latency_us']:.0f} µs "
+        return f"{result['gb_per_s']:#.3g}".rstrip(".") + ("*" if result["shortened"] else " ")
+
+    ratio = row["ratio_to_faster_peer"]
+    verdict = "-" if ratio is None else f"{ratio:.2f}x"
+    figures = [figure(row["libraries"].get(name)) for name in LIBRARIES]
+    line = _line(row["title"], size_text(row["fragment_bytes"]), LINKS[row["link"]], *figures, verdict)
+    return line + ("  slower" if ratio is not None and ratio < 1 else "")
+
+
+def footnotes(results: dict[str, Any]) -> Iterator[str]:
+    if any(best.get("shortened") for row in results["rows"] for best in row["libraries"].values()):
+        yield "* On fewer tokens, to bound the time."
+    for name, reason in results["skipped"].items():
+        yield f"Skipped {name}: {reason}"
+    for row in results["rows"]:
+        yield from (f"FAILED {text}" for text in failures(row))

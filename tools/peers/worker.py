@@ -1,0 +1,85 @@
+"""One rank's process: it does what its team asks over a pipe."""
+
+import ctypes
+import os
+import select
+import signal
+import time
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+from .cases import CONTEXT, Rank, Workload
+from .libraries.base import Place, Setup
+from .memory import GpuMemory, HostMemory, huge_page_share
+from .namespace import require_isolation
+from .reference import Reference
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    def __init__(self, setup: Setup, workload: Workload, rank: Rank, gpu: bool, pipe: Connection) -> None:
+        self._workload = workload
+        self._gpu = gpu
+        self._pipe = pipe
+        memory = GpuMemory() if gpu else HostMemory()
+        self._node = setup.node(setup, Place(workload, rank, memory, gpu))
+        self._reference = Reference(workload, rank, memory, self._node.regions)
+        if rank.side == CONTEXT:
+            self._reference.write_source()
+
+    def card(self) -> Any:
+        return self._node.card()
+
+    def connect(self, cards: Mapping[Rank, Any]) -> None:
+        self._node.connect(cards)
+
+    def describe(self) -> dict[str, Any]:
+        pages = {} if self._gpu else {"huge_page_share": huge_page_share(self._node.regions[0])}
+        return self._node.describe() | pages
+
+    def poison(self) -> None:
+        self._reference.poison()
+
+    def offer(self, index: int, share: float) -> Any:
+        return self._node.offer(self._workload.request(index, share))
+
+    def prepare(self, index: int, share: float, operation: str, offers: list[Any]) -> None:
+        self._node.prepare(self._workload.request(index, share), operation, offers)
+
+    def move(self) -> tuple[float, float]:
+        """The clock is the same in every process."""
+        began = time.monotonic()
+        self._node.move()
+        return began, time.monotonic()
+
+    def serve(self) -> None:
+        """Keeps the library going until the next call."""
+        while not select.select([self._pipe], [], [], 0)[0]:
+            if not all(self._node.progress() for _ in range(64)):
+                return
+
+    def rest(self) -> None:
+        """Ends serve()."""
+
+    def check(self, index: int, share: float) -> int:
+        return self._reference.count_wrong_bytes(self._workload.request(index, share))
+
+
+def run(setup: Setup, workload: Workload, rank: Rank, gpu: bool, pipe: Connection, log: str) -> None:
+    # A suspended or spinning process would never notice that its parent has gone.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    require_isolation()
+    if setup.node.is_peer:
+        for name in [name for name in os.environ if name.startswith(("UCX_", "NIXL_", "MC_"))]:
+            del os.environ[name]
+    os.environ.update(setup.environment)
+
+    worker = Worker(setup, workload, rank, gpu, pipe)
+    while True:
+        method, arguments = pipe.recv()
+        pipe.send(getattr(worker, method)(*arguments))
