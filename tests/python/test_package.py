@@ -62,11 +62,11 @@ def test_the_wheel_exports_nothing_that_another_library_could(wheel, tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path)
 
     def exports(pattern):
-        lines = subprocess.check_output(["nm", "-DCj", "--defined-only", *tmp_path.glob(pattern)], text=True)
+        lines = subprocess.check_output(["nm", "-Dj", "--defined-only", *tmp_path.glob(pattern)], text=True)
         return set(lines.splitlines())
 
     assert exports("kvferry/_core.*.so") == {"PyInit__core"}
-    clashing = re.compile(r"uc[mpst]_(?!module_global_init)|SSL_|EVP_|(fmt|spdlog|YAML)::")
+    clashing = re.compile(r"uc[mpst]_(?!module_global_init)|SSL_|EVP_|_ZNK?(3fmt|6spdlog|4YAML)")
     symbols = exports("kvferry/lib/**/*.so*")
     assert "kvferry_ucp_init_version" in symbols
     assert [symbol for symbol in symbols if clashing.match(symbol)] == []
@@ -78,8 +78,12 @@ def test_the_wheel_works_beside_torch_and_nixl(wheel, tmp_path, nixl_first):
         pytest.skip("nixl is not installed")
     zipfile.ZipFile(wheel).extractall(tmp_path)
     nixl = """
-import torch
+import contextlib, ctypes, torch
 from nixl._api import nixl_agent, nixl_agent_config
+
+# Even on its own, NIXL 1.5 crashes at exit if its copy of libibverbs is what loads the host's.
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libibverbs.so.1")
 
 source, target = (nixl_agent(name, nixl_agent_config(backends=["UCX"])) for name in ("source", "target"))
 sent, received = torch.arange(1000), torch.zeros(1000, dtype=torch.long)
@@ -94,7 +98,7 @@ assert state == "DONE" and torch.equal(sent, received)
 """
     # The worst case is another UCX whose symbols are global.
     other_ucx = """
-import ctypes, re
+import re
 ctypes.CDLL(re.search(r"/\\S+nixl\\S+/libucp\\S+", open("/proc/self/maps").read())[0], ctypes.RTLD_GLOBAL)
 """
     source = nixl + other_ucx + TRANSFER if nixl_first else TRANSFER + nixl + TRANSFER

@@ -57,8 +57,11 @@ void releaseHangUpSignal() {
   struct sigaction current{};
   Dl_info owner{};
   if (sigaction(SIGHUP, nullptr, &current) != 0) return;
-  if (dladdr(reinterpret_cast<void*>(current.sa_handler), &owner) == 0 || owner.dli_fname == nullptr) return;
-  if (std::string_view(owner.dli_fname).find("libucs") != std::string_view::npos) ucs_debug_disable_signal(SIGHUP);
+  if (dladdr(reinterpret_cast<void*>(current.sa_handler), &owner) == 0) return;
+  // The handler may belong to another copy of UCX in the process, such as NIXL's.
+  Dl_info ours{};
+  if (dladdr(reinterpret_cast<void*>(&ucs_debug_disable_signal), &ours) == 0) return;
+  if (owner.dli_fbase == ours.dli_fbase) ucs_debug_disable_signal(SIGHUP);
 }
 
 /// Recent releases refuse a setting whose module is not loaded yet.
