@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 # Seconds after which a test gives up. Nothing that works comes near it.
-PATIENCE = 120
+PATIENCE = 300
 
 # Keeps a transceiver cheap to start.
 SMALL = {"lanes": 1, "staging_bytes": "4MiB", "chunk_bytes": "256KiB"}

@@ -88,7 +88,7 @@ def test_the_generation_side_can_go_first_into_attached_pools(context, generatio
 
 def test_a_release_ends_the_offers(context, generation):
     request = upload(context, TOKENS, cache_of(2))
-    generation.release(context.offer(request, lease=4 * PATIENCE))
+    generation.release(context.offer(request, lease=2 * PATIENCE))
     assert [(rank.offer.ok, rank.offer.bytes) for rank in context.wait_for_offer(request, PATIENCE)] == [(True, 0)] * 2
     context.remove(request)
 

@@ -77,7 +77,7 @@ def make_pair():
     pairs = []
 
     def make(layers="FF", context=None, generation=None):
-        pairs.append(Pair(layers, {"lease": 4 * PATIENCE, **(context or {})}, generation or {}))
+        pairs.append(Pair(layers, {"lease": 2 * PATIENCE, **(context or {})}, generation or {}))
         return pairs[-1]
 
     yield make
