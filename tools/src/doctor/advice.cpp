@@ -1,0 +1,177 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "doctor/report.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+/// A server takes 4,096 requests and as many peers.
+constexpr std::uint64_t kEnoughFiles = 8192;
+constexpr Bytes kEnoughLocked = 1_GiB;
+constexpr Bytes kEnoughSharedMemory = 256_MiB;
+
+/// The library gives reasons as text, and a peer's come over the wire, so they are known by their words.
+struct Rule {
+  std::string_view phrase;
+  char const* finding;
+  char const* change;
+};
+
+constexpr auto kRules = std::to_array<Rule>({
+    {"another PID namespace", "The peer is on this host, but its process cannot be seen from here.",
+     "Put both in one PID namespace: 'pid:' in Compose, shareProcessNamespace or hostPID in Kubernetes."},
+    {"another user", "The peer is on this host, but its memory may not be opened from here.",
+     "Run both as the same user and group, with the same capabilities."},
+    {"was told to use the path", "The peer was started with a --path that rules out the direct one.",
+     "If the two share a host, start it with --path auto."},
+    {"which this process cannot use", "The peer's cache is on a GPU that is hidden from this process.",
+     "Make that GPU visible here too, with CUDA_VISIBLE_DEVICES or the container's devices."},
+    {"no peer access", "The two GPUs cannot address each other.", "Put the two ranks on GPUs that have peer access."},
+    {"from cudaMalloc", "The peer's GPU memory is of a kind that cannot be exported.",
+     "If the two share a host, allocate it with cudaMalloc; in PyTorch, turn expandable_segments off."},
+    {"CUDA IPC cannot map", "The peer's GPU memory cannot be mapped here.",
+     "Put both in one IPC namespace with one /dev/shm, and make the peer's GPU visible here."},
+    {"TCP was asked for", "UCX is restricted to TCP.", "Use --path auto at both ends, unless that is intended."},
+    {"shared memory is off", "UCX's shared memory is off.", "Unset UCX_TLS at both ends, or add 'posix' to it."},
+    {"no RDMA device", "The data goes over TCP.",
+     "Between hosts, give both ends an RDMA device; a container needs /dev/infiniband. Without one, choose the fastest "
+     "network with --data-interface."},
+    {"no RDMA route", "Both ends have RDMA devices, but they do not reach each other.",
+     "Check that both are on one fabric, and for RoCE the GID (UCX_IB_GID_INDEX). Choose ports with --data-interface."},
+    {"cannot use RDMA reads", "RDMA is used without reads, which costs a copy.",
+     "Unset UCX_TLS at both ends, or add 'rc' to it."},
+    {"no CUDA support", "Chunks pass through host memory, because a UCX has no CUDA support.",
+     "Build kvferry there against one that has (UCX_ROOT), or use the CUDA image."},
+    {"no GPUDirect RDMA", "Chunks pass through host memory, because a NIC cannot read GPU memory.",
+     "Load nvidia-peermem there, or use NVIDIA's open kernel modules, which have dma-buf."},
+    {"no staged path in common", "The two ends were given paths that do not meet.",
+     "Give both the same --path. nccl must be chosen at both ends."},
+    {"data channel", "The control channel works, and the data channel does not.",
+     "UCX connects on other ports, in both directions. Open them, fixing them with --data-ports, and name an interface "
+     "that the other end can reach with --data-interface."},
+});
+
+class Adviser {
+ public:
+  std::vector<Advice> take() { return std::move(advice_); }
+
+  void add(std::string finding, std::string change) {
+    if (std::ranges::count(advice_, finding, &Advice::finding) > 0) return;
+    advice_.push_back({std::move(finding), std::move(change)});
+  }
+
+  void explain(Trial const& trial) {
+    std::string const text = trial.error ? trial.error->what() : trial.route.reason;
+    for (auto const& rule : kRules) {
+      if (text.find(rule.phrase) != std::string::npos) add(rule.finding, rule.change);
+    }
+  }
+
+  void onPeer(PeerCheck const& check) {
+    if (!check.httpAddress.empty()) {
+      add(fmt::format("{} is the peer's HTTP API.", check.httpAddress),
+          fmt::format("Peers dial {}, which was checked in its place.", check.address));
+    }
+    if (!check.advertisingProblem.empty()) {
+      add("Fetches dial the address in the peer's tickets, which does not lead to it from here.",
+          "Start the peer with a --listen or --advertise address that this host can dial.");
+    } else if (check.trial.error && !check.description) {
+      onNoAnswer(check.trial.error->code());
+    }
+    explain(check.trial);
+  }
+
+  void onGpus(Inventory const& inventory) {
+    auto const& gpus = inventory.gpus;
+    if (std::ranges::any_of(gpus, [&](Gpu const& gpu) { return gpu.peers.size() + 1 < gpus.size(); })) {
+      add("Some GPUs here have no peer access to each other, so ranks on them get a staged path.",
+          "Pair ranks on GPUs that have it. PCIe ACS or an IOMMU can turn it off.");
+    }
+    if (gpus.empty() || !inventory.whyNoUcx.empty()) return;
+    if (!inventory.ucx.cuda) {
+      add("This UCX has no CUDA support, so staged GPU caches pass through pinned host memory.",
+          "For GPUDirect RDMA, build kvferry against a UCX with CUDA (UCX_ROOT), or use the CUDA image.");
+    } else if (ucxHasRdma(inventory) && !inventory.ucx.gpuDirectRdma) {
+      add("The RDMA devices cannot read GPU memory.",
+          "Load nvidia-peermem, or use NVIDIA's open kernel modules, which have dma-buf.");
+    }
+  }
+
+  void onNetwork(Inventory const& inventory) {
+    if (!inventory.whyNoUcx.empty()) {
+      add("UCX does not start.", "Unset the UCX_* variables, or correct them.");
+    } else if (std::ranges::any_of(inventory.rdmaPorts, &RdmaPort::active)) {
+      if (ucxHasRdma(inventory)) return;
+      add("There is an active RDMA port, and UCX does not use it.",
+          "Install ibverbs-providers, give this process /dev/infiniband, and check UCX_TLS and UCX_NET_DEVICES.");
+    } else if (!inventory.rdmaPorts.empty()) {
+      add("No RDMA port is active.", "Check the cable and the switch, and for InfiniBand the subnet manager.");
+    }
+  }
+
+  void onLimits(Inventory const& inventory) {
+    auto const& limits = inventory.limits;
+    if (!inventory.rdmaPorts.empty() && limits.lockedBytes && *limits.lockedBytes < kEnoughLocked) {
+      add(fmt::format("Only {} can be locked, and RDMA locks its buffers.", formatBytes(*limits.lockedBytes)),
+          "Set 'ulimit -l unlimited', or give a container IPC_LOCK or '--ulimit memlock=-1'.");
+    }
+    if (limits.openFiles && *limits.openFiles < kEnoughFiles) {
+      add(fmt::format("Only {} files can be open, and each request and peer takes some.", *limits.openFiles),
+          fmt::format("Raise the hard limit (ulimit -Hn) to at least {}.", kEnoughFiles));
+    }
+    if (limits.sharedMemoryBytes && *limits.sharedMemoryBytes < kEnoughSharedMemory) {
+      add(fmt::format("/dev/shm has only {} free, and UCX and NCCL keep buffers there.",
+                      formatBytes(*limits.sharedMemoryBytes)),
+          "Give it 1 GiB: shm_size in Compose, or an emptyDir in memory in Kubernetes.");
+    }
+  }
+
+ private:
+  static bool ucxHasRdma(Inventory const& inventory) {
+    return std::ranges::any_of(inventory.rdmaPorts, [&](RdmaPort const& port) {
+      return std::ranges::any_of(inventory.ucx.devices, [&](auto const& each) { return each.ends_with(port.name); });
+    });
+  }
+
+  void onNoAnswer(ErrorCode code) {
+    if (code == ErrorCode::Unauthenticated) {
+      add("The two ends have no secret in common.",
+          "Give this command the peer's, with --secret-file or KVFERRY_SECRET, or none if the peer has none.");
+    } else if (code == ErrorCode::Protocol) {
+      add("What listens there is not a kvferry that this one can talk to.",
+          "Give the 'listen' address of the peer's ready line.");
+    } else if (code == ErrorCode::Mismatch) {
+      add("The two releases have no protocol version in common.", "Upgrade the older one.");
+    } else {
+      add("The peer does not answer.",
+          "Check that it runs, that no firewall is between, and its --listen address, which is loopback by default.");
+    }
+  }
+
+  std::vector<Advice> advice_;
+};
+
+}  // namespace
+
+bool Diagnosis::healthy() const {
+  if (peer) return peer->usable();
+  return std::ranges::none_of(localPairs, [](Trial const& trial) { return trial.error.has_value(); });
+}
+
+std::vector<Advice> adviseOn(Diagnosis const& diagnosis) {
+  Adviser adviser;
+  if (diagnosis.peer) adviser.onPeer(*diagnosis.peer);
+  for (auto const& trial : diagnosis.localPairs) {
+    // The others are slower on purpose.
+    if (trial.asked == Path::Auto || trial.error) adviser.explain(trial);
+  }
+  adviser.onNetwork(diagnosis.inventory);
+  adviser.onGpus(diagnosis.inventory);
+  adviser.onLimits(diagnosis.inventory);
+  return adviser.take();
+}
+
+}  // namespace kvferry::tools

@@ -1,0 +1,127 @@
+#include "doctor/inventory.hpp"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/system.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+namespace fs = std::filesystem;
+namespace cuda = detail::cuda;
+
+/// Version 1 of cgroups writes "no limit" as a number near 2^63.
+constexpr Bytes kNoCgroupLimit = Bytes{1} << 62U;
+
+std::string firstLine(fs::path const& path) {
+  std::ifstream file(path);
+  std::string line;
+  std::getline(file, line);
+  return line;
+}
+
+void findGpus(Inventory& inventory) try {
+  int const count = cuda::deviceCount();
+  if (count == 0) inventory.whyNoGpu = cuda::whyUnavailable();
+  for (int device = 0; device < count; ++device) {
+    Gpu gpu{Memory::cuda(device), cuda::deviceInfo(Memory::cuda(device))};
+    for (int other = 0; other < count; ++other) {
+      auto const peer = Memory::cuda(other);
+      if (other != device && cuda::canAccessPeer(gpu.memory, peer)) gpu.peers.push_back(peer);
+    }
+    inventory.gpus.push_back(std::move(gpu));
+  }
+} catch (Error const& error) {
+  inventory.gpus.clear();
+  inventory.whyNoGpu = error.what();
+}
+
+std::optional<std::uint64_t> finite(rlim_t limit) {
+  return limit == RLIM_INFINITY ? std::nullopt : std::optional<std::uint64_t>(limit);
+}
+
+Limits findLimits() {
+  rlimit locked{};
+  rlimit files{};
+  ::getrlimit(RLIMIT_MEMLOCK, &locked);
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  Limits limits{.availableBytes = detail::freeBytes(Memory::host()),
+                .cgroupBytes = cgroupLimit("/"),
+                .lockedBytes = finite(locked.rlim_cur),
+                .openFiles = finite(files.rlim_max),
+                .cores = detail::usableCores()};
+  std::error_code absent;
+  auto const space = fs::space("/dev/shm", absent);
+  if (absent || space.capacity != 0) limits.sharedMemoryBytes = absent ? 0 : space.available;
+  return limits;
+}
+
+std::vector<std::string> findVariables() {
+  std::vector<std::string> found;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    std::string_view const text = *entry;
+    if (text.starts_with("UCX_") || text.starts_with("NCCL_") || text.starts_with("CUDA_VISIBLE_DEVICES=")) {
+      found.push_back(detail::printable(text));
+    }
+  }
+  std::ranges::sort(found);
+  return found;
+}
+
+}  // namespace
+
+std::vector<RdmaPort> rdmaPorts(fs::path const& root) {
+  std::vector<RdmaPort> ports;
+  std::error_code absent;
+  for (auto const& device : fs::directory_iterator(root / "sys/class/infiniband", absent)) {
+    for (auto const& port : fs::directory_iterator(device.path() / "ports", absent)) {
+      auto const state = firstLine(port.path() / "state");  // "4: ACTIVE"
+      ports.push_back({device.path().filename().string() + ":" + port.path().filename().string(),
+                       state.substr(state.find(' ') + 1), firstLine(port.path() / "link_layer"),
+                       firstLine(port.path() / "rate")});
+    }
+  }
+  std::ranges::sort(ports, {}, &RdmaPort::name);
+  return ports;
+}
+
+std::optional<Bytes> cgroupLimit(fs::path const& root) {
+  Bytes lowest = kNoCgroupLimit;
+  std::ifstream groups(root / "proc/self/cgroup");
+  std::string id;
+  std::string controllers;
+  std::string name;
+  while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, name)) {
+    bool const unified = controllers.empty();
+    if (!unified && controllers.find("memory") == std::string::npos) continue;
+    auto const mount = root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/memory");
+    for (auto group = fs::path(name).relative_path();; group = group.parent_path()) {
+      std::ifstream file(mount / group / (unified ? "memory.max" : "memory.limit_in_bytes"));
+      if (Bytes limit = 0; file >> limit) lowest = std::min(lowest, limit);
+      if (group.empty()) break;
+    }
+  }
+  return lowest < kNoCgroupLimit ? std::optional(lowest) : std::nullopt;
+}
+
+Inventory takeInventory() {
+  Inventory inventory{.rdmaPorts = rdmaPorts("/"),
+                      .nccl = detail::describeNccl(),
+                      .limits = findLimits(),
+                      .variables = findVariables()};
+  findGpus(inventory);
+  try {
+    inventory.ucx = detail::describeUcx();
+  } catch (Error const& error) {
+    inventory.whyNoUcx = error.what();
+  }
+  return inventory;
+}
+
+}  // namespace kvferry::tools

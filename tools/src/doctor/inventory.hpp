@@ -1,0 +1,59 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kvferry/detail/cuda.hpp"
+#include "kvferry/detail/ucx_settings.hpp"
+
+namespace kvferry::tools {
+
+struct Gpu {
+  Memory memory;
+  detail::cuda::DeviceInfo info;
+  std::vector<Memory> peers;  ///< The other GPUs whose memory its kernels can address.
+};
+
+struct RdmaPort {
+  std::string name;  ///< "mlx5_0:1"
+  std::string state;
+  std::string linkLayer;
+  std::string rate;
+
+  bool active() const { return state == "ACTIVE"; }
+};
+
+/// What is empty has no limit.
+struct Limits {
+  Bytes availableBytes = 0;
+  std::optional<Bytes> cgroupBytes;
+  std::optional<Bytes> lockedBytes;
+  std::optional<std::uint64_t> openFiles;  ///< The hard limit, to which a server raises its own.
+  std::optional<Bytes> sharedMemoryBytes;  ///< Free in /dev/shm.
+  unsigned cores = 0;
+};
+
+/// What this machine offers to this process.
+struct Inventory {
+  std::vector<Gpu> gpus;
+  std::string whyNoGpu;
+  detail::UcxDescription ucx;
+  std::string whyNoUcx;
+  std::vector<RdmaPort> rdmaPorts;
+  detail::NcclDescription nccl;
+  Limits limits;
+  std::vector<std::string> variables;  ///< The UCX_*, NCCL_* and CUDA_VISIBLE_DEVICES that are set, as NAME=VALUE.
+};
+
+/// Records what cannot be found out, in place of throwing.
+Inventory takeInventory();
+
+/// `root` is where /sys and /proc are.
+std::vector<RdmaPort> rdmaPorts(std::filesystem::path const& root);
+
+/// The lowest memory limit of this process's cgroup and its ancestors.
+std::optional<Bytes> cgroupLimit(std::filesystem::path const& root);
+
+}  // namespace kvferry::tools

@@ -1,0 +1,110 @@
+#include <csignal>
+#include <nlohmann/json.hpp>
+
+#include "doctor/trials.hpp"
+#include "harness/child_process.hpp"
+#include "kvferry/client.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/system.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+using detail::fail;
+
+constexpr char const* kModel = "layers=4,kv_heads=4,head_size=64";
+constexpr Tokens kTokens = 512;
+
+/// A server on loopback. It starts in the background, so that two can start at once.
+class LocalServer {
+ public:
+  LocalServer(char const* role, Memory memory, Path path, Duration timeout)
+      : timeout_(timeout), process_({.arguments = argumentsFor(role, memory, path), .captureOutput = true}) {}
+
+  ~LocalServer() {
+    process_.signal(SIGTERM);
+    process_.wait(std::chrono::seconds(2));
+  }
+
+  Client connect() {
+    auto const line = process_.readLine(timeout_);
+    if (line) return Client(nlohmann::json::parse(*line).at("http").get<std::string>(), {.timeout = timeout_});
+    if (auto const status = process_.wait(std::chrono::seconds(1))) {
+      fail(ErrorCode::System, "a local server {}, and its reason is on stderr", describeExit(*status));
+    }
+    fail(ErrorCode::Timeout, "a local server did not start within {}", formatDuration(timeout_));
+  }
+
+ private:
+  static std::vector<std::string> argumentsFor(std::string const& role, Memory memory, Path path) {
+    return {"serve",
+            "--role=" + role,
+            fmt::format("--model={}", kModel),
+            "--memory=" + memory.toString(),
+            fmt::format("--path={}", toString(path)),
+            fmt::format("--cache-tokens={}", kTokens),
+            "--rank=0",
+            "--listen=127.0.0.1:0",
+            "--http=127.0.0.1:0",
+            "--drain-timeout=0",
+            "--log-level=error"};
+  }
+
+  Duration timeout_;
+  ChildProcess process_;
+};
+
+/// Has no short period, so that a misplaced block shows.
+std::vector<std::byte> patternOf(Bytes size) {
+  std::vector<std::byte> bytes(size);
+  std::uint64_t state = detail::randomWord();
+  for (auto& byte : bytes) {
+    state = state * 6364136223846793005U + 1442695040888963407U;
+    byte = static_cast<std::byte>(state >> 56U);
+  }
+  return bytes;
+}
+
+Route moveOneRequest(Client context, Client generation, Duration timeout) {
+  auto const source = context.allocate(kTokens);
+  auto const bytes = patternOf(source.kvBytes);
+  context.put(source.id, bytes);
+  auto const ticket = context.offer(source.id);
+  auto const copy = generation.wait(generation.fetch({&ticket, 1}, {.timeout = timeout}).id, 2 * timeout);
+  if (!copy.fetch) fail(ErrorCode::Timeout, "the fetch did not end by its deadline");
+  if (copy.fetch->error) throw Error(*copy.fetch->error);
+  if (generation.get(copy.id) != bytes) fail(ErrorCode::Corrupt, "the bytes that arrived are not those that were sent");
+  return copy.fetch->route;
+}
+
+Trial tryPair(Path path, Memory from, Memory to, Duration timeout) {
+  Trial trial{.asked = path, .memory = to};
+  try {
+    LocalServer context("context", from, path, timeout);
+    LocalServer generation("generation", to, path, timeout);
+    auto sender = context.connect();
+    trial.route = moveOneRequest(std::move(sender), generation.connect(), timeout);
+  } catch (Error const& error) {
+    trial.error = error;
+  }
+  return trial;
+}
+
+}  // namespace
+
+std::vector<Trial> tryLocalPairs(TrialOptions const& options, Inventory const& inventory) {
+  auto const gpus = static_cast<int>(inventory.gpus.size());
+  auto const from = options.memory.value_or(gpus > 0 ? Memory::cuda(0) : Memory::host());
+  auto const to = from.isCuda() && gpus > 1 ? Memory::cuda((from.device() + 1) % gpus) : from;
+
+  std::vector paths{Path::Auto, Path::Ucx, Path::UcxTcp};
+  if (from != to && inventory.nccl.whyUnavailable.empty()) paths.push_back(Path::Nccl);
+  if (options.path) paths = {*options.path};
+
+  std::vector<Trial> trials;
+  trials.reserve(paths.size());
+  for (auto const path : paths) trials.push_back(tryPair(path, from, to, options.timeout));
+  return trials;
+}
+
+}  // namespace kvferry::tools

@@ -1,0 +1,91 @@
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <future>
+
+#include "cli/secret_file.hpp"
+#include "commands.hpp"
+#include "doctor/report.hpp"
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+/// The most steps that can each take a whole timeout, and time for drivers to start.
+constexpr int kMostSteps = 16;
+constexpr Duration kStartUp = std::chrono::seconds(30);
+
+struct Arguments {
+  std::optional<std::string> peer;
+  TrialOptions trial;
+  std::string secretFile;
+  bool json = false;
+};
+
+/// In a server's container these configure that server, and would make the local pair clash with it.
+void dropServerVariables() {
+  std::vector<std::string> names;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    std::string_view const text = *entry;
+    if (text.starts_with("KVFERRY_") && !text.starts_with("KVFERRY_SECRET") && !text.starts_with("KVFERRY_LOG_")) {
+      names.emplace_back(text.substr(0, text.find('=')));
+    }
+  }
+  for (auto const& name : names) ::unsetenv(name.c_str());
+}
+
+Diagnosis diagnose(Arguments const& arguments) {
+  Diagnosis diagnosis{.inventory = takeInventory()};
+  if (arguments.trial.memory) detail::cuda::require(*arguments.trial.memory);
+  if (arguments.peer) {
+    diagnosis.peer = checkPeer(*arguments.peer, arguments.trial, diagnosis.inventory);
+  } else {
+    diagnosis.localPairs = tryLocalPairs(arguments.trial, diagnosis.inventory);
+  }
+  return diagnosis;
+}
+
+int runDoctor(Arguments const& arguments) {
+  auto const timeout = arguments.trial.timeout;
+  if (timeout <= Duration::zero() || timeout > std::chrono::hours(1)) {
+    detail::fail(ErrorCode::InvalidArgument, "--timeout must be longer than 0, and at most an hour");
+  }
+  useSecretFile(arguments.secretFile);
+  dropServerVariables();
+
+  // A call into a sick driver can neither time out nor be cancelled.
+  auto work = std::async(std::launch::async, diagnose, std::cref(arguments));
+  if (auto const limit = kStartUp + kMostSteps * timeout; work.wait_for(limit) != std::future_status::ready) {
+    fmt::print(stderr, "kvferry: the checks did not end within {}: a GPU or RDMA driver, or DNS, does not answer\n",
+               formatDuration(limit));
+    std::_Exit(1);
+  }
+  auto const diagnosis = work.get();
+  fmt::print("{}", arguments.json ? toJson(diagnosis) : toText(diagnosis));
+  return diagnosis.healthy() ? 0 : 1;
+}
+
+}  // namespace
+
+void declareDoctor(Command& command) {
+  command.name = "doctor";
+  command.help = "Check this machine, and which path a peer would get";
+  command.footer =
+      "With no --peer it moves a request between two servers on loopback, over each path. It exits with 1 if the peer "
+      "cannot be used or a path fails.\nExample, on a generation host: kvferry doctor --peer context-0:7400";
+  auto& arguments = command.keep<Arguments>();
+  auto& trial = arguments.trial;
+  command.option("--peer", arguments.peer, "A running server's --listen address").placeholder = "HOST:PORT";
+  command.option("--memory", trial.memory, "Where the cache would be. By default on a GPU, if both ends have one");
+  command.option("--path", trial.path, "Try only this: auto, direct, ucx, ucx-tcp or nccl",
+                 Syntax<Path>{"PATH", parsePath, [](Path path) { return std::string(toString(path)); }});
+  command.option("--data-interface", trial.dataInterface, "For data from --peer. By default the one that leads to it");
+  command.option("--secret-file", arguments.secretFile, "The peer's secret. Or set KVFERRY_SECRET").placeholder =
+      "FILE";
+  command.option("--timeout", trial.timeout, "For each step");
+  command.flag("--json", arguments.json, "Print JSON");
+  command.run = [&arguments] { return runDoctor(arguments); };
+}
+
+}  // namespace kvferry::tools

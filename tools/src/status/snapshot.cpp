@@ -1,0 +1,170 @@
+#include "status/snapshot.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "cli/table.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/units.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+template <class Reading>
+auto asAnswer(Reading reading) {
+  try {
+    return reading();
+  } catch (Json::exception const& error) {
+    detail::fail(ErrorCode::Protocol, "the answer is not a kvferry server's status: {}",
+                 detail::printable(error.what()));
+  }
+}
+
+/// Ids and models are users' text, which must not steer the terminal.
+std::string textOf(Json const& value) { return detail::printable(value.get<std::string>(), 1000); }
+std::string countOf(Json const& value) { return withCommas(value.get<std::uint64_t>()); }
+std::string sizeOf(Json const& value) { return formatBytes(value.get<Bytes>()); }
+
+std::string timeOf(Json const& seconds) {
+  std::chrono::duration<double> const time(std::clamp(seconds.get<double>(), 0.0, 1e9));
+  return formatDuration(std::chrono::duration_cast<Duration>(time));
+}
+
+/// By the server's own clock. Its descriptor changes when it restarts, and its counters begin again.
+Json ratesOf(Json const& now, Json const* earlier) {
+  bool const restarted = earlier != nullptr && earlier->at("descriptor") != now.at("descriptor");
+  bool const sinceStart = earlier == nullptr || restarted;
+  auto const growth = [&](std::string const& path) {
+    Json::json_pointer const pointer(path);
+    return now.at(pointer).get<double>() - (sinceStart ? 0 : earlier->at(pointer).get<double>());
+  };
+  double const seconds = growth("/uptime_seconds");
+  auto const rate = [&](std::string const& path) { return seconds > 0 ? std::max(growth(path), 0.0) / seconds : 0; };
+  Json rates{{"seconds", seconds}, {"since_start", sinceStart}, {"restarted", restarted}};
+  for (std::string const kind : {"offers", "fetches"}) {
+    rates[kind] = {{"per_second", rate("/" + kind + "/succeeded")}, {"bytes_per_second", rate("/" + kind + "/bytes")}};
+  }
+  return rates;
+}
+
+std::string describeBlocks(Json const& blocks) {
+  return fmt::format("{} in all: {} free, {} cached, {} used, {} pinned", countOf(blocks.at("total")),
+                     countOf(blocks.at("free")), countOf(blocks.at("cached")), countOf(blocks.at("used")),
+                     countOf(blocks.at("pinned")));
+}
+
+std::string summary(Json const& status, Json const& rates) {
+  auto const model = textOf(status.at("model"));
+  auto const revision = textOf(status.at("revision"));
+  auto const& prefix = status.at("prefix");
+  auto const& staging = status.at("staging");
+  Table table;
+  table.add({"Server",
+             fmt::format("{}, rank {} of {}, listening on {}, up {}{}{}", textOf(status.at("role")),
+                         countOf(status.at("rank")), textOf(status.at("parallel")), textOf(status.at("listen")),
+                         timeOf(status.at("uptime_seconds")), rates.at("restarted").get<bool>() ? ", RESTARTED" : "",
+                         status.at("draining").get<bool>() ? ", DRAINING" : "")});
+  table.add({"Cache", fmt::format("{}{}, on {}, {} tokens a block", model.empty() ? "an unnamed model" : model,
+                                  revision.empty() ? "" : " revision " + revision, textOf(status.at("memory")),
+                                  countOf(status.at("block_size")))});
+  table.add({"Blocks", describeBlocks(status.at("blocks"))});
+  if (status.at("host_tier").at("total") != 0) table.add({"Host tier", describeBlocks(status.at("host_tier"))});
+  table.add({"Prefixes",
+             fmt::format("{} of {} requests hit, {} of {} tokens reused, {} evictions", countOf(prefix.at("hits")),
+                         countOf(prefix.at("queries")), countOf(prefix.at("reused_tokens")),
+                         countOf(prefix.at("queried_tokens")), countOf(prefix.at("evictions")))});
+  table.add({"Staging", fmt::format("{} in use, {} allocated, at most {}; {} chunks through the fallback",
+                                    sizeOf(staging.at("used_bytes")), sizeOf(staging.at("allocated_bytes")),
+                                    sizeOf(staging.at("limit_bytes")), countOf(staging.at("fallback_uses")))});
+  table.add({"Clients", fmt::format("sequences {}, attached engines {}", countOf(status.at("sequences")),
+                                    countOf(status.at("attachments")))});
+  return table.toString();
+}
+
+std::string transfers(Json const& status, Json const& rates) {
+  Table table("lrrrrrrl");
+  table.add({"Transfers", "active", "succeeded", "failed", "bytes", "per second", "rate",
+             rates.at("since_start").get<bool>() ? "(since start)" : "(last " + timeOf(rates.at("seconds")) + ")"});
+  std::string failures;
+  for (std::string const kind : {"offers", "fetches"}) {
+    auto const& counters = status.at(kind);
+    std::uint64_t failed = 0;
+    for (auto const& item : counters.at("failed").items()) {
+      failed += item.value().get<std::uint64_t>();
+      failures +=
+          fmt::format("  {} that failed with {}: {}\n", kind, detail::printable(item.key()), countOf(item.value()));
+    }
+    table.add({"  " + kind, countOf(counters.at("active")), countOf(counters.at("succeeded")), withCommas(failed),
+               sizeOf(counters.at("bytes")), fmt::format("{:.1f}", rates.at(kind).at("per_second").get<double>()),
+               sizeOf(rates.at(kind).at("bytes_per_second")) + "/s"});
+  }
+  return table.toString() + failures;
+}
+
+std::string peers(Json const& list) {
+  if (list.empty()) return "No peer is connected.\n";
+  Table table("lrl");
+  table.add({"Peers", "rank", "for", "path", "link", "why not faster"});
+  for (auto const& peer : list) {
+    table.add({"  " + textOf(peer.at("address")), countOf(peer.at("rank")), textOf(peer.at("kind")),
+               textOf(peer.at("path")), textOf(peer.at("link")), textOf(peer.at("reason"))});
+  }
+  return table.toString();
+}
+
+std::string holdersOf(Json const& list, std::size_t most) {
+  if (list.empty()) return "Nothing holds blocks.\n";
+  Table table("lllrrl");
+  table.add({"Holders", "kind", "phase", "blocks", "age", "peers"});
+  for (std::size_t i = 0; i < std::min(most, list.size()); ++i) {
+    auto const& holder = list.at(i);
+    std::vector<std::string> names;
+    for (auto const& peer : holder.at("peers")) names.push_back(textOf(peer));
+    table.add({"  " + textOf(holder.at("id")), textOf(holder.at("kind")), textOf(holder.at("phase")),
+               countOf(holder.at("blocks")), timeOf(holder.at("age_seconds")),
+               fmt::format("{}", fmt::join(names, " "))});
+  }
+  if (list.size() <= most) return table.toString();
+  return table.toString() + fmt::format("  and {} younger\n", withCommas(list.size() - most));
+}
+
+}  // namespace
+
+struct Snapshot::Document {
+  Json status;
+  Json holders;
+};
+
+Snapshot::Snapshot(std::string const& status, std::string const& holders) {
+  asAnswer([&] {
+    document_ = std::make_shared<Document const>(Document{Json::parse(status), Json::parse(holders).at("holders")});
+    ratesOf(document_->status, nullptr);
+  });
+}
+
+std::string Snapshot::toText(std::optional<Snapshot> const& earlier, std::size_t holders) const {
+  return asAnswer([&] {
+    auto const& status = document_->status;
+    auto const rates = ratesOf(status, earlier ? &earlier->document_->status : nullptr);
+    return fmt::format("{}\n{}\n{}\n{}", summary(status, rates), transfers(status, rates), peers(status.at("peers")),
+                       holdersOf(document_->holders, holders));
+  });
+}
+
+std::string Snapshot::toJson(std::optional<Snapshot> const& earlier) const {
+  auto object = document_->status;
+  object["rates"] = ratesOf(document_->status, earlier ? &earlier->document_->status : nullptr);
+  object["holders"] = document_->holders;
+  return object.dump() + '\n';
+}
+
+std::string errorAsJson(Error const& error) {
+  Json const object{{"error", {{"code", toString(error.code())}, {"message", error.what()}}}};
+  return object.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+}  // namespace kvferry::tools

@@ -1,0 +1,137 @@
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <sstream>
+#include <thread>
+
+#include "cli/secret_file.hpp"
+#include "commands.hpp"
+#include "kvferry/client.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "status/snapshot.hpp"
+
+namespace kvferry::tools {
+namespace {
+
+using detail::fail;
+
+struct Arguments {
+  std::string url;
+  bool watch = false;
+  bool json = false;
+  Duration interval = std::chrono::seconds(1);
+  std::optional<std::uint64_t> count;
+  std::size_t holders = 20;
+  Duration timeout = std::chrono::seconds(5);
+  std::string secretFile;
+  std::string tokenFile;
+};
+
+/// Keeps what it last saw, for rates.
+class Viewer {
+ public:
+  explicit Viewer(Arguments const& arguments) : arguments_(arguments), client_(arguments.url, optionsFrom(arguments)) {}
+
+  std::string view() {
+    auto const now = ask();
+    auto text = arguments_.json ? now.toJson(last_) : now.toText(last_, arguments_.holders);
+    last_ = now;
+    return text;
+  }
+
+  bool hasSeenServer() const { return last_.has_value(); }
+
+ private:
+  static ClientOptions optionsFrom(Arguments const& arguments) {
+    return {.token = arguments.tokenFile.empty() ? "" : detail::readSecretFile(arguments.tokenFile).front(),
+            .timeout = arguments.timeout};
+  }
+
+  Snapshot ask() {
+    try {
+      auto const status = client_.request("GET", "/v1/status");
+      return {status, client_.request("GET", "/v1/holders")};
+    } catch (Error const& error) {
+      if (error.code() == ErrorCode::Unauthenticated) {
+        fail(error.code(), "{} (set KVFERRY_SECRET, or give --secret-file or --token-file)", error.what());
+      }
+      if (hasSeenServer() || (error.code() != ErrorCode::PeerLost && error.code() != ErrorCode::Protocol)) throw;
+      fail(error.code(), "{} (give the server's --http address, not its --listen address)", error.what());
+    }
+  }
+
+  Arguments const& arguments_;
+  Client client_;
+  std::optional<Snapshot> last_;
+};
+
+/// Overwrites the last frame in place, which does not flicker, and cuts it to the window, which then does not scroll.
+std::string redrawn(std::string const& frame) {
+  winsize window{};
+  if (::ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) != 0 || window.ws_row < 2 || window.ws_col < 2) {
+    window = {.ws_row = 50, .ws_col = 160};
+  }
+  std::string screen = "\033[H";
+  std::istringstream lines(frame);
+  std::string line;
+  for (int row = 1; row < window.ws_row && std::getline(lines, line); ++row) {
+    screen += line.substr(0, window.ws_col - 1U) + "\033[K\n";
+  }
+  return screen + "\033[J";
+}
+
+int watch(Viewer& viewer, Arguments const& arguments) {
+  bool const terminal = !arguments.json && ::isatty(STDOUT_FILENO) != 0;
+  for (std::uint64_t frames = 1;; ++frames) {
+    std::string frame;
+    bool answered = true;
+    try {
+      frame = viewer.view();
+    } catch (Error const& error) {
+      // Waiting will not cure a wrong token, but a server may be starting or restarting.
+      if (error.code() == ErrorCode::Unauthenticated && !viewer.hasSeenServer()) throw;
+      answered = false;
+      frame = arguments.json ? errorAsJson(error)
+                             : fmt::format("Waiting for the server: {}\n", detail::printable(error.what(), 500));
+    }
+    fmt::print("{}", terminal ? redrawn(frame) : arguments.json ? frame : frame + '\n');
+    if (std::fflush(stdout) != 0) detail::failSystem("cannot write to standard output");
+    if (frames == arguments.count) return answered ? 0 : 1;
+    std::this_thread::sleep_for(arguments.interval);
+  }
+}
+
+int runStatus(Arguments const& arguments) {
+  if (std::min(arguments.interval, arguments.timeout) < std::chrono::milliseconds(10)) {
+    fail(ErrorCode::InvalidArgument, "--interval and --timeout must be at least 10 ms");
+  }
+  useSecretFile(arguments.secretFile);
+  Viewer viewer(arguments);
+  if (arguments.watch || arguments.count) return watch(viewer, arguments);
+  fmt::print("{}", viewer.view());
+  return 0;
+}
+
+}  // namespace
+
+void declareStatus(Command& command) {
+  command.name = "status";
+  command.help = "Show a running server's blocks, transfers, peers and holders";
+  command.footer = "Example: kvferry status http://127.0.0.1:8400 --watch";
+  auto& arguments = command.keep<Arguments>();
+  command.option("url", arguments.url, "The server's --http address").required = true;
+  command.flag("--watch", arguments.watch, "Redraw until interrupted, through restarts of the server");
+  command.option("--interval", arguments.interval, "Between views");
+  command.option("--count", arguments.count, "Watch, and stop after this many views", numberSyntax<std::uint64_t>(1));
+  command.option("--holders", arguments.holders, "How many of the oldest holders to list");
+  command.flag("--json", arguments.json, "Print each view as one line of JSON");
+  command.option("--timeout", arguments.timeout, "How long the server may be silent");
+  command.option("--secret-file", arguments.secretFile, "The server's secret. Or set KVFERRY_SECRET").placeholder =
+      "FILE";
+  command.option("--token-file", arguments.tokenFile, "Or its bearer token").placeholder = "FILE";
+  command.run = [&arguments] { return runStatus(arguments); };
+}
+
+}  // namespace kvferry::tools
