@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian 12 or Ubuntu 24.04 packages that are missing from the given sets.
-# Usage: scripts/packages.sh build|test|lint|fuzz|python|compare ...
+# Usage: scripts/packages.sh build|runtime|test|lint|fuzz|python|compare ...
 set -euo pipefail
 
 if ! command -v apt-get >/dev/null; then
@@ -12,9 +12,9 @@ installed() { [[ $(dpkg-query -W -f='${db:Status-Status}' "$1" 2>/dev/null) == i
 
 # shellcheck source=/dev/null
 if [[ $(. /etc/os-release && echo "${VERSION_CODENAME:-}") == bookworm ]]; then
-  boost=libboost1.81-dev tidy=clang-tidy-22
+  boost=libboost1.81-dev tidy=clang-tidy-22 libraries=(libssl3 libspdlog1.10 libyaml-cpp0.7)
 else
-  boost=libboost-dev tidy=clang-tidy-19
+  boost=libboost-dev tidy=clang-tidy-19 libraries=(libssl3t64 libspdlog1.12 libyaml-cpp0.8)
 fi
 
 wanted=()
@@ -22,6 +22,7 @@ for set in "$@"; do
   case $set in
     build) wanted+=(g++ cmake ninja-build ccache "$boost" libucx-dev libssl-dev libfmt-dev libspdlog-dev libcli11-dev
                     nlohmann-json3-dev libyaml-cpp-dev) ;;
+    runtime) wanted+=(libucx0 libfmt9 "${libraries[@]}" curl) ;;
     test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 curl jq python3) ;;
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
     fuzz) wanted+=(clang-19 libclang-rt-19-dev) ;;

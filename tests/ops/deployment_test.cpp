@@ -1,0 +1,131 @@
+#include <yaml-cpp/yaml.h>
+
+#include <fstream>
+#include <map>
+#include <sstream>
+
+#include "commands.hpp"
+#include "ops/program.hpp"
+
+namespace kvferry::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path sourceFile(char const* name) { return fs::path(KVFERRY_TEST_SOURCE) / name; }
+
+/// How a file under docker/ starts one server.
+struct Launch {
+  Words arguments;  ///< "serve", and then flags as --NAME=VALUE.
+  Words variables;
+
+  /// Compose's ${NAME:-DEFAULT} gives its default.
+  void addVariables(YAML::Node const& map) {
+    for (auto const& item : map) {
+      auto value = item.second.Scalar();
+      if (value.starts_with("${")) value = value.substr(0, value.size() - 1).substr(value.find(":-") + 2);
+      variables.push_back(item.first.Scalar() + "=" + value);
+    }
+  }
+
+  /// Each setting as serve's own parser takes it.
+  std::map<std::string, std::string> settings() const {
+    auto flags = Words(arguments.begin() + 1, arguments.end());
+    for (auto variable : variables) {
+      auto const name = variable.begin() + static_cast<long>(variable.find('='));
+      std::transform(variable.begin(), name, variable.begin(), [](char c) { return c == '_' ? '-' : std::tolower(c); });
+      flags.push_back("--" + variable.substr(std::string_view("KVFERRY_").size()));
+    }
+    tools::Command serve;
+    tools::declareServe(serve);
+    std::map<std::string, std::string> found;
+    for (auto const& flag : flags) {
+      auto const name = flag.substr(0, flag.find('='));
+      auto* const option = serve.find(name);
+      if (option == nullptr) throw std::runtime_error("serve has no " + name);
+      option->set(found[name] = flag.substr(name.size() + 1));
+    }
+    return found;
+  }
+};
+
+/// Only what this machine lacks, or a test may not take, is overridden: addresses, memory and the secret's place.
+void expectToServe(Launch const& launch, std::string const& role, std::string const& httpPort = "8400") {
+  auto const settings = launch.settings();
+  EXPECT_EQ(settings.at("--role"), role);
+  EXPECT_TRUE(settings.at("--http").ends_with(":" + httpPort));
+  EXPECT_TRUE(settings.contains("--secret-file"));
+
+  ScratchFile const secret(kSecret);
+  Server server(kvferry(launch.arguments) + Words{"--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--memory=host",
+                                                  "--rank=0", "--cache-size=32MiB", "--secret-file=" + secret.path()},
+                launch.variables);
+  EXPECT_EQ(Finished({"curl", "-fs", "--noproxy", "*", "http://" + server.http + "/readyz"}).exitCode, 0);
+  EXPECT_EQ(server.stop(), 0);
+  EXPECT_FALSE(mentions(server.process.log(), "unknown variable"));
+}
+
+TEST(Deployment, ComposeStartsServersInNamespacesThatNeitherOwns) {
+  auto const services = YAML::LoadFile(sourceFile("docker/compose.yaml"))["services"];
+  auto const onGpus = YAML::LoadFile(sourceFile("docker/compose.cuda.yaml"))["services"];
+  EXPECT_EQ(services["namespaces"]["ipc"].Scalar(), "shareable");
+  for (auto const* role : {"context", "generation"}) {
+    auto const common = services[role]["<<"];
+    EXPECT_EQ(common["pid"].Scalar(), "service:namespaces");
+    EXPECT_EQ(common["ipc"].Scalar(), "service:namespaces");
+    Launch launch{services[role]["command"].as<Words>()};
+    launch.addVariables(common["environment"]);
+    launch.addVariables(onGpus[role]["environment"]);
+    EXPECT_EQ(launch.settings().at("--advertise"), role);
+    EXPECT_EQ(launch.settings().at("--secret-file"), "/run/secrets/" + common["secrets"][0].Scalar());
+    expectToServe(launch, role);
+  }
+}
+
+TEST(Deployment, KubernetesStartsServers) {
+  auto const documents = YAML::LoadAllFromFile(sourceFile("docker/kubernetes.yaml"));
+  ASSERT_EQ(documents.size(), 3U);
+  for (auto const& deployment : {documents[1], documents[2]}) {
+    auto const pod = deployment["spec"]["template"];
+    auto const container = pod["spec"]["containers"][0];
+    Launch launch{container["args"].as<Words>()};
+    auto const placeholder = "$(" + container["env"][0]["name"].Scalar() + ")";
+    for (auto& word : launch.arguments) {
+      if (auto const at = word.find(placeholder); at != std::string::npos)
+        word.replace(at, placeholder.size(), "127.0.0.1");
+    }
+    launch.addVariables(documents[0]["data"]);
+    EXPECT_TRUE(launch.settings().at("--secret-file").starts_with(container["volumeMounts"][0]["mountPath"].Scalar()));
+    expectToServe(launch, pod["metadata"]["labels"]["role"].Scalar(), container["ports"][1]["containerPort"].Scalar());
+  }
+}
+
+TEST(Deployment, SbatchStartsServers) {
+  fs::path const folder = testing::TempDir() + "kvferry-" + detail::randomId();
+  fs::create_directory(folder);
+  auto const mock = [&](char const* name, char const* script) {
+    std::ofstream(folder / name) << "#!/bin/sh\n" << script << '\n';
+    fs::permissions(folder / name, fs::perms::owner_all);
+  };
+  mock("scontrol", "echo node-a; echo node-b");
+  mock("srun", R"(while [ "$1" != kvferry ]; do shift; done; shift; printf '%s\n' "$@"; env | grep ^KVFERRY_)");
+  Finished const job({"env", "-C", folder, "bash", sourceFile("docker/pair.sbatch")},
+                     {"PATH=" + folder.string() + ":/usr/bin:/bin", "HOME=" + folder.string(), "SLURM_JOB_ID=7",
+                      "SLURM_JOB_NODELIST=node-[a-b]"});
+  EXPECT_EQ(job.exitCode, 0) << job.err;
+
+  for (auto const& [role, node] : std::map<std::string, std::string>{{"context", "node-a"}, {"generation", "node-b"}}) {
+    Launch launch;
+    std::istringstream lines(readFile(folder / (role + "-7.jsonl")));
+    for (std::string line; std::getline(lines, line);) {
+      (line.starts_with("KVFERRY_") ? launch.variables : launch.arguments).push_back(line);
+    }
+    ASSERT_FALSE(launch.arguments.empty());
+    EXPECT_EQ(launch.settings().at("--advertise"), node);
+    expectToServe(launch, role);
+  }
+  fs::remove_all(folder);
+}
+
+}  // namespace
+}  // namespace kvferry::test
