@@ -73,7 +73,7 @@ class Adviser {
   void onPeer(PeerCheck const& check) {
     if (!check.httpAddress.empty()) {
       add(fmt::format("{} is the peer's HTTP API.", check.httpAddress),
-          fmt::format("Peers dial {}, which was checked in its place.", check.address));
+          fmt::format("Give its transceiver's address, {}. The findings above are for that.", check.address));
     }
     if (!check.advertisingProblem.empty()) {
       add("Fetches dial the address in the peer's tickets, which does not lead to it from here.",
