@@ -68,8 +68,6 @@ def test_a_trace_skips_known_prefixes_and_names_a_bad_line(tmp_path):
 
 
 class FakeRunner:
-    warms_itself = False
-
     def __init__(self, name, workload, rates):
         self.setup = Setup("nixl", name, ListNode, tuple(rates))
         self.workload, self.rates = workload, rates
@@ -80,7 +78,10 @@ class FakeRunner:
     def describe(self):
         return {}
 
-    def sample(self, operation, share, count=1):
+    def warm_up(self, operation, share):
+        return self.sample(operation, share, 1)[0].seconds
+
+    def sample(self, operation, share, count):
         if self.rates[operation] is None:
             raise MeasurementError("7 bytes were wrong")
         size = self.workload.blocks(0, share) * self.workload.case.block_bytes

@@ -4,31 +4,21 @@ import contextlib
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from .cases import Workload
-from .libraries.base import Setup
-from .team import MeasurementError, Sample
+from .program import Program
+from .team import MeasurementError, Sample, Team
 
 # A trial is short and noisy, so a set-up that comes this close to its library's best enters the rounds too.
 _CLOSE = 0.8
 _FINALISTS = 2
 _FIRST_SHARE = 1 / 256
-_SHORT_TURN_SECONDS = 0.01
+_SHORT_TURN_SECONDS = 0.04
 _MOST_SAMPLES_IN_A_TURN = 20
 
 
-class Runner(Protocol):
-    setup: Setup
-    warms_itself: bool
-
-    def connect(self) -> None: ...
-
-    def describe(self) -> dict[str, Any]: ...
-
-    def sample(self, operation: str, share: float, count: int = 1) -> list[Sample]: ...
-
-    def close(self) -> None: ...
+Runner: TypeAlias = Team | Program
 
 
 @dataclass
@@ -54,16 +44,18 @@ class Entry:
     def take(self) -> list[Sample]:
         return self.runner.sample(self.operation, self.share, self.count)
 
-    def try_out(self, sample_seconds: float, whole: bool) -> None:
+    def try_out(self, team: Team, sample_seconds: float, whole: bool) -> None:
         """Warms up on a growing share of the tokens, until it has them all or a sample would take too long."""
         self.share = 1 if whole else _FIRST_SHARE
-        self.take()
-        last = self.take()[0]
-        while self.share < 1 and last.seconds < sample_seconds / 2:
-            self.share = min(1, self.share * min(16, sample_seconds / last.seconds))
-            last = self.take()[0]
-        self.count = max(1, min(_MOST_SAMPLES_IN_A_TURN, int(_SHORT_TURN_SECONDS / last.seconds)))
-        self.trial = max(sample.gb_per_s for sample in [last, *self.take()])
+        team.warm_up(self.operation, self.share)
+        seconds = team.warm_up(self.operation, self.share)
+        while self.share < 1 and seconds < sample_seconds / 2:
+            self.share = min(1, self.share * min(16, sample_seconds / seconds))
+            seconds = team.warm_up(self.operation, self.share)
+        self.count = max(1, min(_MOST_SAMPLES_IN_A_TURN, int(_SHORT_TURN_SECONDS / seconds)))
+        samples = self.take()
+        self.trial = samples[0].bytes / min(seconds, *(sample.seconds for sample in samples)) / 1e9
+        self.details = team.describe()
 
     def report(self, workload: Workload) -> dict[str, Any]:
         setup = self.runner.setup
@@ -101,13 +93,13 @@ def hold(runners: list[Runner], workload: Workload, rounds: int, sample_seconds:
 
     finalists = []
     for entries in libraries.values():
-        if entries[0].runner.warms_itself:
-            finalists += entries
-            continue
         for entry in entries:
+            if isinstance(entry.runner, Program):
+                finalists.append(entry)
+                continue
+            whole = workload.is_one_block or not entry.runner.setup.node.is_peer
             with entry.noting_failure():
-                entry.try_out(sample_seconds, whole=not entry.runner.setup.node.is_peer or workload.is_one_block)
-                entry.details = entry.runner.describe()
+                entry.try_out(entry.runner, sample_seconds, whole)
         finalists += _best_of(entries)
 
     for number in range(rounds):

@@ -15,8 +15,6 @@ _SAMPLES = 5
 
 
 class Program:
-    warms_itself = True
-
     def __init__(self, program: str, setup: Setup, workload: Workload, gpu: bool, patience: float) -> None:
         self.setup = setup
         self._patience = patience
@@ -48,7 +46,7 @@ class Program:
         names = ("versions", "lanes", "chunk_bytes", "path", "link", "reason", "ceiling", "ceiling_gb_per_s")
         return {"command": self._command} | {name: self._result[name] for name in names if name in self._result}
 
-    def sample(self, operation: str, share: float, count: int = 1) -> list[Sample]:
+    def sample(self, operation: str, share: float, count: int) -> list[Sample]:
         """The samples of one run, which has its own warm-up."""
         try:
             done = subprocess.run(self._command, capture_output=True, text=True, timeout=self._patience, check=False)
@@ -62,4 +60,4 @@ class Program:
         return [Sample(result["bytes"], microseconds / 1e6) for microseconds in result["samples_us"]]
 
     def close(self) -> None:
-        pass
+        """Nothing outlives a run of the command."""

@@ -24,19 +24,14 @@ class Sample:
     bytes: int
     seconds: float
 
-    @property
-    def gb_per_s(self) -> float:
-        return self.bytes / self.seconds / 1e9
-
 
 class Team:
     """Starts its processes at once, so that several teams load their libraries together."""
 
-    warms_itself = False
-
     def __init__(self, setup: Setup, workload: Workload, gpu: bool, patience: float) -> None:
         self.setup = setup
         self._workload = workload
+        self._requests = range(len(workload.request_blocks))
         self._patience = patience
         self._ranks = {side: workload.case.ranks(side) for side in (CONTEXT, GENERATION)}
         self._log = tempfile.NamedTemporaryFile("r", errors="replace", prefix="kvferry-peers-")  # noqa: SIM115
@@ -63,12 +58,18 @@ class Team:
         with self._turn():
             return dict(self._call(self._ranks[GENERATION][:1], "describe")[0])
 
-    def sample(self, operation: str, share: float, count: int = 1) -> list[Sample]:
-        """Moves the workload `count` times, and checks every request."""
-        requests = range(len(self._workload.request_blocks))
-        size = sum(self._workload.blocks(index, share) for index in requests) * self._workload.case.block_bytes
+    def warm_up(self, operation: str, share: float) -> float:
+        """Seconds to move the workload once. It is no result, and so is not checked."""
         with self._turn():
-            return [Sample(size, sum(self._move(index, share, operation) for index in requests)) for _ in range(count)]
+            return sum(self._move(index, share, operation, checked=False) for index in self._requests)
+
+    def sample(self, operation: str, share: float, count: int) -> list[Sample]:
+        size = sum(self._workload.blocks(index, share) for index in self._requests) * self._workload.case.block_bytes
+        with self._turn():
+            return [
+                Sample(size, sum(self._move(index, share, operation, checked=True) for index in self._requests))
+                for _ in range(count)
+            ]
 
     def close(self) -> None:
         # A library that is suspended or stuck cannot be asked to stop.
@@ -79,18 +80,17 @@ class Team:
         self._processes = []
         self._log.close()
 
-    def _move(self, index: int, share: float, operation: str) -> float:
+    def _move(self, index: int, share: float, operation: str, *, checked: bool) -> float:
         active = self._ranks[active_side(operation)]
         passive = [rank for rank in self._pipes if rank not in active]
         offers = self._call(passive, "offer", index, share)
         self._call(active, "prepare", index, share, operation, offers)
-        self._call(self._ranks[GENERATION], "poison")
-        self._send(passive, "serve")
+        if checked:
+            self._call(self._ranks[GENERATION], "poison")
+        self._call(passive, "set_serving", True)
         spans = self._call(active, "move")
-        self._send(passive, "rest")
-        self._receive(passive, "serve")
-        self._receive(passive, "rest")
-        if wrong := sum(self._call(self._ranks[GENERATION], "check", index, share)):
+        self._call(passive, "set_serving", False)
+        if checked and (wrong := sum(self._call(self._ranks[GENERATION], "check", index, share))):
             raise MeasurementError(f"{wrong} bytes were wrong")
         return float(max(end for _, end in spans) - min(began for began, _ in spans))
 

@@ -23,6 +23,7 @@ class Worker:
         self._workload = workload
         self._gpu = gpu
         self._pipe = pipe
+        self._serving = False
         memory = GpuMemory() if gpu else HostMemory()
         self._node = setup.node(setup, Place(workload, rank, memory, gpu))
         self._reference = Reference(workload, rank, memory, self._node.regions)
@@ -54,14 +55,13 @@ class Worker:
         self._node.move()
         return began, time.monotonic()
 
-    def serve(self) -> None:
-        """Keeps the library going until the next call."""
-        while not select.select([self._pipe], [], [], 0)[0]:
-            if not all(self._node.progress() for _ in range(64)):
-                return
+    def set_serving(self, serving: bool) -> None:
+        self._serving = serving
 
-    def rest(self) -> None:
-        """Ends serve()."""
+    def serve(self) -> None:
+        """On the passive side of a move, keeps the library going until the next call."""
+        while self._serving and not select.select([self._pipe], [], [], 0)[0]:
+            self._serving = all(self._node.progress() for _ in range(64))
 
     def check(self, index: int, share: float) -> int:
         return self._reference.count_wrong_bytes(self._workload.request(index, share))
@@ -83,3 +83,4 @@ def run(setup: Setup, workload: Workload, rank: Rank, gpu: bool, pipe: Connectio
     while True:
         method, arguments = pipe.recv()
         pipe.send(getattr(worker, method)(*arguments))
+        worker.serve()

@@ -7,28 +7,31 @@ from typing import Any
 from ..cases import Rank, Request
 from .base import PATIENCE, WRITE, ListNode, Place, Setup, installed_versions
 
+# A slice holds any fragment whole. A batch fits in the queue, which otherwise refuses the rest.
+_SLICE_BYTES = 1 << 20
+_BATCH = 4096
 _PACKAGES = [f"mooncake-transfer-engine{suffix}" for suffix in ("", "-cuda13", "-non-cuda")]
 
 
 def setups(link: str, gpu: bool) -> list[Setup]:
     common = {"MC_LOG_LEVEL": "WARNING", "MC_TRANSFER_TIMEOUT": str(PATIENCE)}
     if gpu and link == "same-host":
-        options = {"protocol": "nvlink_intra", "batch": 4096}
+        options = {"protocol": "nvlink_intra", "batch": _BATCH}
         return [Setup("mooncake", "CUDA IPC", MooncakeNode, (WRITE,), common | {"MC_INTRANODE_NVLINK": "1"}, options)]
 
-    def tcp(lanes: int, slice_bytes: int, batch: int) -> Setup:
+    def tcp(lanes: int, threads: int) -> Setup:
         environment = common | {
             "MC_FORCE_TCP": "1",
             "MC_TCP_ENABLE_CONNECTION_POOL": "1",
-            "MC_TCP_SLICE_SIZE": str(slice_bytes),
+            "MC_TCP_SLICE_SIZE": str(_SLICE_BYTES),
             "MC_TCP_LANES_PER_PEER": str(lanes),
-            "MC_NUM_TCP_IO_THREADS": str(min(lanes, len(os.sched_getaffinity(0)))),
+            "MC_NUM_TCP_IO_THREADS": str(threads),
             "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
         }
-        options = {"protocol": "tcp", "batch": batch}
+        options = {"protocol": "tcp", "batch": _BATCH}
         return Setup("mooncake", f"TCP, {lanes} lanes", MooncakeNode, (WRITE,), environment, options)
 
-    return [tcp(4, 1 << 20, 4096), tcp(16, 1 << 20, 4096)]
+    return [tcp(4, 1), tcp(16, min(8, len(os.sched_getaffinity(0))))]
 
 
 class MooncakeNode(ListNode):

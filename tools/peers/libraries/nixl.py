@@ -12,12 +12,13 @@ import numpy
 from ..cases import Array, Rank, Request
 from .base import READ, WRITE, ListNode, Place, Setup, installed_versions
 
-# Those of transport/src/ucx/settings.cpp, except that TCP puts stay on: kvferry gives up their speed for safety.
+# Those of transport/src/ucx/settings.cpp that bear on speed.
 _KVFERRY_UCX = {
     "UCX_TCP_TX_SEG_SIZE": "257k",
     "UCX_TCP_RX_SEG_SIZE": "257k",
     "UCX_TCP_TX_BUFS_GROW": "2",
     "UCX_TCP_RX_BUFS_GROW": "2",
+    "UCX_TCP_PUT_ENABLE": "n",
     "UCX_MM_ERROR_HANDLING": "y",
     "UCX_MM_SEG_SIZE": "61k",
     "UCX_MM_FIFO_SIZE": "16",
@@ -38,11 +39,15 @@ def setups(link: str, gpu: bool) -> list[Setup]:
         options = {"progress_thread": progress_thread, "backend": backend}
         return Setup("nixl", name, NixlNode, (READ, WRITE), environment, options)
 
-    return [
+    found = [
         setup("defaults", placement, True),
         setup("kvferry's UCX settings", ours, False),
         setup("kvferry's UCX settings, thread pool", ours, False, **threads),
     ]
+    if link == "tcp" and not gpu:
+        # kvferry gives up TCP's own put for safety. It serves host memory only.
+        found.append(setup("kvferry's UCX settings, TCP puts", ours | {"UCX_TCP_PUT_ENABLE": "y"}, False))
+    return found
 
 
 class NixlNode(ListNode):
