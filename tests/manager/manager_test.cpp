@@ -324,7 +324,7 @@ TEST(Capacity, IsTheBudgetLessStaging) {
   auto const gpu = KvCacheManager::capacityFor(spec, {.memory = "cuda:0", .capacity = 40_GiB});
   EXPECT_EQ(gpu.tokens, (40_GiB - 64_MiB) / 131072);
   EXPECT_EQ(gpu.poolBytes + gpu.stagingBytes, 40_GiB);
-  EXPECT_EQ(KvCacheManager::capacityFor(spec, {.capacity = 1_GiB + 1_MiB}).tokens, (1_GiB - 16_MiB) / 131072);
+  EXPECT_EQ(KvCacheManager::capacityFor(spec, {.capacity = 1_GiB + 1_MiB}).tokens, (1_GiB - 24_MiB) / 131072);
   EXPECT_EQ(KvCacheManager::capacityFor(spec, {.capacity = 2_MiB, .stagingBytes = 0}).tokens, 16U);
   EXPECT_EQ(KvCacheManager::capacityFor(spec, {.tokens = 6500, .blockSize = 32}).tokens, 6528U);
   EXPECT_EQ(KvCacheManager::capacityFor(spec, {.blocks = {10}}).tokens, 160U);
@@ -365,7 +365,7 @@ TEST(Capacity, RefusesBadOptionsByName) {
   };
   EXPECT_TRUE(refused({}, {"exactly one"}));
   EXPECT_TRUE(refused({.capacity = 1_GiB, .tokens = 1}, {"exactly one"}));
-  EXPECT_TRUE(refused({.capacity = 17_MiB}, {"too small", "2 MiB", "16 MiB", "18874368", "stagingBytes"}));
+  EXPECT_TRUE(refused({.capacity = 25_MiB}, {"too small", "2 MiB", "24 MiB", "27262976", "stagingBytes"}));
   EXPECT_TRUE(refused({.freeFraction = 1.5}, {"freeFraction"}));
   EXPECT_TRUE(refused({.freeFraction = std::numeric_limits<double>::quiet_NaN()}, {"freeFraction"}));
   EXPECT_TRUE(refused({.tokens = ~Tokens{0}}, {"limit"}));

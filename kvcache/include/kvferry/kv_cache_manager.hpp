@@ -32,7 +32,7 @@ struct KvCacheOptions {
   std::vector<std::uint32_t> blocks;  ///< This many blocks for each of the spec's groups.
 
   /// The part of a budget that is left for a transceiver: see stagingLimit(). By default it is what one with default
-  /// options needs, 64 MiB on a GPU and 16 MiB on the host.
+  /// options needs, 64 MiB on a GPU and 24 MiB on the host.
   std::optional<Bytes> stagingBytes;
 
   std::uint32_t blockSize = 16;  ///< Tokens in a block.

@@ -20,7 +20,7 @@ constexpr std::uint64_t kMaxEmptyBlocks = std::uint64_t{1} << 20U;
 
 /// What stagingLimit() gives for default options, which this folder cannot call.
 constexpr Bytes kDefaultGpuStaging = 64_MiB;
-constexpr Bytes kDefaultHostStaging = 16_MiB;
+constexpr Bytes kDefaultHostStaging = 24_MiB;
 
 void requireValid(KvCacheOptions const& options) {
   int const sizes = int{options.capacity != 0} + int{options.freeFraction != 0} + int{options.tokens != 0} +

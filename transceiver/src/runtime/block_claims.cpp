@@ -1,6 +1,7 @@
 #include "runtime/block_claims.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "kvferry/detail/fail.hpp"
 
@@ -33,24 +34,22 @@ std::vector<BlockClaims::Run> BlockClaims::writtenBy(Layout const& layout, Block
 
 void BlockClaims::claim(std::span<Run const> runs) {
   for (std::size_t r = 0; r < runs.size(); ++r) {
-    auto const& [group, ids] = runs[r];
+    auto const [group, ids] = runs[r];
+    auto* const claimed = claimed_[group].data();
     for (std::size_t i = 0; i < ids.size(); ++i) {
-      auto bit = claimed_[group][ids[i]];
-      if (!bit) {
-        bit = true;
-        continue;
-      }
+      if (std::exchange(claimed[ids[i]], 1) == 0) continue;
       release(runs.first(r));
       release({{Run{group, ids.first(i)}}});
       fail(ErrorCode::InvalidArgument, "destination block {} of group {} {}", ids[i], group,
-           bit ? "is being written by another fetch" : "is repeated in the block table");
+           claimed[ids[i]] != 0 ? "is being written by another fetch" : "is repeated in the block table");
     }
   }
 }
 
 void BlockClaims::release(std::span<Run const> runs) {
   for (auto const& run : runs) {
-    for (auto const id : run.ids) claimed_[run.group][id] = false;
+    auto* const claimed = claimed_[run.group].data();
+    for (auto const id : run.ids) claimed[id] = 0;
   }
 }
 

@@ -25,7 +25,7 @@ class BlockClaims {
   void release(std::span<Run const> runs);
 
  private:
-  std::vector<std::vector<bool>> claimed_;  ///< By group and block.
+  std::vector<std::vector<std::uint8_t>> claimed_;  ///< By group and block.
 };
 
 }  // namespace kvferry::detail

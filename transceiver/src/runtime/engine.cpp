@@ -164,7 +164,19 @@ void Engine::describe(Status& status) {
 
 ConnectionId Engine::dial(std::string const& address) { return control_->dial(Address::parse(address)); }
 
+/// Keeps awake the threads that a direct transfer is about to need, and that the next one will.
+void Engine::anticipate(wire::Message const& sent) {
+  if (tuning_.directSpin == Duration::zero()) return;
+  auto const* fetch = std::get_if<wire::Fetch>(&sent);
+  auto const* grant = std::get_if<wire::Grant>(&sent);
+  if (fetch != nullptr ? fetch->route.path != Path::Direct : grant == nullptr || grant->tables.empty()) return;
+  auto const until = Clock::now() + tuning_.directSpin;
+  control_->stayAwake(until);
+  if (fetch != nullptr) lanes_.front()->stayAwake(until);
+}
+
 void Engine::send(ConnectionId connection, wire::Message const& message) {
+  anticipate(message);
   try {
     control_->send(connection, wire::encode(message));
   } catch (Error const& error) {

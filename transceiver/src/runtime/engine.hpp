@@ -40,6 +40,7 @@ class Engine final : private Actions, private ControlPlane::Handler {
  private:
   void startDataPlane(TransceiverOptions const& options);
   Settings settingsFor(TransceiverOptions const& options);
+  void anticipate(wire::Message const& sent);
   void reportJobs(std::vector<Job>& jobs);
 
   /// Locks the machine and tells it the time.

@@ -59,6 +59,11 @@ void Lane::wake() {
   if (!signalled_.exchange(true) && sleeping_) bell_.ring();
 }
 
+void Lane::stayAwake(TimePoint until) {
+  awakeUntil_ = until;
+  wake();
+}
+
 void Lane::run() {
   auto lastBusy = Clock::now();
   while (!stopping_) {
@@ -226,7 +231,7 @@ void Lane::reportFinished() {
 
 void Lane::rest(Duration idle) {
   bool const awaitsKernel = copying_ != 0;
-  if (idle < (awaitsKernel ? kKernelSpin : shared_.tuning.spin)) {
+  if (idle < (awaitsKernel ? kKernelSpin : shared_.tuning.spin) || Clock::now() < awakeUntil_.load()) {
     std::this_thread::yield();
     return;
   }

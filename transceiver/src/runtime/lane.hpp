@@ -49,6 +49,9 @@ class Lane {
   /// From any thread.
   void wake();
 
+  /// Wakes the lane, and makes it poll for jobs until then. From any thread.
+  void stayAwake(TimePoint until);
+
  private:
   struct Task final : WireCompletion {
     Task(Lane& lane, Job job, std::shared_ptr<Channel> channel, WireBuffer const& buffer)
@@ -99,6 +102,7 @@ class Lane {
   bool madeQuiet_ = false;
 
   Doorbell bell_;
+  std::atomic<TimePoint> awakeUntil_;
   std::atomic<bool> signalled_ = false;
   std::atomic<bool> sleeping_ = false;
   std::atomic<bool> stopping_ = false;

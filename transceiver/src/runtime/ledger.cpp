@@ -1,6 +1,7 @@
 #include "runtime/ledger.hpp"
 
 #include <thread>
+#include <utility>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
@@ -90,21 +91,16 @@ void Ledger::count(Outcome const& outcome) {
 
 void Ledger::updateBell() {
   bool const has = !untaken_.empty();
-  if (hasOutcomes_.exchange(has) == has || !bell_) return;
+  if (std::exchange(hasOutcomes_, has) == has || !bell_) return;
   has ? bell_->ring() : bell_->clear();
 }
 
-template <class Ready>
-TimePoint Ledger::linger(Duration timeout, Ready ready) const {
-  auto const now = Clock::now();
-  auto const deadline = deadlineAfter(now, std::max(timeout, Duration::zero()));
-  auto const until = std::min(deadline, now + spin_);
-  while (!ready() && Clock::now() < until) std::this_thread::yield();
-  return deadline;
-}
-
 std::optional<Outcome> Ledger::wait(TransferState& state, Duration timeout) {
-  auto const deadline = linger(timeout, [&] { return state.ended.load(); });
+  auto const deadline = deadlineAfter(Clock::now(), timeout);
+  if (state.access->kind == TransferKind::Fetch) {
+    auto const until = std::min(deadline, state.access->created + spin_);
+    while (!state.ended && Clock::now() < until) std::this_thread::yield();
+  }
   std::unique_lock lock(mutex_);
   if (!state.outcome && timeout > Duration::zero()) {
     state.changed.wait_until(lock, deadline, [&] { return state.outcome.has_value(); });
@@ -125,7 +121,7 @@ bool Ledger::waitForLayer(TransferState& state, std::uint32_t layer, Duration ti
 }
 
 std::vector<Outcome> Ledger::poll(Duration timeout) {
-  auto const deadline = linger(timeout, [&] { return hasOutcomes_.load(); });
+  auto const deadline = deadlineAfter(Clock::now(), timeout);
   std::unique_lock lock(mutex_);
   if (timeout > Duration::zero()) {
     changed_.wait_until(lock, deadline, [&] { return !untaken_.empty() || (refusing_ && liveCount() == 0); });

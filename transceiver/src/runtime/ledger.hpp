@@ -44,6 +44,7 @@ struct TransferState {
 /// Where callers' threads meet the control thread: the transfers that have not ended, and the outcomes not yet taken.
 class Ledger {
  public:
+  /// A wait polls, and does not sleep, while its fetch is younger than `spin`.
   Ledger(Layout const& layout, std::size_t maxTransfers, Duration spin);
 
   /// Throws Closed, Busy, DuplicateId or InvalidArgument. Otherwise finish() must follow.
@@ -77,10 +78,6 @@ class Ledger {
   void count(Outcome const& outcome);
   void updateBell();
 
-  /// Spins for a moment, in case `ready` is about to hold, and returns the deadline that `timeout` means.
-  template <class Ready>
-  TimePoint linger(Duration timeout, Ready ready) const;
-
   std::size_t const maxTransfers_;
   Duration const spin_;
 
@@ -94,7 +91,7 @@ class Ledger {
   std::array<TransferCounters, 2> counters_;
   bool lostBlocks_ = false;
 
-  std::atomic<bool> hasOutcomes_ = false;
+  bool hasOutcomes_ = false;
   std::optional<Doorbell> bell_;  ///< Made on demand, so that callers who do not use it pay no system calls.
 };
 

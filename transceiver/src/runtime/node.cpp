@@ -39,7 +39,7 @@ Node::Node(Layout layout, TransceiverOptions const& options)
       lease_(options.lease),
       timeout_(options.timeout),
       ledger_(std::make_shared<Ledger>(*layout_, options.maxTransfers,
-                                       Tuning::choose(layout_->spec, layout_->memory, options, false).spin)),
+                                       Tuning::choose(layout_->spec, layout_->memory, options, false).directSpin / 4)),
       engine_(layout_, options, *ledger_) {}
 
 Engine& Node::engine() {

@@ -50,12 +50,12 @@ unsigned defaultLanes(Memory memory, Path path) {
 /// A host chunk should stay in a core's cache between its copy and its send. A GPU chunk should outweigh a launch.
 Bytes defaultChunk(Memory memory, Path path) {
   if (path == Path::Nccl) return 8_MiB;
-  return memory.isCuda() ? 4_MiB : 512_KiB;
+  return memory.isCuda() ? 2_MiB : 512_KiB;
 }
 
 /// Chunks in flight that keep one peer's lanes busy.
-std::size_t defaultWindow(unsigned lanes, Path path) {
-  return knob("KVF_WINDOW", path == Path::Nccl ? 10 : std::max(2 * lanes, 8U));
+std::size_t defaultWindow(unsigned lanes, Memory memory, Path path) {
+  return knob("KVF_WINDOW", path == Path::Nccl ? 10 : std::max((memory.isCuda() ? 4 : 2) * lanes, 8U));
 }
 
 void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp) {
@@ -72,7 +72,7 @@ void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions
   // A lone peer gets two thirds of all slots, so those are allocated at start-up, and the rest when more peers come.
   bool const both = gpuSlotsHelp && options.path != Path::Nccl;
   auto const pair = 2 * chunk;
-  auto wanted = defaultWindow(tuning.lanes, options.path) * 3 / 2;
+  auto wanted = defaultWindow(tuning.lanes, memory, options.path) * 3 / 2;
   if (both) wanted += wanted / 3;
   wanted = std::clamp<std::size_t>(wanted, 1, std::max<Bytes>(1, knob("KVF_LIMIT", kDefaultLimit) / pair));
 
@@ -111,7 +111,10 @@ Tuning Tuning::choose(CacheSpec const& spec, Memory memory, TransceiverOptions c
   tuning.gpuSlotSms = capped(16);
   tuning.pcieSms = capped(knob("KVF_PCIE_SMS", 8));
   tuning.directSms = options.maxSms.value_or(0);
-  tuning.spin = std::chrono::microseconds(knob("KVF_SPIN", usableCores() >= kCoresToSpin ? 200 : 0));
+  if (usableCores() >= kCoresToSpin) {
+    tuning.spin = std::chrono::microseconds(knob("KVF_SPIN", 50));
+    if (memory.isCuda()) tuning.directSpin = std::chrono::microseconds(knob("KVF_DSPIN", 20000));
+  }
   return tuning;
 }
 

@@ -30,6 +30,9 @@ struct Tuning {
   /// How long a thread polls for more work before it sleeps.
   Duration spin{};
 
+  /// The same while a GPU cache moves on the direct path, where a transfer is shorter than the wake-ups it would take.
+  Duration directSpin{};
+
   /// `gpuSlotsHelp` is whether the transport could use GPU slots. Throws InvalidArgument.
   static Tuning choose(CacheSpec const& spec, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp);
 };

@@ -52,7 +52,7 @@ class ByteQueue {
 
  private:
   static constexpr std::size_t kSmallest = 1_KiB;
-  static constexpr std::size_t kLargestKept = 1_MiB;
+  static constexpr std::size_t kLargestKept = 4_MiB;
 
   void reallocate(std::size_t capacity) {
     auto storage = std::make_unique_for_overwrite<std::uint8_t[]>(capacity);

@@ -66,6 +66,8 @@ class AsioControlPlane final : public ControlPlane {
 
   void post(std::function<void()> task) override { loop_.post(std::move(task)); }
 
+  void stayAwake(TimePoint until) override { loop_.stayAwake(until); }
+
   ConnectionId dial(Address const& address) override {
     auto const c = add(newConnectionId(), address.toString(),
                        Connection::Dial{deadlineAfter(Clock::now(), options_.connectTimeout)});

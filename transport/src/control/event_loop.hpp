@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
@@ -55,6 +56,9 @@ class EventLoop {
     signal(lock);
   }
 
+  /// For the loop's own thread.
+  void stayAwake(TimePoint until) { awakeUntil_ = until; }
+
   /// `endBurst` follows each burst, and returns the time by which it must run again.
   void run(std::function<TimePoint()> const& endBurst) {
     auto const work = boost::asio::make_work_guard(io_);
@@ -90,7 +94,7 @@ class EventLoop {
   }
 
   void awaitEvents(TimePoint due) {
-    auto const spinUntil = Clock::now() + spin_;
+    auto const spinUntil = std::max(Clock::now() + spin_, awakeUntil_);
     for (;;) {
       if (io_.poll() > 0 || signalled_.load(std::memory_order_relaxed)) return;
       auto const now = Clock::now();
@@ -123,6 +127,7 @@ class EventLoop {
   }
 
   Duration spin_;
+  TimePoint awakeUntil_;
   boost::asio::io_context io_{1};
   Timer alarm_{io_.get_executor()};
   TimePoint alarmAt_ = TimePoint::max();
