@@ -13,9 +13,7 @@ targets=("${@:2}")
 ((${#targets[@]})) || targets=(message machine ticket config)
 out=build/fuzz
 
-# Only what the targets need, and mostly unoptimised, to keep the build short. The optimised sources hold the parsers,
-# and come first so that the linker keeps their copies of the templates.
-optimised=(transceiver/src/protocol/codec.cpp kvcache/src/spec/json.cpp)
+# Only what the targets need, and unoptimised, to keep the build short.
 sources=(
   tests/fuzz/{libfuzzer.cc,targets.cpp,machine_target.cpp}
   common/src/{error,log,system,units}.cpp
@@ -35,11 +33,9 @@ mkdir -p $out
   printf '%s\n' 'rule compile' '  command = $cxx $flags -MD -MF $out.d -c $in -o $out' '  depfile = $out.d' \
     'rule link' '  command = $cxx $in -lspdlog -lfmt -lcrypto -o $out'
   objects=()
-  for source in "${optimised[@]}" "${sources[@]}"; do
-    [[ " ${objects[*]} " == *" $out/objects/$source.o "* ]] && continue
+  for source in "${sources[@]}"; do
     objects+=("$out/objects/$source.o")
     echo "build ${objects[-1]}: compile $source"
-    if ((${#objects[@]} <= ${#optimised[@]})); then echo "  flags = \$flags -O1"; fi
   done
   echo "build $out/fuzzer: link ${objects[*]}"
 } >$out/build.ninja
