@@ -1,6 +1,7 @@
 // Peers that are killed, restarted or suspended.
 
 #include <iostream>
+#include <thread>
 
 #include "faults/paths.hpp"
 
@@ -96,6 +97,26 @@ TEST_P(KilledPeer, AReceiverUnderLoadLeavesItsOffersToItsSuccessorOrTheirLeases)
   if (keepsFirstUse()) return;
   generation.kill();
   EXPECT_TRUE(returnsTo(context, alone));
+}
+
+/// UCX's own handshake is where it is least ready for a peer to vanish. The delays spread the deaths over it.
+TEST(KilledWhileConnecting, EitherSideLeavesTheOtherWorking) {
+  for (auto const path : {Path::Ucx, Path::UcxTcp}) {
+    Peer context({.path = path, .blocks = 16});
+    Peer generation({.path = path, .blocks = 16});
+    for (auto* victim : {&context, &generation}) {
+      for (Duration delay = 200us; delay < 20ms; delay += delay * 2 / 3) {
+        auto const id = newTransferId();
+        generation.fetch(id, context);
+        std::this_thread::sleep_for(delay);
+        victim->suspend();
+        victim->restart();
+        generation.ask(CancelAll{});
+        EXPECT_TRUE(generation.isClean());
+      }
+    }
+    EXPECT_TRUE(moves(context, generation));
+  }
 }
 
 TEST(KilledGpuPeer, ItsPoolIsFreedOnceItsReaderHasNoticed) {

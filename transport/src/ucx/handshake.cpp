@@ -102,8 +102,8 @@ void Handshake::onHello(ChannelSignal const& signal) {
   terms_.sameHost = terms_.peerMarker.has_value();
   terms_.key = randomWord();
   terms_.addresses = addressesIn(signal, 1);
-  if (terms_.sameHost) awaited_ = Step::Dialled;
   agree();
+  if (terms_.sameHost || terms_.plainTcp) awaited_ = Step::Dialled;
 }
 
 void Handshake::laneListens(unsigned lane, std::string address) {
@@ -142,6 +142,7 @@ void Handshake::onWelcome(ChannelSignal const& signal) {
 }
 
 void Handshake::agree() {
+  terms_.plainTcp = !terms_.sameHost && !(own_.rdma && peer_.rdma);
   agreed_.store(true, std::memory_order_release);
   wakeLanes();
 }

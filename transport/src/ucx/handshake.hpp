@@ -32,7 +32,7 @@ struct Abilities {
 ///     "hello"     abilities, marker ▶
 ///                                    ◀ "welcome"  abilities, key, each lane's address
 ///     a probe on each lane, by UCX  ▶
-///     "dialled"   lanes' addresses  ▶  (on one host only)
+///     "dialled"   lanes' addresses  ▶  (on one host, or over plain TCP, where the probe then goes the other way)
 ///                                    ◀ "heard"
 ///     "ready"     link, reason      ▶
 class Handshake final : public ChannelSession {
@@ -41,6 +41,7 @@ class Handshake final : public ChannelSession {
   struct Terms {
     std::uint64_t key = 0;
     bool sameHost = false;
+    bool plainTcp = false;  ///< Neither shared memory nor RDMA is possible.
     std::string peerVersion;
     Segments peerSegments;
     std::optional<PeerMarker> peerMarker;  ///< At the receiving end, if sameHost.
@@ -54,7 +55,7 @@ class Handshake final : public ChannelSession {
   Abilities const& own() const { return own_; }
   Terms const* terms() const { return agreed_.load(std::memory_order_acquire) ? &terms_ : nullptr; }
 
-  /// At a same-host receiving end, once they are known.
+  /// At a receiving end that dials back, once they are known.
   std::vector<std::string> const* returnAddresses() const {
     return dialled_.load(std::memory_order_acquire) ? &returnAddresses_ : nullptr;
   }

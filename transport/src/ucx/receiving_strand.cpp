@@ -28,7 +28,9 @@ void copyIn(WireBuffer const& buffer, Bytes offset, std::byte const* data, Bytes
 /// Matches chunks to receives by tag. UCX sees a slot only during a rendezvous.
 ///
 /// UCX crashes if it is dialled by a worker that it cannot dial back, as when that worker has gone since. So this end
-/// tries the way back before it lets UCX see the sender's call.
+/// tries the way back before it lets UCX see the sender's call. Over TCP it also aborts if the caller goes
+/// while an answer still waits for its connection. So there this end calls, and the sender answers over a connection
+/// that is already made.
 class ReceivingStrand final : public Strand, Inbox {
  public:
   ReceivingStrand(std::shared_ptr<Handshake> handshake, Lane& lane) : Strand(std::move(handshake), lane) {}
@@ -58,7 +60,7 @@ class ReceivingStrand final : public Strand, Inbox {
   std::shared_ptr<Worker> networkWorker() override { return lane().answeringWorker(); }
 
   void start() override {
-    if (!terms().sameHost && lane().index() == 0) hangUp(dial(*lane().diallingWorker(), terms().addresses.front()));
+    if (!dialsBack() && lane().index() == 0) hangUp(dial(*lane().diallingWorker(), terms().addresses.front()));
     worker().listen(terms().key, *this);
     handshake().laneListens(lane().index(), worker().address());
   }
@@ -138,18 +140,44 @@ class ReceivingStrand final : public Strand, Inbox {
     if (!badMessage_) badMessage_ = error;
   }
 
-  /// The endpoint ends with the worker.
+  bool dialsBack() const { return terms().sameHost || terms().plainTcp; }
+
+  /// On one host the endpoint ends with the worker.
   void dialBack() {
     auto const* const addresses = handshake().returnAddresses();
     if (addresses == nullptr) return;
-    dial(worker(), (*addresses)[lane().index()]);
-    runWorker();
+    auto* const endpoint = dial(worker(), (*addresses)[lane().index()]);
     dialledBack_ = true;
+    if (terms().sameHost) return runWorker();
+
+    // The flag holds this empty message until the peer's UCX has answered ours.
+    tcpEndpoint_ = endpoint;
+    ucp_request_param_t parameters = parametersFor({});
+    parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    parameters.flags = UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_REPLY;
+    ucs_status_ptr_t const result = ucp_am_send_nbx(endpoint, kMessageId, nullptr, 0, nullptr, 0, &parameters);
+    if (UCS_PTR_IS_ERR(result)) failCall(UCS_PTR_STATUS(result));
+    call_.reset(result);
+    needsWork_ = true;
+  }
+
+  void pollCall() {
+    ucs_status_t const status = ucp_request_check_status(call_.get());
+    if (status == UCS_INPROGRESS) return;
+    if (status != UCS_OK) failCall(status);
+    call_.reset();
+    ++probes_;
+  }
+
+  [[noreturn]] static void failCall(ucs_status_t status) {
+    fail(ErrorCode::Unreachable, "UCX could not connect to the peer's data port: {}", ucs_status_string(status));
   }
 
   bool work() override {
-    if (terms().sameHost && !dialledBack_) dialBack();
-    if (endpointStatus() != UCS_OK)
+    if (dialsBack() && !dialledBack_) dialBack();
+    if (call_) pollCall();
+    // Once a TCP channel works, the control connection tells better why the peer left.
+    if (endpointStatus() != UCS_OK && !(terms().plainTcp && heard_))
       fail(ErrorCode::PeerLost, "the peer has gone: {}", ucs_status_string(endpointStatus()));
     if (badMessage_) throw *badMessage_;
     bool happened = std::exchange(needsWork_, false);
@@ -195,6 +223,8 @@ class ReceivingStrand final : public Strand, Inbox {
 
   bool windDown() override {
     worker().forget(terms().key);
+    if (tcpEndpoint_ != nullptr) hangUp(std::exchange(tcpEndpoint_, nullptr));
+    call_.reset();
     if (terms().peerMarker && !peerGoneAt_ && !terms().peerMarker->present()) peerGoneAt_ = Clock::now();
     for (auto chunk = chunks_.begin(); chunk != chunks_.end();) {
       if (chunk->descriptor != nullptr) ucp_am_data_release(worker().get(), std::exchange(chunk->descriptor, nullptr));
@@ -226,6 +256,8 @@ class ReceivingStrand final : public Strand, Inbox {
   Bytes earlyBytes_ = 0;
   unsigned probes_ = 0;
   bool dialledBack_ = false;
+  ucp_ep_h tcpEndpoint_ = nullptr;
+  Request call_;
   bool heard_ = false;
   bool needsWork_ = false;
   std::optional<Error> badMessage_;

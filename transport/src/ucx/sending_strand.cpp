@@ -117,6 +117,11 @@ class SendingStrand final : public Strand {
     parameters.flags = UCP_AM_SEND_FLAG_EAGER;
     std::byte const* data = kProbePayload.data();
     Bytes size = 0;
+    if (header.kind == MessageKind::Probe && terms().plainTcp) {
+      // The receiving end speaks first, so this one only waits for its connection.
+      ucp_request_param_t const none{};
+      return track(send, ucp_ep_flush_nbx(endpoint_, &none));
+    }
     if (header.kind == MessageKind::Probe) {
       // This flag holds the message until the peer's UCX has answered ours.
       parameters.flags |= UCP_AM_SEND_FLAG_REPLY;
@@ -134,10 +139,12 @@ class SendingStrand final : public Strand {
       size = std::min(pieceBytes_, header.chunkBytes - header.offset);
     }
     parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+    track(send, ucp_am_send_nbx(endpoint_, kMessageId, &header, sizeof header, data, size, &parameters));
+  }
+
+  void track(Send& send, ucs_status_ptr_t result) {
     ++send.messages;
     lastSent_ = Clock::now();
-    ucs_status_ptr_t const result =
-        ucp_am_send_nbx(endpoint_, kMessageId, &header, sizeof header, data, size, &parameters);
     if (UCS_PTR_IS_ERR(result)) check(UCS_PTR_STATUS(result));
     send.request.reset(result);
   }
@@ -150,6 +157,7 @@ class SendingStrand final : public Strand {
     if (terms().sameHost) segment = std::min(own.sharedMemory, peer.sharedMemory);
     if (route_.messages == Link::Rdma) segment = kRdmaSegment;
     pieceBytes_ = std::max(segment, 2 * kHeaderRoom) - kHeaderRoom;
+    if (terms().plainTcp) handshake().laneListens(lane().index(), worker().address());
     handshake().laneProbed(route_);
     return true;
   }
