@@ -15,7 +15,17 @@ using namespace std::string_literals;
 
 namespace {
 std::atomic<bool> slowNameMayResolve = false;
+std::atomic<int> acceptsToRefuse = 0;
 }  // namespace
+
+/// Stands in for a full descriptor table, with which the sanitizers themselves stop working.
+extern "C" int accept4(int socket, sockaddr* address, socklen_t* size, int flags) {
+  static auto* const real = reinterpret_cast<decltype(&accept4)>(::dlsym(RTLD_NEXT, "accept4"));
+  if (acceptsToRefuse == 0) return real(socket, address, size, flags);
+  --acceptsToRefuse;
+  errno = EMFILE;
+  return -1;
+}
 
 /// Stands in for DNS, so that no test asks a real server.
 extern "C" int getaddrinfo(char const* name, char const* service, addrinfo const* hints, addrinfo** result) {
@@ -285,24 +295,9 @@ TEST(Loop, LosesNoWakeUp) {
 
 TEST(Loop, AcceptsAgainAfterRunningOutOfDescriptors) {
   Node server;
-  // UndefinedBehaviorSanitizer needs descriptors the first time that it checks a type.
-  RawSocket first(server.plane->address().port, kPlainPreface);
-  first.read(kPlainPreface);
-  RawSocket peer;
-  std::atomic<int> bursts = 0;
-  server.call([&] { server.idle = [&] { return ++bursts, TimePoint::max(); }; });
-
-  rlimit files{};
-  ::getrlimit(RLIMIT_NOFILE, &files);
-  rlimit const none{0, files.rlim_max};
-  ::setrlimit(RLIMIT_NOFILE, &none);
-  peer.connect(server.plane->address().port);
-  bool const retried = eventually([&] { return bursts > 4; });
-  ::setrlimit(RLIMIT_NOFILE, &files);
-  EXPECT_TRUE(retried);
-  peer.write(kPlainPreface);
-  EXPECT_EQ(peer.read(kPlainPreface), kPlainPreface);
-  server.plane->stop();
+  acceptsToRefuse = 3;
+  EXPECT_EQ(RawSocket(server.plane->address().port, kPlainPreface).read(kPlainPreface), kPlainPreface);
+  EXPECT_EQ(acceptsToRefuse, 0);
 }
 
 TEST(Address, IsParsedAndPrinted) {
