@@ -72,6 +72,8 @@ def row_text(row: dict[str, Any]) -> str:
 def footnotes(results: dict[str, Any]) -> Iterator[str]:
     if any(best.get("shortened") for row in results["rows"] for best in row["libraries"].values()):
         yield "* On fewer tokens, to bound the time."
+    if results["hardware"]["load_at_start"] > results["hardware"]["cores"]:
+        yield "The machine was busy, which distorts these figures. Run again when it is idle."
     for name, reason in results["skipped"].items():
         yield f"Skipped {name}: {reason}"
     for row in results["rows"]:

@@ -61,7 +61,7 @@ class Worker:
     def serve(self) -> None:
         """On the passive side of a move, keeps the library going until the next call."""
         while self._serving and not select.select([self._pipe], [], [], 0)[0]:
-            self._serving = all(self._node.progress() for _ in range(64))
+            self._serving = self._node.progress()
 
     def check(self, index: int, share: float) -> int:
         return self._reference.count_wrong_bytes(self._workload.request(index, share))
