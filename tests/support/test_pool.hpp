@@ -11,6 +11,7 @@
 
 #include "kvferry/blocks.hpp"
 #include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/pool_layout.hpp"
 #include "support/reference.hpp"
 
@@ -230,11 +231,13 @@ class TestPool {
       runs.emplace_back(at, at + size);
     });
     std::sort(runs.begin(), runs.end());
+    detail::cuda::Stream const stream(layout_.memory);
     for (std::size_t i = 0; i < runs.size();) {
       auto [begin, end] = runs[i];
       while (++i < runs.size() && runs[i].first == end) end = runs[i].second;
-      detail::copyBytes(data() + begin, layout_.memory, &image[begin], Memory::host(), end - begin);
+      detail::cuda::copyAsync(data() + begin, &image[begin], end - begin, layout_.memory, stream.get());
     }
+    stream.synchronize();
   }
 
   template <class Writer>

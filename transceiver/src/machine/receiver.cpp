@@ -305,9 +305,14 @@ void Receiver::endAll(Error const& error) {
 }
 
 void Receiver::end(Fetch& fetch, std::optional<Error> const& error) {
-  auto access = fetch.request.access;
-  auto const started = fetch.started;
+  auto const access = fetch.request.access;
   Outcome outcome{.error = error, .route = std::move(fetch.route), .skippedBytes = fetch.request.skippedBytes};
+  for (auto& leg : fetch.legs) {
+    outcome.bytes += leg.moved;
+    if (!error && !leg.payload.empty()) outcome.payload = std::move(leg.payload);
+  }
+  fetch.request.gate.reset();
+  endings_.add(access, std::move(outcome), fetch.started);
 
   // Only now are the senders released, so that after a failure all of them can still serve a retry.
   for (auto& leg : fetch.legs) {
@@ -315,8 +320,6 @@ void Receiver::end(Fetch& fetch, std::optional<Error> const& error) {
     if (remote.peer && leg.state != Leg::State::Unasked) {
       context_.actions.send(remote.peer->connection(), wire::Finish{leg.attempt, !error, leg.moved});
     }
-    outcome.bytes += leg.moved;
-    if (!error && !leg.payload.empty()) outcome.payload = std::move(leg.payload);
     remote.audits -= leg.audits.size();
     remote.legs.erase(leg.attempt);
     legs_.erase(leg.attempt);
@@ -330,7 +333,6 @@ void Receiver::end(Fetch& fetch, std::optional<Error> const& error) {
   deadlines_.erase(fetch.deadline);
   gated_.erase(access->id);
   fetches_.erase(access->id);
-  endings_.add(std::move(access), std::move(outcome), started);
 }
 
 Fetch* Receiver::find(BlockAccess const& access) {

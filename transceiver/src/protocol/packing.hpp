@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <concepts>
 #include <cstring>
@@ -22,8 +23,8 @@ using Json = nlohmann::json;
 inline constexpr std::size_t kMaxNesting = 16;
 inline constexpr std::size_t kMaxValues = 1U << 18U;
 
-/// `static void fields(auto& field, auto& value)` calls field(key, member) or field.binary(key, member) for each
-/// member.
+/// `static void fields(auto& field, auto& value)` calls field(key, member) for each member, or field.binary for bytes,
+/// or field.bulk for bytes that may run to megabytes.
 template <class T>
 struct Schema;
 
@@ -201,41 +202,52 @@ std::vector<std::uint8_t> writeDocument(T const& value, Json extra = Json::objec
   return bytes;
 }
 
-/// Walks a document without building it, so that its depth and size are known to be safe first.
-class BoundsCheck {
+/// Builds a document from the parser's events, and stops one that is too deep or too large before it costs anything.
+class BoundedBuilder {
  public:
-  bool null() { return count(); }
-  bool boolean(bool) { return count(); }
-  bool number_integer(std::int64_t) { return count(); }
-  bool number_unsigned(std::uint64_t) { return count(); }
-  bool number_float(double, std::string const&) { return count(); }
-  bool string(std::string&) { return count(); }
-  bool binary(Json::binary_t&) { return count(); }
-  bool key(std::string&) { return true; }
-  bool start_object(std::size_t) { return descend(); }
-  bool start_array(std::size_t) { return descend(); }
+  explicit BoundedBuilder(Json& root) : next_(&root) {}
+
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(std::int64_t value) { return add(value); }
+  bool number_unsigned(std::uint64_t value) { return add(value); }
+  bool number_float(double value, std::string const&) { return add(value); }
+  bool string(std::string& value) { return add(std::move(value)); }
+  bool binary(Json::binary_t& value) { return add(Json::binary(std::move(value))); }
+  bool start_object(std::size_t) { return descend(Json::object()); }
+  bool start_array(std::size_t) { return descend(Json::array()); }
   bool end_object() { return ascend(); }
   bool end_array() { return ascend(); }
+  bool key(std::string& name) {
+    next_ = &(*open_[depth_ - 1])[std::move(name)];
+    return true;
+  }
   bool parse_error(std::size_t position, std::string const&, Json::exception const&) {
     fail(ErrorCode::Protocol, "not MessagePack, at byte {}", position);
   }
 
  private:
-  bool count() {
+  bool add(Json value) {
     if (++values_ > kMaxValues) fail(ErrorCode::Protocol, "more than {} values", kMaxValues);
+    if (depth_ != 0 && open_[depth_ - 1]->is_array()) next_ = &open_[depth_ - 1]->emplace_back();
+    *next_ = std::move(value);
     return true;
   }
-  bool descend() {
-    if (++depth_ > kMaxNesting) fail(ErrorCode::Protocol, "nested more than {} deep", kMaxNesting);
-    return count();
+  bool descend(Json container) {
+    if (depth_ == kMaxNesting) fail(ErrorCode::Protocol, "nested more than {} deep", kMaxNesting);
+    add(std::move(container));
+    open_[depth_++] = next_;
+    return true;
   }
   bool ascend() {
     --depth_;
     return true;
   }
 
-  std::size_t values_ = 0;
+  Json* next_;  ///< Where the next value goes, or the last went.
+  std::array<Json*, kMaxNesting> open_{};
   std::size_t depth_ = 0;
+  std::size_t values_ = 0;
 };
 
 enum class Followed { ByNothing, ByTail };
@@ -243,9 +255,10 @@ enum class Followed { ByNothing, ByTail };
 inline Json parseDocument(ByteSpan bytes, Followed followed = Followed::ByNothing) {
   bool const strict = followed == Followed::ByNothing;
   auto const* first = reinterpret_cast<char const*>(bytes.data());
-  BoundsCheck check;
-  Json::sax_parse(first, first + bytes.size(), &check, Json::input_format_t::msgpack, strict);
-  return Json::from_msgpack(first, first + bytes.size(), strict);
+  Json json;
+  BoundedBuilder builder(json);
+  Json::sax_parse(first, first + bytes.size(), &builder, Json::input_format_t::msgpack, strict);
+  return json;
 }
 
 }  // namespace kvferry::detail::wire
