@@ -1,7 +1,6 @@
 #include "runtime/tuning.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
@@ -21,11 +20,6 @@ constexpr Bytes kLargestChunk = 1_GiB;
 /// With fewer cores, a thread that spins takes them from one that has work.
 constexpr unsigned kCoresToSpin = 8;
 
-long knob(char const* name, long otherwise) {  // TEMPORARY
-  char const* value = std::getenv(name);
-  return value != nullptr ? std::atol(value) : otherwise;
-}
-
 void validate(Memory memory, TransceiverOptions const& options) {
   auto const require = [](bool holds, char const* what) {
     if (!holds) fail(ErrorCode::InvalidArgument, "{}", what);
@@ -43,8 +37,8 @@ void validate(Memory memory, TransceiverOptions const& options) {
 
 unsigned defaultLanes(Memory memory, Path path) {
   if (path == Path::Nccl || (path == Path::Direct && memory.isCuda())) return 1;
-  // A GPU's host also runs the engine's threads, so it gives us half of its cores at most.
-  return std::clamp(memory.isCuda() ? usableCores() / 2 : usableCores(), 1U, 8U);
+  // A GPU's host also runs the engine's threads and the kernel's network work, so it gives us three cores in eight.
+  return std::clamp(memory.isCuda() ? usableCores() * 3 / 8 : usableCores(), 1U, 8U);
 }
 
 /// A host chunk should stay in a core's cache between its copy and its send. A GPU chunk should outweigh a launch.
@@ -55,7 +49,7 @@ Bytes defaultChunk(Memory memory, Path path) {
 
 /// Chunks in flight that keep one peer's lanes busy.
 std::size_t defaultWindow(unsigned lanes, Memory memory, Path path) {
-  return knob("KVF_WINDOW", path == Path::Nccl ? 10 : std::max((memory.isCuda() ? 4 : 2) * lanes, 8U));
+  return path == Path::Nccl ? 10 : std::max((memory.isCuda() ? 4 : 2) * lanes, 8U);
 }
 
 void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp) {
@@ -74,7 +68,7 @@ void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions
   auto const pair = 2 * chunk;
   auto wanted = defaultWindow(tuning.lanes, memory, options.path) * 3 / 2;
   if (both) wanted += wanted / 3;
-  wanted = std::clamp<std::size_t>(wanted, 1, std::max<Bytes>(1, knob("KVF_LIMIT", kDefaultLimit) / pair));
+  wanted = std::clamp<std::size_t>(wanted, 1, std::max<Bytes>(1, kDefaultLimit / pair));
 
   SlotCounts all;
   all.preallocated = options.stagingBytes ? *options.stagingBytes / pair : wanted - wanted / 3;
@@ -107,13 +101,13 @@ Tuning Tuning::choose(CacheSpec const& spec, Memory memory, TransceiverOptions c
 
   // Four SMs fill PCIe, and the lanes share it.
   auto const capped = [&](unsigned sms) { return std::min(sms, options.maxSms.value_or(sms)); };
-  tuning.hostSlotSms = capped(knob("KVF_SLOT_SMS", tuning.lanes >= 4 ? 2 : 4));
+  tuning.hostSlotSms = capped(tuning.lanes >= 4 ? 2 : 4);
   tuning.gpuSlotSms = capped(16);
-  tuning.pcieSms = capped(knob("KVF_PCIE_SMS", 8));
+  tuning.pcieSms = capped(8);
   tuning.directSms = options.maxSms.value_or(0);
   if (usableCores() >= kCoresToSpin) {
-    tuning.spin = std::chrono::microseconds(knob("KVF_SPIN", 50));
-    if (memory.isCuda()) tuning.directSpin = std::chrono::microseconds(knob("KVF_DSPIN", 20000));
+    tuning.spin = 50us;
+    if (memory.isCuda()) tuning.directSpin = 20ms;
   }
   return tuning;
 }

@@ -6,6 +6,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "ucx/recycling_list.hpp"
 #include "ucx/strand.hpp"
+#include "ucx/uncached_copy.hpp"
 
 namespace kvferry::detail::ucx {
 namespace {
@@ -22,6 +23,7 @@ constexpr Duration kOwnCopyGrace = 500ms;
 void copyIn(WireBuffer const& buffer, Bytes offset, std::byte const* data, Bytes size) {
   if (size == 0) return;
   if (buffer.memory.isCuda()) return copyBytes(buffer.data + offset, buffer.memory, data, Memory::host(), size);
+  if (buffer.readByGpu) return copyUncached(buffer.data + offset, data, size);
   std::memcpy(buffer.data + offset, data, size);
 }
 

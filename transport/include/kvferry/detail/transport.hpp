@@ -23,6 +23,9 @@ struct WireBuffer {
   Bytes capacity = 0;
   Memory memory;
   void* registration = nullptr;
+
+  /// The caller may set this on a host slot whose chunks a kernel unpacks, so that they bypass the CPU's caches.
+  bool readByGpu = false;
 };
 
 /// Told once, from Transport::progress on the operation's lane, and only when nothing can touch the buffer any more:
