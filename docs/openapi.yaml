@@ -443,7 +443,7 @@ components:
       properties:
         id: {type: string, description: Of the transfer or the sequence.}
         kind: {type: string, enum: [offer, fetch, sequence]}
-        phase: {type: string, description: "A transfer's phase, or a sequence's state."}
+        phase: {type: string, description: "A transfer's phase, which is `pending` for the moment at either end, or a sequence's state."}
         peers: {type: array, items: {type: string}}
         blocks: {type: integer}
         age_seconds: {type: number}

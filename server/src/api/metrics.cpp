@@ -136,7 +136,7 @@ void addServer(Exposition& out, Service const& service) {
 
 Response describeMetrics(Service& service) {
   Exposition out;
-  auto const status = service.transceiver().status();
+  auto const status = service.status();
   addServer(out, service);
   addTransfers(out, status);
   addStaging(out, status.staging);

@@ -124,12 +124,6 @@ void addTransceiver(Json& object, Status const& status) {
   }
 }
 
-std::uint64_t blocksOf(Entry const& entry) {
-  std::uint64_t count = 0;
-  for (auto const& table : entry.tables()) count += table.ids.size() - std::ranges::count(table.ids, kNoBlock);
-  return count;
-}
-
 }  // namespace
 
 Response describeError(Error const& error) {
@@ -191,7 +185,7 @@ Response describeStatus(Service& service) {
               {"sequences", service.entries().size()},
               {"attachments", service.attachments()}};
   addCache(object, service.cache().stats());
-  addTransceiver(object, transceiver.status());
+  addTransceiver(object, service.status());
   object["spec"] = Json::parse(options.spec.toJson());
   return respondWith(object);
 }
@@ -207,14 +201,14 @@ Response describeHolders(Service& service, bool withTables) {
     if (entry != nullptr && withTables) object["block_tables"] = toJson(entry->tables());
     byAge.emplace(holder.age, std::move(object));
   };
-  for (auto const& transfer : service.transceiver().status().transfers) {
+  for (auto const& transfer : service.status().transfers) {
     add(transfer, toString(transfer.kind), service.ownerOf(transfer.kind, transfer.id).get());
   }
   for (auto const& [id, entry] : service.entries()) {
     if (!entry->sequence) continue;
     add({.id = id,
          .phase = std::string(toString(entry->state)),
-         .blocks = blocksOf(*entry),
+         .blocks = entry->blockCount(),
          .age = Clock::now() - entry->created},
         "sequence", entry.get());
   }

@@ -68,6 +68,11 @@ struct Entry {
     return !upload.expired() || std::ranges::any_of(downloads, [](auto const& access) { return !access.expired(); });
   }
   std::vector<BlockTable> tables() const { return sequence ? sequence.tables() : std::vector<BlockTable>(); }
+  std::uint64_t blockCount() const {
+    std::uint64_t count = 0;
+    for (auto const& table : tables()) count += table.ids.size() - std::ranges::count(table.ids, kNoBlock);
+    return count;
+  }
 };
 
 using EntryPtr = std::shared_ptr<Entry>;

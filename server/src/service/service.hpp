@@ -78,6 +78,9 @@ class Service {
   bool draining() const { return draining_; }
   Duration uptime() const { return Clock::now() - started_; }
 
+  /// The transceiver's, with every transfer that a client has been told of and whose outcome it cannot have seen.
+  Status status() const;
+
   /// The sequence that a transfer in flight belongs to, deleted or not. Null if there is none.
   EntryPtr ownerOf(TransferKind kind, std::string const& transfer) const;
 

@@ -40,6 +40,17 @@ EntryPtr Service::ownerOf(TransferKind kind, std::string const& transfer) const 
   return found != transfers_.end() ? found->second : nullptr;
 }
 
+Status Service::status() const {
+  auto status = transceiver_.status();
+  auto unlisted = transfers_;
+  for (auto const& transfer : status.transfers) unlisted.erase({transfer.kind, transfer.id});
+  for (auto const& [key, entry] : unlisted) {
+    status.transfers.push_back(
+        {.id = key.second, .kind = key.first, .phase = "pending", .blocks = entry->blockCount()});
+  }
+  return status;
+}
+
 /// Outcomes find their sequence by id, so one id can be in flight only once.
 void Service::requireUnusedId(TransferKind kind, std::string const& transfer) {
   if (auto const owner = ownerOf(kind, transfer)) {
