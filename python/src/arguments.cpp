@@ -55,7 +55,7 @@ CudaStream toStream(nb::handle value) {
   if (!nb::try_cast(nb::getattr(value, "cuda_stream", value), address, false)) {
     fail(ErrorCode::InvalidArgument, "{} is not a torch.cuda.Stream or a stream's handle", describe(value));
   }
-  return reinterpret_cast<CudaStream>(address);  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<CudaStream>(address);
 }
 
 CudaStream currentStream(Memory memory) {

@@ -41,9 +41,8 @@ std::string_view nameOf(Enum value) {
 /// Gives Python an enumerator's name. There is no way back, since a caster could not say why a name is wrong.
 template <class Enum>
 struct NameCaster {
-  static constexpr auto Name = nb::detail::const_name("str");  // NOLINT(readability-identifier-naming)
+  static constexpr auto Name = nb::detail::const_name("str");
 
-  // NOLINTNEXTLINE(readability-identifier-naming)
   static nb::handle from_cpp(Enum value, nb::rv_policy /*policy*/, nb::detail::cleanup_list* /*cleanup*/) noexcept {
     auto const name = nameOf(value);
     return PyUnicode_FromStringAndSize(name.data(), static_cast<Py_ssize_t>(name.size()));
@@ -52,7 +51,6 @@ struct NameCaster {
 
 }  // namespace kvferry::python
 
-// NOLINTBEGIN(readability-identifier-naming): nanobind chooses these names.
 namespace nanobind::detail {
 
 template <>
@@ -88,4 +86,3 @@ struct type_caster<kvferry::Range> {
 };
 
 }  // namespace nanobind::detail
-// NOLINTEND(readability-identifier-naming)
