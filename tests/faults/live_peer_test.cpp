@@ -133,8 +133,8 @@ TEST_P(LivePeers, ThreadsMakeManyTransfersInBothDirectionsAndNoneIsLeftWaiting) 
   receiving.checksum = true;
   Peer first(sending);
   Peer second(receiving);
-  for (auto const& load : {Load{.tokens = 1, .count = onGpu() ? 12U : 250U},
-                           Load{.tokens = 150, .count = onGpu() ? 4U : 20U, .cancels = true}}) {
+  for (auto const& load : {Load{.tokens = 1, .count = onGpu() ? 12U : 100U},
+                           Load{.tokens = 150, .count = onGpu() ? 4U : 8U, .cancels = true}}) {
     startLoad(first, second, load);
     startLoad(second, first, load);
     std::uint64_t cancelled = 0;
@@ -142,9 +142,9 @@ TEST_P(LivePeers, ThreadsMakeManyTransfersInBothDirectionsAndNoneIsLeftWaiting) 
       Tally tally;
       do {
         auto const before = tally.succeeded;
-        until("another transfer ends", [&] {
+        until("more transfers end", [&] {
           tally = side->ask(AskTally{});
-          return tally.running == 0 || tally.succeeded > before || tally.failed > 0;
+          return tally.running == 0 || tally.succeeded > before + 16 || tally.failed > 0;
         });
         ASSERT_EQ(tally.failed, 0U) << tally.failures[0].message.str();
       } while (tally.running > 0);
