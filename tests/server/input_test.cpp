@@ -192,6 +192,21 @@ TEST(Put, ThatWasDeletedOrReplacedWritesNothingMore) {
   EXPECT_TRUE(server.call("GET", reused + "/kv").body == shardOf(2, 64));
 }
 
+TEST(Put, ThatIsRefusedLeavesAnEarlierPutAndMarksAlone) {
+  Serve const server;
+  auto const shard = shardOf(1, 64);
+  auto const written = pathOf(server.post("/v1/sequences", {{"num_tokens", 64}}));
+  auto earlier = beginPut(server, written, shard.size());
+  EXPECT_TRUE(server.call("PUT", written + "/kv", "short").is(400, "invalid_argument"));
+  earlier.write(shard);
+  EXPECT_EQ(Reply::parse(earlier.read()).status, 200);
+
+  auto const marked = pathOf(server.post("/v1/sequences", {{"num_tokens", 64}}));
+  server.post(marked + "/ready", {{"layers", {0, 1}}});
+  EXPECT_TRUE(server.call("PUT", marked + "/kv", "short").is(400, "invalid_argument"));
+  EXPECT_EQ(server.post(marked + "/ready", {{"layers", {1, 4}}})["state"], "ready");
+}
+
 TEST(Http, KeepsConnectionsAliveAndAnswersPipelinedRequestsInOrder) {
   Serve const server;
   auto const path = pathOf(server.post("/v1/sequences", {{"num_tokens", 1}}));

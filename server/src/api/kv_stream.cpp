@@ -16,13 +16,14 @@ void KvStream::open(Tokens startToken, Tokens cachedTokens) {
 }
 
 void KvStream::upload(Tokens startToken) {
-  access_ = service_.beginUpload(entry_);
+  access_ = service_.prepareUpload(entry_);
   auto const cached = access_->blocks->cachedTokens;
   if (startToken > cached)
     fail(ErrorCode::InvalidArgument, "start_token is {}, and only {} tokens are cached", startToken, cached);
   open(startToken, cached);
   auto const length = exchange_->request().length;
   if (length && *length != cursor_->totalBytes()) refuseLength(std::to_string(*length));
+  service_.beginUpload(entry_, access_);
   readNext();
 }
 

@@ -137,16 +137,18 @@ void Service::changed(EntryPtr const& entry) {
   if (entry->deleteWhenDone && entry->state == SequencePhase::Ready && !entry->offered()) remove(entry->id);
 }
 
-std::shared_ptr<BlockAccess> Service::beginUpload(EntryPtr const& entry) {
+std::shared_ptr<BlockAccess> Service::prepareUpload(EntryPtr const& entry) {
   if (entry->state != SequencePhase::Allocated || entry->offered()) {
     refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, so its blocks cannot be written: allocate another",
            entry->id, entry->offered() ? "under offer" : toString(entry->state));
   }
+  return accessTo(*entry);
+}
+
+void Service::beginUpload(EntryPtr const& entry, std::shared_ptr<BlockAccess> const& access) {
   revoke(entry->upload, Error(ErrorCode::Cancelled, "a later PUT of the sequence replaced this one"));
-  auto access = accessTo(*entry);
   entry->upload = access;
   entry->readyTokens.clear();
-  return access;
 }
 
 void Service::finishUpload(EntryPtr const& entry) {

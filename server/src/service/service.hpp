@@ -39,8 +39,11 @@ class Service {
   /// Null if there is no such sequence. Its blocks are free once its transfers have ended.
   EntryPtr remove(std::string const& id);
 
+  /// Changes nothing, so that a PUT can still be refused without loss. Its result is for beginUpload().
+  std::shared_ptr<BlockAccess> prepareUpload(EntryPtr const& entry);
+
   /// A newer upload revokes an older one, so that a retry need not wait for a stalled attempt.
-  std::shared_ptr<BlockAccess> beginUpload(EntryPtr const& entry);
+  void beginUpload(EntryPtr const& entry, std::shared_ptr<BlockAccess> const& access);
   void finishUpload(EntryPtr const& entry);
   std::shared_ptr<BlockAccess> beginDownload(EntryPtr const& entry);
 
