@@ -121,6 +121,8 @@ class Baselines {
     auto const& layout = bed_.layout();
     auto const pinnedFor = memory.isCuda() ? Memory::host() : layout.memory;
     auto const buffer = link_.enrol(*buffers_.emplace_back(Allocation::plain(memory, endOf(shares), pinnedFor)));
+    // The first touch of each page is no part of a transfer, and on some virtual machines costs more than one.
+    detail::fillBytes(buffer.data, memory, std::byte{0}, endOf(shares));
     auto const copier = detail::Copier::create(layout.memory);
     detail::Paged const paged{&layout, &bed_.request().blocks};
 
