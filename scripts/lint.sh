@@ -17,8 +17,8 @@ clang-format-19 --dry-run --Werror "${files[@]}"
 # A file that this build leaves out, such as one under no_cuda/, borrows its neighbours' flags.
 tidy=$(command -v clang-tidy-22 || command -v clang-tidy-19)
 skip='\.(hpp|cuh|cu)$'
-grep -q 'nvcc' build/release/compile_commands.json || skip+='|/cuda/'
+grep -q 'nvcc' build/lint/compile_commands.json || skip+='|/cuda/'
 printf '%s\n' "${files[@]}" | { grep -vE "$skip" || true; } |
-  xargs -r -n 1 -P "$(nproc)" "$tidy" --quiet -p build/release --extra-arg=-Wno-unknown-warning-option \
+  xargs -r -n 1 -P "$(nproc)" "$tidy" --quiet -p build/lint --extra-arg=-Wno-unknown-warning-option \
     --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-deprecated-declarations
 echo "lint: ${#files[@]} C++ files are clean"
