@@ -69,6 +69,16 @@ TEST(PrefixReuse, NeedsComputedBlocksOfKnownTokens) {
   EXPECT_FALSE(sequence.blocks().tokenHash);
 }
 
+TEST(Pins, TellApartRequestsThatDifferOnlyInTheirOtherInput) {
+  auto cache = toyCache({All}, 8);
+  auto const hashFor = [&](char const* key) {
+    return cache.allocate(promptOf(9), {.inputKey = key}).blocks().tokenHash;
+  };
+  EXPECT_EQ(hashFor("image-1"), hashFor("image-1"));
+  EXPECT_NE(hashFor("image-1"), hashFor("image-2"));
+  EXPECT_NE(hashFor("image-1"), hashFor(""));
+}
+
 TEST(PrefixReuse, SurvivesHashesThatAllCollide) {
   auto cache = toyCache({All}, 32);
   detail::CacheAccess::maskHashes(cache, 0);

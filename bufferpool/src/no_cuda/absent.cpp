@@ -16,7 +16,7 @@ bool canAccessPeer(Memory, Memory) { absent(); }
 void enablePeerAccess(Memory, Memory) { absent(); }
 
 DeviceScope::DeviceScope(Memory memory) { require(memory); }
-DeviceScope::~DeviceScope() = default;
+DeviceScope::~DeviceScope() { static_cast<void>(previousCaptureMode_); }
 
 Stream::Stream(Memory, Priority) { absent(); }
 Stream::~Stream() = default;

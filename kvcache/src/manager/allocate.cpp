@@ -13,6 +13,13 @@ std::string rootKey(SequenceOptions const& options) {
   return fmt::format("{}:{}:{}{}", options.crossTokens, options.salt.size(), options.salt, options.inputKey);
 }
 
+/// It crosses the wire inside Blocks::tokenHash, so it is fixed: the hash of the key's bytes, each taken as a token.
+std::uint64_t hashOfKey(std::string const& key) {
+  std::vector<TokenId> bytes;
+  for (unsigned char const byte : key) bytes.push_back(byte);
+  return key.empty() ? 0 : hashTokens(bytes);
+}
+
 /// Computing needs the window that ends with the prefix. A fetch needs only what is left of it in the last window.
 Tokens firstNeeded(GroupSpec const& group, Tokens reused, Tokens tokens, SequenceOptions const& options) {
   return windowStart(group, options.forFetch ? tokens : reused);
@@ -103,6 +110,7 @@ Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOp
                     .promptTokens = tokens,
                     .ids = {ids.begin(), ids.end()},
                     .salt = options.salt,
+                    .inputHash = hashOfKey(options.inputKey),
                     .tables = std::vector<BlockTable>(groups()),
                     .validFrom = std::vector<Tokens>(groups())};
 

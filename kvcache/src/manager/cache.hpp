@@ -22,6 +22,7 @@ struct Contents {
   Tokens promptTokens = 0;   ///< At allocation.
   std::vector<TokenId> ids;  ///< Of the leading tokens, as far as they are known.
   std::string salt;
+  std::uint64_t inputHash = 0;  ///< Of the input key, if there is one.
   std::vector<BlockTable> tables;
 
   /// For each group: its window has nothing of use from the end of the sinks up to this token.

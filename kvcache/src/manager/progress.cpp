@@ -48,7 +48,7 @@ Blocks Cache::pin(std::shared_ptr<SequenceState> const& sequence) {
          sequence->promptTokens, sequence->tokens);
   }
   Blocks blocks{.tokens = sequence->tokens, .salt = sequence->salt};
-  if (sequence->ids.size() == sequence->tokens) blocks.tokenHash = hashTokens(sequence->ids);
+  if (sequence->ids.size() == sequence->tokens) blocks.tokenHash = hashTokens(sequence->ids) ^ sequence->inputHash;
 
   std::scoped_lock const lock(accounts_);
   blocks.tables = sequence->tables;

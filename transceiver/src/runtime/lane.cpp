@@ -5,6 +5,7 @@
 #include <array>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -14,6 +15,8 @@ using namespace std::chrono_literals;
 /// A kernel gives no wake-up, so the lane polls for it: without pause at first, and then in naps.
 constexpr Duration kKernelSpin = 3ms;
 constexpr Duration kKernelNap = 100us;
+
+constexpr Duration kPauseAfterError = 100ms;
 
 /// Copies smaller than this share a launch. A larger one has its own, so that its end is seen as soon as it comes.
 constexpr Bytes kSharedLaunchBytes = 32_MiB;
@@ -67,17 +70,27 @@ void Lane::stayAwake(TimePoint until) {
 void Lane::run() {
   auto lastBusy = Clock::now();
   while (!stopping_) {
-    bool busy = admit();
-    if (transport_ != nullptr) busy |= transport_->progress(index_);
-    busy |= launchCopies();
-    busy |= collectCopies();
-    reportFinished();
-    if (busy) {
-      lastBusy = Clock::now();
-    } else {
-      rest(Clock::now() - lastBusy);
+    try {
+      if (step()) {
+        lastBusy = Clock::now();
+      } else {
+        rest(Clock::now() - lastBusy);
+      }
+    } catch (std::exception const& error) {
+      // The process is the engine's, and must outlive this. Deadlines end the transfers that it holds up.
+      log(LogLevel::Error, "unexpected error on lane {}: {}", index_, error.what());
+      std::this_thread::sleep_for(kPauseAfterError);
     }
   }
+}
+
+bool Lane::step() {
+  bool busy = admit();
+  if (transport_ != nullptr) busy |= transport_->progress(index_);
+  busy |= launchCopies();
+  busy |= collectCopies();
+  reportFinished();
+  return busy;
 }
 
 bool Lane::admit() {

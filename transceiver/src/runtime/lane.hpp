@@ -73,6 +73,7 @@ class Lane {
   };
 
   void run();
+  bool step();
   bool admit();
   bool launchCopies();
   void launch(Engine& engine, Task& task);
