@@ -26,6 +26,7 @@ void bindTickets(nb::module_& module) {
       .def_ro("rank", &Descriptor::rank)
       .def_ro("incarnation", &Descriptor::incarnation)
       .def("__str__", &Descriptor::toString)
+      // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 
   nb::class_<Ticket>(module, "Ticket", "All that a receiver needs. str() gives the text that parse() reads.")
@@ -38,6 +39,7 @@ void bindTickets(nb::module_& module) {
       .def_ro("tokens", &Ticket::tokens)
       .def_ro("ranks", &Ticket::ranks)
       .def("__str__", &Ticket::toString)
+      // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 }
 

@@ -34,6 +34,7 @@ void bindGroups(nb::module_& module) {
       .def_ro("heads", &PartSpec::heads)
       .def_ro("cell_bytes", &PartSpec::cellBytes)
       .def_ro("format", &PartSpec::format)
+      // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 
   nb::class_<GroupSpec>(module, "GroupSpec", "Layers that keep the same parts, and share a block table.")
@@ -58,6 +59,7 @@ void bindGroups(nb::module_& module) {
       .def_ro("window", &GroupSpec::window)
       .def_ro("sink_tokens", &GroupSpec::sinkTokens)
       .def_ro("tiled", &GroupSpec::tiled)
+      // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 }
 
@@ -95,6 +97,7 @@ void bindCacheSpec(nb::module_& module) {
       .def_ro("layers", &CacheSpec::layers)
       .def_ro("groups", &CacheSpec::groups)
       .def("__repr__", [](CacheSpec const& self) { return "CacheSpec(" + self.toJson() + ")"; })
+      // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 }
 
@@ -118,6 +121,7 @@ void bindTopology(nb::module_& module) {
       .def_ro("cp_interleave", &Topology::cpInterleave)
       .def_prop_ro("ranks", &Topology::ranks)
       .def("__str__", &Topology::toString)
+      // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 
   nb::class_<Shard> shard(module, "Shard", "The layers and heads that one rank holds.");

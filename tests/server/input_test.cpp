@@ -247,7 +247,8 @@ TEST(Access, ASecretCallsForATokenExceptOnProbes) {
 
   // From the manual's command.
   EXPECT_EQ(with("78c3a67f4195b6d2a22dcda0a5e08749fdd00ccdd97d33b6d54a60a1210c1efb").status, 200);
-  EXPECT_EQ(Client(server.url, {.secret = secret}).descriptor().toString(), server.ready["descriptor"]);
+  EXPECT_EQ(Client(server.url, {.secret = secret}).descriptor().toString(),
+            server.ready["descriptor"].get<std::string>());
   EXPECT_EQ(server.process.log().find("in clear"), std::string::npos);
   EXPECT_EQ(with(secret).status, 200);
   EXPECT_NE(server.process.log().find("in clear"), std::string::npos);

@@ -227,8 +227,9 @@ void Process::onWireDone(Job& job, Bytes bytes, std::optional<Error> const& erro
 
 void Process::report(Job& job) {
   after(lag(), [this, &job] {
-    auto const done = std::move(job);
-    jobs_.remove_if([&](Job const& each) { return &each == &job; });
+    auto const place = std::find_if(jobs_.begin(), jobs_.end(), [&](Job const& each) { return &each == &job; });
+    auto const done = std::move(*place);
+    jobs_.erase(place);
     machine_->onJobDone(done);
   });
 }

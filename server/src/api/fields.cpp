@@ -103,8 +103,9 @@ std::optional<std::string> Fields::text(char const* name) const {
 }
 
 std::optional<std::string> Fields::identifier(char const* name) const {
-  auto const* value = find(name, "a string of 1 to 256 characters, or a whole number",
-                           [](json const& v) { return (isShortText(v) && v != "") || v.is_number_integer(); });
+  auto const* value = find(name, "a string of 1 to 256 characters, or a whole number", [](json const& v) {
+    return (isShortText(v) && !v.get_ref<std::string const&>().empty()) || v.is_number_integer();
+  });
   return value != nullptr && value->is_number() ? value->dump() : convert<std::string>(value);
 }
 

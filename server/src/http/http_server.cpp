@@ -64,7 +64,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     shared_->idle.erase(*idlePlace_);
     --shared_->connections;
     AsioError ignored;
-    socket_.close(ignored);
+    static_cast<void>(socket_.close(ignored));
   }
 
   void awaitRequest(Duration limit) {
@@ -220,7 +220,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     responding_ = true;
     ++epoch_;
     AsioError ignored;
-    socket_.cancel(ignored);
+    static_cast<void>(socket_.cancel(ignored));
     keepAlive_ = length && !timedOut_ && parser_->is_done() && parser_->get().keep_alive();
 
     http::response_header<> header;
@@ -268,13 +268,13 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
       timedOut_ = true;
       shutDown(Socket::shutdown_receive);
       AsioError ignored;
-      socket_.cancel(ignored);
+      static_cast<void>(socket_.cancel(ignored));
     });
   }
 
   void shutDown(Socket::shutdown_type direction) {
     AsioError ignored;
-    socket_.shutdown(direction, ignored);
+    static_cast<void>(socket_.shutdown(direction, ignored));
   }
 
   Reactor& reactor_;

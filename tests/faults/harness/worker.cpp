@@ -45,14 +45,13 @@ std::optional<Transfer> Worker::start(Begin const& begin) {
   if (!blocks) return std::nullopt;
   auto pinned = *blocks;
   std::weak_ptr const pin = pinned.pin = std::make_shared<BlockPin>();
-  auto const transfer =
-      begin.kind == TransferKind::Offer
-          ? node_.offer(id, std::move(pinned),
-                        {.after = begin.streaming ? After() : cache_.write(*blocks, id, {}, begin.blocker),
-                         .lease = begin.limit,
-                         .streaming = begin.streaming})
-          : node_.fetch(ticketFor(begin.id, begin.tokens, begin.context), std::move(pinned),
-                        {.after = cache_.block(begin.blocker, begin.wipes), .timeout = begin.limit});
+  auto transfer = begin.kind == TransferKind::Offer
+                      ? node_.offer(id, std::move(pinned),
+                                    {.after = begin.streaming ? After() : cache_.write(*blocks, id, {}, begin.blocker),
+                                     .lease = begin.limit,
+                                     .streaming = begin.streaming})
+                      : node_.fetch(ticketFor(begin.id, begin.tokens, begin.context), std::move(pinned),
+                                    {.after = cache_.block(begin.blocker, begin.wipes), .timeout = begin.limit});
   requests_.emplace(id, Request{transfer, std::move(*blocks), pin});
   return transfer;
 }

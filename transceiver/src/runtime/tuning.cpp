@@ -17,8 +17,8 @@ constexpr Bytes kDefaultLimit = 256_MiB;
 constexpr Bytes kSmallestChunk = 4_KiB;
 constexpr Bytes kLargestChunk = 1_GiB;
 
-/// With fewer cores, a thread that spins takes them from one that has work.
-constexpr unsigned kCoresToSpin = 8;
+/// With this many cores, a thread can be kept awake without taking a core from one that has work.
+constexpr unsigned kManyCores = 8;
 
 void validate(Memory memory, TransceiverOptions const& options) {
   auto const require = [](bool holds, char const* what) {
@@ -41,10 +41,11 @@ unsigned defaultLanes(Memory memory, Path path) {
   return std::clamp(memory.isCuda() ? usableCores() * 3 / 8 : usableCores(), 1U, 8U);
 }
 
-/// A host chunk should stay in a core's cache between its copy and its send. A GPU chunk should outweigh a launch.
-Bytes defaultChunk(Memory memory, Path path) {
+/// A host's chunks in flight should stay in its caches between copy and send. A GPU chunk should outweigh a launch.
+Bytes defaultChunk(unsigned lanes, Memory memory, Path path) {
   if (path == Path::Nccl) return 8_MiB;
-  return memory.isCuda() ? 2_MiB : 512_KiB;
+  if (memory.isCuda()) return 2_MiB;
+  return lanes <= 4 ? 1_MiB : 512_KiB;
 }
 
 /// Chunks in flight that keep one peer's lanes busy.
@@ -54,7 +55,7 @@ std::size_t defaultWindow(unsigned lanes, Memory memory, Path path) {
 
 void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp) {
   auto const given = std::max(options.stagingBytes.value_or(0), options.fallbackBytes.value_or(0));
-  auto chunk = defaultChunk(memory, options.path);
+  auto chunk = defaultChunk(tuning.lanes, memory, options.path);
   if (given != 0) chunk = std::min(chunk, std::max(kSmallestChunk, given / 8 / kSmallestChunk * kSmallestChunk));
   chunk = options.chunkBytes.value_or(std::max(chunk, cell));
   if (chunk < cell) {
@@ -105,10 +106,11 @@ Tuning Tuning::choose(CacheSpec const& spec, Memory memory, TransceiverOptions c
   tuning.gpuSlotSms = capped(16);
   tuning.pcieSms = capped(8);
   tuning.directSms = options.maxSms.value_or(0);
-  if (usableCores() >= kCoresToSpin) {
-    tuning.spin = 50us;
-    if (memory.isCuda()) tuning.directSpin = 20ms;
-  }
+
+  // On few cores threads wait longer for each other's turns, and yielding to one costs less than waking it.
+  bool const manyCores = usableCores() >= kManyCores;
+  tuning.spin = manyCores ? 50us : 300us;
+  if (manyCores && memory.isCuda()) tuning.directSpin = 20ms;
   return tuning;
 }
 

@@ -108,7 +108,7 @@ struct Connection {
     // A forked child may hold a copy of the descriptor, and the peer must see the end all the same.
     endWriting();
     boost::system::error_code ignored;
-    socket.close(ignored);
+    static_cast<void>(socket.close(ignored));
   }
 
   ConnectionId id;

@@ -104,6 +104,14 @@ Transport::Sleep Lane::prepareSleep() {
   Transport::Sleep sleep{.fd = epoll_.get()};
   auto const limit = [&](Duration most) { sleep.atMost = std::min(sleep.atMost.value_or(most), most); };
 
+  for (auto const& strand : strands_) {
+    if (auto const interval = strand->pollInterval()) limit(*interval);
+  }
+  turns_ = 0;
+  // Arming during a GPU read queues a host function behind it, and CUDA runs those one at a time: a slow one of the
+  // engine's would then hold up UCX's stream. A nap this short needs no wake-up anyway.
+  if (sleep.atMost && *sleep.atMost <= kGpuReadPoll) return {.atMost = sleep.atMost};
+
   bool armed = true;
   for (auto const& entry : workers_) {
     auto const worker = entry.lock();
@@ -111,10 +119,6 @@ Transport::Sleep Lane::prepareSleep() {
     if (unused(worker) && worker->progress()) return {.atMost = Duration::zero()};
     armed &= worker->arm();
   }
-  for (auto const& strand : strands_) {
-    if (auto const interval = strand->pollInterval()) limit(*interval);
-  }
-  turns_ = 0;
   refusedSleeps_ = armed ? 0 : refusedSleeps_ + 1;
   if (!armed) limit(pauseAfter(refusedSleeps_));
   return sleep;

@@ -42,7 +42,7 @@ class ReceivingStrand final : public Strand, Inbox {
     // Not every release raises an event when a GPU copy ends.
     auto const onGpu = [](Chunk const& chunk) { return chunk.fetch && chunk.buffer.memory.isCuda(); };
     if (needsWork_) return Duration::zero();
-    return std::any_of(chunks_.begin(), chunks_.end(), onGpu) ? std::optional<Duration>(20us) : std::nullopt;
+    return std::any_of(chunks_.begin(), chunks_.end(), onGpu) ? std::optional<Duration>(kGpuReadPoll) : std::nullopt;
   }
 
  private:

@@ -8,6 +8,8 @@
 
 namespace kvferry::detail::ucx {
 
+inline constexpr Duration kGpuReadPoll = std::chrono::microseconds(20);
+
 /// What WireBuffer::registration points to. A handle is null where that context has no use for one.
 struct Registration {
   ucp_mem_h network = nullptr;
