@@ -65,9 +65,25 @@ TEST(Format, AFieldThatIsAmissIsNamed) {
     EXPECT_TRUE(isRefused(fromHex(open + value), "'lanes': expected an unsigned number in range")) << value;
   }
   EXPECT_TRUE(isRefused(fromHex("84a474797065a56175646974a7617474656d707401a374616700a5626f786573c40100"),
-                        "'boxes' is not binary, or not a whole number of items"));
+                        "'boxes' is not a whole number of items"));
   EXPECT_TRUE(isRefused(fromHex("90"), "'type' is missing"));
-  EXPECT_TRUE(isRefused(fromHex("81a474797065a470696e6700"), "not MessagePack"));
+  EXPECT_TRUE(isRefused(fromHex("81a474797065c1"), "not MessagePack"));
+}
+
+TEST(Format, BulkFieldsLieInsideTheFrameAndAnUnknownTailIsIgnored) {
+  auto frame = encode(Grant{7, {}, {{{1, 2, 3}}, {{4}}}});
+  auto const tables = std::get<Grant>(decode(frame)).tables;
+  EXPECT_EQ(tables.at(0).ids, (std::vector<BlockId>{1, 2, 3}));
+  EXPECT_EQ(tables.at(1).ids, std::vector<BlockId>{4});
+
+  // The first starts 200 bytes before the end, and the second runs past it.
+  for (auto const* hex : {"84a7617474656d707407a5726561647992cd03e800a67461626c65739183a5666972737402a369647392ccc80ca6"
+                          "746f6b656e73cd012ca474797065a56772616e7404000000ffffffff02010000",
+                          "84a7617474656d707407a5726561647992cd03e800a67461626c65739183a5666972737402a3696473920c10a674"
+                          "6f6b656e73cd012ca474797065a56772616e7404000000ffffffff02010000"}) {
+    EXPECT_TRUE(isRefused(fromHex(hex), "'ids' lies outside the message"));
+  }
+  EXPECT_TRUE(std::holds_alternative<Ping>(decode(fromHex("81a474797065a470696e6700"))));
 }
 
 TEST(Format, NestingStopsAtItsLimit) {

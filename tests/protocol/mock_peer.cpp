@@ -56,9 +56,12 @@ void MockPeer::send(wire::Message const& message) {
   auto frame = wire::encode(message);
   if (newer) {
     sendFrame(json::to_msgpack({{"type", "prefetch"}, {"attempt", "not even a number"}}));
-    auto value = json::from_msgpack(frame);
+    auto value = json::from_msgpack(frame, /*strict=*/false);
+    std::vector const tail(frame.begin() + std::ssize(json::to_msgpack(value)), frame.end());
     addFields(value);
     frame = json::to_msgpack(value);
+    frame.insert(frame.end(), 16, 0xEE);  // A bulk field that this release does not know.
+    frame.insert(frame.end(), tail.begin(), tail.end());
   }
   sendFrame(std::move(frame));
 }
