@@ -45,7 +45,8 @@ TEST(Format, WhateverIsCutShortIsRefused) {
   for (auto const& sample : samples()) {
     for (auto bytes = fromHex(sample.hex); !bytes.empty();) {
       bytes.pop_back();
-      ASSERT_TRUE(isRefused(bytes, "not MessagePack")) << sample.hex;
+      ASSERT_TRUE(isRefused(bytes, "not MessagePack") || isRefused(bytes, "'ids' lies outside the message"))
+          << sample.hex;
     }
   }
   for (std::size_t size = 0; size < kTicketText.size(); ++size) {

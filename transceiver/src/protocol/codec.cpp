@@ -91,13 +91,13 @@ KVFERRY_SCHEMA(Refuse, "refuse", field("attempt", m.attempt); field("code", m.co
 namespace {
 
 template <std::size_t Index = 0>
-Message unpackMessage(std::string const& type, Json const& json, ByteSpan frame) {
+Message unpackMessage(std::string const& type, Json const& json, ByteSpan tail) {
   if constexpr (Index == std::variant_size_v<Message>) {
     return Unknown{};
   } else {
     using Type = std::variant_alternative_t<Index, Message>;
-    if (type == Schema<Type>::kName) return unpacked<Type>(json, frame);
-    return unpackMessage<Index + 1>(type, json, frame);
+    if (type == Schema<Type>::kName) return unpacked<Type>(json, tail);
+    return unpackMessage<Index + 1>(type, json, tail);
   }
 }
 
@@ -116,7 +116,7 @@ std::vector<std::uint8_t> encode(Message const& message) {
 Message decode(std::span<std::uint8_t const> frame) {
   std::string type;
   try {
-    auto const json = parseDocument(frame, Followed::ByTail);
+    auto const json = takeValue(frame);
     Document document;
     FieldReader{json, document}("type", type);
     return unpackMessage(type, json, frame);
@@ -127,11 +127,11 @@ Message decode(std::span<std::uint8_t const> frame) {
 
 std::vector<std::uint8_t> encodeTicket(Ticket const& ticket) { return writeDocument(ticket); }
 
-Ticket decodeTicket(std::span<std::uint8_t const> bytes) { return unpacked<Ticket>(parseDocument(bytes)); }
+Ticket decodeTicket(std::span<std::uint8_t const> bytes) { return readDocument<Ticket>(bytes); }
 
 std::vector<std::uint8_t> encodeDescriptor(Descriptor const& descriptor) { return writeDocument(descriptor); }
 
-Descriptor decodeDescriptor(std::span<std::uint8_t const> bytes) { return unpacked<Descriptor>(parseDocument(bytes)); }
+Descriptor decodeDescriptor(std::span<std::uint8_t const> bytes) { return readDocument<Descriptor>(bytes); }
 
 Error remoteError(std::string const& code, std::string const& message) {
   auto const known = parseErrorCode(code);

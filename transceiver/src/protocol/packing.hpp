@@ -5,6 +5,7 @@
 #include <bit>
 #include <concepts>
 #include <cstring>
+#include <iterator>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -43,6 +44,7 @@ struct Tail {
   std::size_t bytes = 0;
 };
 
+/// What follows the map of a document that is being read.
 struct Document {
   ByteSpan bytes;
   std::size_t untaken = bytes.size();
@@ -250,15 +252,38 @@ class BoundedBuilder {
   std::size_t values_ = 0;
 };
 
-enum class Followed { ByNothing, ByTail };
+/// An input iterator whose copies all move one position, which therefore tells how much the parser took.
+struct SharedCursor : std::iterator_traits<char const*> {
+  using iterator_category = std::input_iterator_tag;
 
-inline Json parseDocument(ByteSpan bytes, Followed followed = Followed::ByNothing) {
-  bool const strict = followed == Followed::ByNothing;
-  auto const* first = reinterpret_cast<char const*>(bytes.data());
+  std::uint8_t const** position;
+
+  char operator*() const { return static_cast<char>(**position); }
+  SharedCursor& operator++() {
+    ++*position;
+    return *this;
+  }
+  bool operator==(SharedCursor const& other) const { return *position == *other.position; }
+};
+
+/// Reads the value at the start of `bytes`, and leaves them with what follows it.
+inline Json takeValue(ByteSpan& bytes) {
+  auto const* next = bytes.data();
+  auto const* end = next + bytes.size();
   Json json;
   BoundedBuilder builder(json);
-  Json::sax_parse(first, first + bytes.size(), &builder, Json::input_format_t::msgpack, strict);
+  Json::sax_parse(SharedCursor{{}, &next}, SharedCursor{{}, &end}, &builder, Json::input_format_t::msgpack,
+                  /*strict=*/false);
+  bytes = {next, end};
   return json;
+}
+
+/// For a document that has no bulk fields.
+template <class T>
+T readDocument(ByteSpan bytes) {
+  auto const json = takeValue(bytes);
+  if (!bytes.empty()) fail(ErrorCode::Protocol, "{} bytes follow its end", bytes.size());
+  return unpacked<T>(json);
 }
 
 }  // namespace kvferry::detail::wire
