@@ -107,6 +107,7 @@ TEST_P(Transfers, LayersMoveAsTheyAreMarked) {
 }
 
 TEST_P(Transfers, ChunksOfAPromptMoveAsTheyAreMarked) {
+  generationOptions.traceEvents = 1000;
   start();
   auto const source = context->pool.allocate(300);
   auto const destination = generation->pool.allocate(300);
@@ -115,7 +116,12 @@ TEST_P(Transfers, ChunksOfAPromptMoveAsTheyAreMarked) {
 
   context->pool.fill(source, 1, {.below = 128});
   offer.markReady({.tokens = 128});
-  EXPECT_TRUE(eventually([&] { return bool(generation->pool.holds(destination, 1, {.below = 128})); }));
+  Bytes landed = 0;
+  ASSERT_TRUE(eventually([&] {
+    for (auto const& event : generation->node.takeTrace()) landed += event.stage == Stage::Wire ? 0 : event.bytes;
+    return landed == 128 * 2_KiB;
+  }));
+  EXPECT_TRUE(generation->pool.holdsOnly(destination, 1, {.below = 128}));
   EXPECT_FALSE(fetch.wait(0s));
 
   context->pool.fill(source, 1, {.skip = 128});
