@@ -4,7 +4,8 @@ info:
   version: "1"
   description: >
     One rank's cache pool and transceiver. server.md explains the flows. An unknown request field or query parameter
-    is refused, and a null field counts as absent. Later releases may add response fields.
+    is refused, and a null field counts as absent. Later releases may add response fields, error codes, paths, links,
+    phases and stages. The values of `state` and `remedy` are fixed.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 servers:
   - url: http://127.0.0.1:8400
@@ -80,6 +81,7 @@ paths:
       operationId: putKv
       summary: Write this rank's shard of an allocated sequence, which makes it ready
       description: The bytes of the cached prefix are read and ignored.
+      parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
       requestBody:
         required: true
         content:
@@ -118,7 +120,7 @@ paths:
                   minItems: 2
                   maxItems: 2
                   description: The model's layers from the first number up to, but not including, the second. All by default.
-                tokens: {type: integer, description: How many leading tokens of those layers. All by default.}
+                num_tokens: {type: integer, description: How many leading tokens of those layers. All by default.}
                 payload: {$ref: "#/components/schemas/Payload"}
       responses:
         "200": {$ref: "#/components/responses/Sequence"}
@@ -324,7 +326,7 @@ components:
     IdempotencyKey:
       name: Idempotency-Key
       in: header
-      description: A POST that succeeded with this key is answered again, and not done again.
+      description: A request that succeeded with this key is answered again, and not done again.
       schema: {type: string, maxLength: 256}
 
   requestBodies:
@@ -537,7 +539,7 @@ components:
       properties:
         transfer: {type: string}
         kind: {type: string, enum: [offer, fetch]}
-        stage: {type: string, enum: [pack, wire, unpack, copy]}
+        stage: {type: string, description: "pack, wire, unpack or copy."}
         lane: {type: integer}
         bytes: {type: integer}
         begin_ns: {type: integer}

@@ -34,6 +34,7 @@ class KvCacheOptions(TypedDict, total=False):
     topology: Topology | str
     rank: int
     request_tokens: int
+    cross_tokens: int
     step_tokens: int
     prefix_reuse: bool
     host_tier_bytes: Size

@@ -76,10 +76,10 @@ class Client:
 
     def fetch(self, ticket: Ticket | str, **options: Unpack[FetchOptions]) -> SequenceInfo:
         """Allocates a sequence, starts to fill it from all context ranks' merged ticket, and returns at once."""
-        return _call(self._connection.fetch, [as_ticket(ticket)], dict(options))
+        return _call(self._connection.fetch, as_ticket(ticket), dict(options))
 
-    def wait(self, id: str, timeout: Duration = 0) -> SequenceInfo:
-        """Waits up to `timeout` for the sequence to be ready or to fail."""
+    def wait(self, id: str, timeout: Duration) -> SequenceInfo:
+        """Waits up to `timeout` for the sequence to be ready or to fail. With 0 it only reads it."""
         return _call(self._connection.wait, id, timeout, False)
 
     def wait_for_offer(self, id: str, timeout: Duration) -> SequenceInfo:
@@ -91,10 +91,10 @@ class Client:
         _call(self._connection.remove, id)
 
     def renew(self, ticket: Ticket | str) -> None:
-        _call(self._connection.renew, [as_ticket(ticket)])
+        _call(self._connection.renew, as_ticket(ticket))
 
     def release(self, ticket: Ticket | str) -> None:
-        _call(self._connection.release, [as_ticket(ticket)])
+        _call(self._connection.release, as_ticket(ticket))
 
     def descriptor(self) -> Descriptor:
         """For building a ticket before its offer exists."""
@@ -137,7 +137,7 @@ class ClientGroup:
     def fetch(self, ticket: Ticket | str, **options: Unpack[FetchOptions]) -> list[SequenceInfo]:
         return self._create(lambda rank: rank.fetch(ticket, **options))
 
-    def wait(self, request: Sequence[SequenceInfo], timeout: Duration = 0) -> list[SequenceInfo]:
+    def wait(self, request: Sequence[SequenceInfo], timeout: Duration) -> list[SequenceInfo]:
         """Waits up to `timeout` for every rank to be ready or to fail."""
         return self._each(request, lambda rank, id: rank.wait(id, timeout))
 

@@ -151,7 +151,4 @@ _CLASSES = {kind.code: kind for kind in Error.__subclasses__()}
 
 
 def _from_code(code: str, message: str) -> Error:
-    # A newer server may send a code that has no class here.
-    error = _CLASSES.get(code, Error)(message)
-    error.code = code
-    return error
+    return _CLASSES[code](message)

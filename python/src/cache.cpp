@@ -20,6 +20,7 @@ KvCacheOptions toCacheOptions(nb::kwargs const& given) {
   reader.read("topology", options.topology, toTopology);
   reader.read("rank", options.rank);
   reader.read("request_tokens", options.requestTokens);
+  reader.read("cross_tokens", options.crossTokens);
   reader.read("step_tokens", options.stepTokens);
   reader.read("prefix_reuse", options.prefixReuse);
   reader.read("host_tier_bytes", options.hostTierBytes, toBytes);

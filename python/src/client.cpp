@@ -12,9 +12,8 @@ namespace {
 
 using Connection = ProcessLocal<Client>;
 using Released = nb::call_guard<ReleasedGil>;
-using Tickets = std::vector<Ticket>;
 
-void readAllocate(OptionReader& reader, Client::Allocate& options) {
+void readAllocate(OptionReader& reader, Client::AllocateOptions& options) {
   reader.read("salt", options.salt);
   reader.read("cross_tokens", options.crossTokens);
   reader.read("input_key", options.inputKey);
@@ -32,7 +31,7 @@ void connect(Connection* self, std::string_view url, Options const& given) {
 }
 
 SequenceInfo allocate(Connection const& self, nb::handle tokens, Options const& given) {
-  Client::Allocate options;
+  Client::AllocateOptions options;
   OptionReader reader(given);
   readAllocate(reader, options);
   reader.finish();
@@ -40,7 +39,7 @@ SequenceInfo allocate(Connection const& self, nb::handle tokens, Options const& 
 }
 
 SequenceInfo markReady(Connection const& self, std::string const& id, Options const& given) {
-  Client::Ready options;
+  Client::ReadyOptions options;
   OptionReader reader(given);
   reader.read("layers", options.layers, toLayers);
   reader.read("tokens", options.tokens);
@@ -51,7 +50,7 @@ SequenceInfo markReady(Connection const& self, std::string const& id, Options co
 }
 
 Ticket offer(Connection const& self, std::string const& id, Options const& given) {
-  Client::Offer options;
+  Client::OfferOptions options;
   OptionReader reader(given);
   reader.read("transfer", options.transfer);
   reader.read("lease", options.lease, toDuration);
@@ -63,15 +62,15 @@ Ticket offer(Connection const& self, std::string const& id, Options const& given
   return self->offer(id, options);
 }
 
-SequenceInfo fetch(Connection const& self, Tickets const& tickets, Options const& given) {
-  Client::Fetch options;
+SequenceInfo fetch(Connection const& self, Ticket const& ticket, Options const& given) {
+  Client::FetchOptions options;
   OptionReader reader(given);
   reader.read("tokens", options.tokens, toTokens);
   reader.read("timeout", options.timeout, toDuration);
   readAllocate(reader, options.sequence);
   reader.finish();
   ReleasedGil const released;
-  return self->fetch(tickets, options);
+  return self->fetch(ticket, options);
 }
 
 SequenceInfo put(Connection const& self, std::string const& id, nb::handle data) {
@@ -129,9 +128,9 @@ void bindClient(nb::module_& module) {
       .def(
           "remove", [](Connection const& self, std::string const& id) { self->remove(id); }, Released())
       .def(
-          "renew", [](Connection const& self, Tickets const& tickets) { self->renew(tickets); }, Released())
+          "renew", [](Connection const& self, Ticket const& ticket) { self->renew(ticket); }, Released())
       .def(
-          "release", [](Connection const& self, Tickets const& tickets) { self->release(tickets); }, Released())
+          "release", [](Connection const& self, Ticket const& ticket) { self->release(ticket); }, Released())
       .def(
           "descriptor", [](Connection const& self) { return self->descriptor(); }, Released())
       .def("status", [](Connection const& self) { return self->request("GET", "/v1/status"); }, Released());

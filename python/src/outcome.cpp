@@ -26,6 +26,7 @@ void bindTickets(nb::module_& module) {
       .def_ro("rank", &Descriptor::rank)
       .def_ro("incarnation", &Descriptor::incarnation)
       .def("__str__", &Descriptor::toString)
+      .def("__hash__", [](Descriptor const& self) { return std::hash<std::string>()(self.address); })
       // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 
@@ -39,6 +40,7 @@ void bindTickets(nb::module_& module) {
       .def_ro("tokens", &Ticket::tokens)
       .def_ro("ranks", &Ticket::ranks)
       .def("__str__", &Ticket::toString)
+      .def("__hash__", [](Ticket const& self) { return std::hash<std::string>()(self.id); })
       // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 }

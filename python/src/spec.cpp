@@ -34,6 +34,7 @@ void bindGroups(nb::module_& module) {
       .def_ro("heads", &PartSpec::heads)
       .def_ro("cell_bytes", &PartSpec::cellBytes)
       .def_ro("format", &PartSpec::format)
+      .def("__hash__", [](PartSpec const& self) { return std::hash<std::string>()(self.name); })
       // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 
@@ -59,6 +60,7 @@ void bindGroups(nb::module_& module) {
       .def_ro("window", &GroupSpec::window)
       .def_ro("sink_tokens", &GroupSpec::sinkTokens)
       .def_ro("tiled", &GroupSpec::tiled)
+      .def("__hash__", [](GroupSpec const& self) { return std::hash<std::string>()(self.name); })
       // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 }
@@ -97,6 +99,7 @@ void bindCacheSpec(nb::module_& module) {
       .def_ro("layers", &CacheSpec::layers)
       .def_ro("groups", &CacheSpec::groups)
       .def("__repr__", [](CacheSpec const& self) { return "CacheSpec(" + self.toJson() + ")"; })
+      .def("__hash__", [](CacheSpec const& self) { return std::hash<std::string>()(self.model); })
       // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 }
@@ -121,6 +124,7 @@ void bindTopology(nb::module_& module) {
       .def_ro("cp_interleave", &Topology::cpInterleave)
       .def_prop_ro("ranks", &Topology::ranks)
       .def("__str__", &Topology::toString)
+      .def("__hash__", [](Topology const& self) { return self.ranks(); })
       // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 

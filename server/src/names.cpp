@@ -6,9 +6,9 @@
 
 namespace kvferry {
 
-std::string_view toString(SequencePhase phase) noexcept {
+std::string_view toString(SequenceState state) noexcept {
   constexpr std::array<std::string_view, 4> kNames{"allocated", "receiving", "ready", "failed"};
-  return kNames[static_cast<std::size_t>(phase)];
+  return kNames[static_cast<std::size_t>(state)];
 }
 
 namespace detail {

@@ -203,7 +203,7 @@ class Containers : public testing::Test {
     for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>(i % 251);
     context.put(source.id, bytes);
     auto const ticket = context.offer(source.id);
-    auto const copy = generation.wait(generation.fetch({&ticket, 1}).id, 60s);
+    auto const copy = generation.wait(generation.fetch(ticket).id, 60s);
     EXPECT_TRUE(generation.get(copy.id) == bytes);
     return copy.fetch.value().route;
   }

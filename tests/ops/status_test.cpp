@@ -18,7 +18,7 @@ TEST(Status, ShowsBlocksPeersAndHolders) {
   sender.put(source.id, std::vector<std::byte>(source.kvBytes));
   auto const ticket = sender.offer(source.id);
   Client receiver(generation.http);
-  ASSERT_EQ(receiver.wait(receiver.fetch({&ticket, 1}).id, 60s).state, SequencePhase::Ready);
+  ASSERT_EQ(receiver.wait(receiver.fetch(ticket).id, 60s).state, SequenceState::Ready);
   sender.waitForOffer(source.id, 60s);
   sender.offer(source.id, {.transfer = "left-waiting", .lease = 5min});
 

@@ -29,6 +29,24 @@ def test_sizing_matches_the_geometry():
     assert kvferry.KvCacheManager.capacity_for(spec, capacity="1GiB", staging_bytes=0).tokens == 8192
 
 
+def test_equal_values_are_one_key():
+    def values():
+        spec = kvferry.CacheSpec.from_model("gpt2")
+        descriptor = kvferry.Descriptor("127.0.0.1:7400", topology="tp=2")
+        ticket = kvferry.Ticket("id", 1, [descriptor])
+        return [spec, spec.groups[0], spec.groups[0].parts[0], descriptor, descriptor.topology, ticket]
+
+    assert len({*values(), *values()}) == 6
+
+
+def test_cross_tokens_size_the_cross_group():
+    parts = [kvferry.PartSpec("k", 1, 16, "bf16")]
+    groups = [kvferry.GroupSpec("self", [0], parts), kvferry.GroupSpec("cross", [0], parts, retention="cross")]
+    manager = kvferry.KvCacheManager(kvferry.CacheSpec(1, groups), tokens=64, request_tokens=64, cross_tokens=4096)
+    assert manager.capacity.blocks == [4, 256]
+    assert len(manager.allocate(64, cross_tokens=4096).tables()[1].ids) == 256
+
+
 @pytest.mark.parametrize("path", ["auto", "ucx-tcp"])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn", "int8"])
 def test_torch_tensors_move_by_their_own_strides(dtype, path):

@@ -107,7 +107,7 @@ def test_a_failure_on_one_rank_leaves_nothing_on_the_others(urls):
 def test_the_servers_errors_are_typed(context):
     rank = context.ranks[0]
     with pytest.raises(errors.NotFoundError):
-        rank.wait("unknown")
+        rank.wait("unknown", 0)
     sequence = rank.allocate(TOKENS)
     for data in (b"short", cache_of(0)[:, :, :2]):
         with pytest.raises(errors.InvalidArgumentError):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import kvferry
+import kvferry.client
 from support import ROOT, run_python
 
 # With nothing but the package. It prints the files that the process has mapped.
@@ -129,6 +130,11 @@ def test_the_stubs_match_the_module(tmp_path):
     committed = ROOT / "python" / "kvferry" / "_core.pyi"
     assert stub.read_text() == committed.read_text(), "build the CMake target kvferry_python_stubs"
     assert Path(kvferry.__file__).with_name("py.typed").exists()
+
+
+def test_every_type_that_a_call_can_give_has_a_public_name():
+    bound = {name for name, value in vars(kvferry._core).items() if isinstance(value, type)}
+    assert bound - {*kvferry.__all__, *kvferry.client.__all__} == {"Connection", "Handle", "Node"}
 
 
 def test_the_version_is_the_librarys():

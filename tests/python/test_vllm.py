@@ -286,7 +286,8 @@ def test_statistics_reach_the_log_and_prometheus(make_pair):
     assert "Offers=1, Fetches=2, Failures=0" in lines[0]
     for kind in ("offer", "fetch"):
         labels = {"engine": "0", "kind": kind, "link": "tcp"}
-        assert prometheus_client.REGISTRY.get_sample_value("vllm:kvferry_bytes_total", labels) == 50 * BYTES_PER_TOKEN
+        moved = prometheus_client.REGISTRY.get_sample_value("vllm:kvferry_transfer_bytes_total", labels)
+        assert moved == 50 * BYTES_PER_TOKEN
 
 
 def test_an_unknown_option_stops_start_up():

@@ -1,9 +1,11 @@
 #include "kvferry/client.hpp"
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <csignal>
+#include <thread>
 
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/socket.hpp"
@@ -80,19 +82,19 @@ void streamBetweenAttachedEngines(Words const& arguments) {
   auto const destination = decode.attach();
 
   Ticket const early{"request", 50, {prefill.descriptor()}};
-  auto const fetch = decode.fetch({&early, 1}, {.tokens = prompt(50)});
+  auto const fetch = decode.fetch(early, {.tokens = prompt(50)});
   auto const sequence = prefill.allocate(prompt(50));
   compute(source, sequence, {0, 1});
   prefill.markReady(sequence.id, {.layers = Range{0, 1}});
   EXPECT_EQ(prefill.offer(sequence.id, {.transfer = "request", .streaming = true}), early);
   compute(source, sequence, {1, 4});
-  EXPECT_EQ(prefill.markReady(sequence.id, {.tokens = 32}).state, SequencePhase::Allocated);
-  EXPECT_EQ(decode.wait(fetch.id, 20ms).state, SequencePhase::Receiving);
+  EXPECT_EQ(prefill.markReady(sequence.id, {.tokens = 32}).state, SequenceState::Allocated);
+  EXPECT_EQ(decode.wait(fetch.id, 20ms).state, SequenceState::Receiving);
   std::string const payload("first\0token", 11);
-  EXPECT_EQ(prefill.markReady(sequence.id, {.layers = Range{1, 4}, .payload = payload}).state, SequencePhase::Ready);
+  EXPECT_EQ(prefill.markReady(sequence.id, {.layers = Range{1, 4}, .payload = payload}).state, SequenceState::Ready);
 
   auto const fetched = decode.wait(fetch.id, 25s);
-  ASSERT_EQ(fetched.state, SequencePhase::Ready);
+  ASSERT_EQ(fetched.state, SequenceState::Ready);
   EXPECT_EQ(fetched.fetch->payload, payload);
   EXPECT_EQ(fetched.fetch->route.path, Path::Direct);
   EXPECT_TRUE(holdsPattern(destination, fetched));
@@ -120,6 +122,51 @@ void killAnEngine(Words const& arguments) {
   compute(pool, sequence);
   successor.markReady(sequence.id);
   EXPECT_TRUE(textOf(successor.get(sequence.id)) == shardOf(1, 200));
+}
+
+/// Takes one request on each connection, and answers with the next of `replies`. For an empty one it only hangs up.
+class MockServer {
+ public:
+  explicit MockServer(Words replies)
+      : thread_([this, replies = std::move(replies)] {
+          for (auto const& reply : replies) answer(reply);
+        }) {}
+
+  std::string url() const { return listener_.address().toString(); }
+
+  static std::string reply(int status, json const& body) {
+    auto const text = body.dump();
+    return "HTTP/1.1 " + std::to_string(status) +
+           " Mock\r\nConnection: close\r\nContent-Length: " + std::to_string(text.size()) + "\r\n\r\n" + text;
+  }
+
+  /// Once all the replies are sent.
+  Words requests() {
+    thread_.join();
+    return requests_;
+  }
+
+ private:
+  void answer(std::string const& reply) {
+    ASSERT_NE(detail::awaitSocket(listener_.fd(), POLLIN, 25s), 0);
+    auto const socket = listener_.accept().socket;
+    ASSERT_NE(detail::awaitSocket(socket.get(), POLLIN, 25s), 0);
+    // The client writes a short request in one piece.
+    std::array<char, 4096> piece{};
+    auto const count = ::recv(socket.get(), piece.data(), piece.size(), 0);
+    ASSERT_GT(count, 0);
+    requests_.emplace_back(piece.data(), static_cast<std::size_t>(count));
+    ::send(socket.get(), reply.data(), reply.size(), MSG_NOSIGNAL);
+  }
+
+  detail::Listener listener_{{"127.0.0.1"}, false};
+  Words requests_;
+  std::jthread thread_;
+};
+
+json readySequence() {
+  return json::parse(R"({"id": "s", "state": "ready", "num_tokens": 1, "cached_tokens": 0, "kv_bytes": 4,
+                         "block_tables": [[0]]})");
 }
 
 Words const kOnGpu{"--memory", "cuda:0", "--cache-size", "256MiB"};
@@ -172,21 +219,53 @@ TEST(Client, WorksUnattachedAndThrowsTheServersErrors) {
   EXPECT_EQ(sequence.kvBytes, bytes.size());
   EXPECT_TRUE(
       throws(ErrorCode::InvalidArgument, {"bytes"}, [&] { client.put(sequence.id, std::vector<std::byte>(30_MiB)); }));
-  EXPECT_EQ(client.put(sequence.id, std::as_bytes(std::span(bytes))).state, SequencePhase::Ready);
+  EXPECT_EQ(client.put(sequence.id, std::as_bytes(std::span(bytes))).state, SequenceState::Ready);
   EXPECT_TRUE(textOf(client.get(sequence.id)) == bytes);
 
-  std::vector const tickets{client.offer(sequence.id)};
-  client.renew(tickets);
-  client.release(tickets);
+  auto const ticket = client.offer(sequence.id);
+  client.renew(ticket);
+  client.release(ticket);
   EXPECT_TRUE(client.waitForOffer(sequence.id, 25s).offer.value().ok());
-  auto const failed = client.wait(client.fetch(tickets, {.sequence = {.salt = "tenant"}}).id, 25s);
-  EXPECT_EQ(failed.state, SequencePhase::Failed);
+  auto const failed = client.wait(client.fetch(ticket, {.sequence = {.salt = "tenant"}}).id, 25s);
+  EXPECT_EQ(failed.state, SequenceState::Failed);
   EXPECT_TRUE(isError(failed.fetch.value().error.value(), ErrorCode::OfferEnded));
 
-  EXPECT_TRUE(throws(ErrorCode::NotFound, {"a/b c"}, [&] { client.wait("a/b c"); }));
+  EXPECT_TRUE(throws(ErrorCode::NotFound, {"a/b c"}, [&] { client.wait("a/b c", 0s); }));
   EXPECT_TRUE(throws(ErrorCode::OutOfMemory, {}, [&] { client.allocate(1'000'000); }));
   EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"target"}, [&] { client.request("GET", "/ HTTP/1.1\r\nA: b"); }));
   EXPECT_EQ(client.request("GET", "/healthz"), "ok\n");
+}
+
+TEST(Client, RepeatsAPutWhoseAnswerWasLostUnderTheSameKey) {
+  MockServer server({"", MockServer::reply(200, readySequence())});
+  EXPECT_EQ(Client(server.url()).put("s", std::vector<std::byte>(4)).state, SequenceState::Ready);
+  auto const requests = server.requests();
+  ASSERT_EQ(requests.size(), 2U);
+  EXPECT_NE(requests[0].find("Idempotency-Key: "), std::string::npos);
+  EXPECT_EQ(requests[0], requests[1]);
+}
+
+TEST(Client, ReadsWhatANewerServerAdds) {
+  auto sequence = readySequence();
+  sequence["colour"] = "blue";
+  sequence["fetch"] = json::parse(R"({"transfer": "t", "state": "succeeded", "path": "warp", "link": "laser",
+      "reason": "", "bytes": 4, "skipped_bytes": 0, "waiting_seconds": 0, "elapsed_seconds": 1})");
+  MockServer const newer({MockServer::reply(200, sequence)});
+  auto const outcome = Client(newer.url()).wait("s", 0s).fetch.value();
+  EXPECT_TRUE(outcome.ok());
+  EXPECT_EQ(outcome.bytes, 4U);
+
+  for (auto const remedy : {Remedy::Retry, Remedy::Recompute, Remedy::Reconfigure, Remedy::Restart}) {
+    json const error{{"code", "over_quota"}, {"message", "too much"}, {"remedy", toString(remedy)}};
+    MockServer const refusing({MockServer::reply(429, {{"error", error}})});
+    try {
+      Client(refusing.url()).remove("s");
+      ADD_FAILURE() << "the refusal was not thrown";
+    } catch (Error const& thrown) {
+      EXPECT_EQ(thrown.remedy(), remedy);
+      EXPECT_STREQ(thrown.what(), "over_quota: too much");
+    }
+  }
 }
 
 TEST(Client, NamesABadUrlAndASilentServer) {

@@ -196,7 +196,7 @@ TEST_F(Pair, ForgedTicketsAndWrongSaltsFail) {
   EXPECT_TRUE(generation.call("POST", "/v1/fetches", request.dump()).is(400, "mismatch", "99"));
   request.update({{"tokens", prompt(100)}, {"salt", "another tenant"}});
   EXPECT_EQ(generation.fetch(request)["error"]["code"], "mismatch");
-  EXPECT_EQ(generation.metric(R"(transfer_failures_total{kind="fetch",code="mismatch"})"), 1);
+  EXPECT_EQ(generation.metric(R"(transfers_failed_total{kind="fetch",code="mismatch"})"), 1);
   auto const blocks = generation.get("/v1/status")["blocks"];
   EXPECT_EQ(blocks["free"], blocks["total"]);
   EXPECT_TRUE(context.call("POST", "/v1/fetches", request.dump()).is(409, "unsupported", "context"));

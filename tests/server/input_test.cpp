@@ -58,7 +58,7 @@ TEST(BadInput, JsonIsRefusedByName) {
   }
   auto const path = pathOf(server.post("/v1/sequences", {{"num_tokens", 5}, {"salt", nullptr}}));
   for (auto const* body :
-       {R"({"layers": [0, 5]})", R"({"layers": [2, 2]})", R"({"tokens": 6})", R"({"payload": "a=b="})"}) {
+       {R"({"layers": [0, 5]})", R"({"layers": [2, 2]})", R"({"num_tokens": 6})", R"({"payload": "a=b="})"}) {
     EXPECT_TRUE(server.call("POST", path + "/ready", body).is(400, "invalid_argument")) << body;
   }
   EXPECT_TRUE(
@@ -192,6 +192,29 @@ TEST(Put, ThatWasDeletedOrReplacedWritesNothingMore) {
   EXPECT_TRUE(server.call("GET", reused + "/kv").body == shardOf(2, 64));
 }
 
+TEST(Put, ThatWasReplacedAndStallsHoldsNothingUp) {
+  Serve const server({"--http-timeout", "1h"});
+  auto const shard = shardOf(1, 64);
+  auto const path = pathOf(server.post("/v1/sequences", {{"num_tokens", 64}}));
+  auto const stalled = beginPut(server, path, shard.size());
+  beginPut(server, path, shard.size());
+  EXPECT_TRUE(eventually([&] { return server.call("POST", path + "/ready").status == 200; }));
+  EXPECT_EQ(server.get("/v1/status")["blocks"]["pinned"], 0);
+}
+
+TEST(Put, ThatIsRepeatedUnderItsKeySucceedsAndWritesNothing) {
+  Serve const server;
+  auto const path = pathOf(server.post("/v1/sequences", {{"num_tokens", 4096}}));
+  auto const put = [&](std::uint64_t pattern, std::string const& key) {
+    return server.call("PUT", path + "/kv", shardOf(pattern, 4096), "Idempotency-Key: " + key + "\r\n");
+  };
+  EXPECT_TRUE(put(1, std::string(257, 'k')).is(400, "invalid_argument", "Idempotency-Key"));
+  EXPECT_EQ(put(1, "first").parsed()["state"], "ready");
+  EXPECT_EQ(put(2, "first").parsed()["state"], "ready");
+  EXPECT_TRUE(put(2, "second").is(409, "invalid_argument", "ready"));
+  EXPECT_TRUE(server.call("GET", path + "/kv").body == shardOf(1, 4096));
+}
+
 TEST(Put, ThatIsRefusedLeavesAnEarlierPutAndMarksAlone) {
   Serve const server;
   auto const shard = shardOf(1, 64);
@@ -281,6 +304,8 @@ TEST(Settings, ThatCannotWorkAreNamed) {
            {"block-size: many\n", ":1: --block-size"},
            {"role: [both\n", "not valid YAML"},
            {"secret_file:\n", "no value"},
+           {"parallel: {tp: }\n", "no value"},
+           {"parallel: {tp: {a: 1}}\n", "nested too deeply"},
            {"- role\n", "key: value"}}) {
     EXPECT_TRUE(refusesToStart({"--config", ScratchFile(text).path()}, 2, phrase, small));
   }
@@ -298,6 +323,22 @@ TEST(Settings, FlagsWinOverVariablesAndVariablesOverTheFile) {
   EXPECT_EQ(status["revision"], "file");
   EXPECT_NE(server.process.log().find("KVFERRY_SERVICE_PORT"), std::string::npos);
   EXPECT_EQ(server.process.log().find("KVFERRY_TEST_DATA"), std::string::npos);
+}
+
+TEST(Settings, ATopologyInTheFileTakesYamlsListsAndBooleans) {
+  ScratchFile const config("parallel:\n  tp: 2\n  stages: [1, 3]\n  attention_dp: True\n");
+  auto const status = Serve({"--config", config.path()}).get("/v1/status");
+  EXPECT_EQ(status["parallel"], Topology::parse("tp=2,stages=1:3,attention_dp=1").toString());
+}
+
+TEST(Settings, CrossTokensSizeTheCrossGroup) {
+  std::vector<PartSpec> const key{{"k", 1, 16, "bf16"}};
+  ScratchFile const model(CacheSpec{"", "", 1, {{"self", {0}, key}, {"cross", {0}, key, Retention::Cross}}}.toJson());
+  Serve const server(
+      {"--model", model.path(), "--cache-tokens", "64", "--request-tokens", "64", "--cross-tokens", "4096"});
+  auto const sequence = server.post("/v1/sequences", {{"num_tokens", 64}, {"cross_tokens", 4096}});
+  EXPECT_EQ(sequence["block_tables"][1].size(), 256U);
+  EXPECT_EQ(server.get("/v1/status")["blocks"]["free"], 0);
 }
 
 TEST(Settings, ALauncherGivesTheRankAndOffsetsThePorts) {

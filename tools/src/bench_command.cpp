@@ -61,7 +61,7 @@ int runBench(BenchOptions const& options) {
 
 void declareBench(Command& command) {
   command.name = "bench";
-  command.help = "Times one request's transfer between real processes, beside the hardware's ceiling";
+  command.help = "Time one request's transfer between real processes, beside the hardware's ceiling";
   command.footer =
       "Examples:\n"
       "  kvferry bench --model llama-3.1-8b --tokens 8192 --memory cuda --baselines\n"

@@ -108,7 +108,7 @@ int runReplay(Command& command, ReplayOptions& options) {
 
 void declareReplay(Command& command) {
   command.name = "replay";
-  command.help = "Plays a request trace through a context and generation pair, and checks every byte";
+  command.help = "Play a request trace through a context and generation pair, and check every byte";
   command.footer =
       "Examples:\n"
       "  kvferry replay --servers\n"

@@ -182,9 +182,10 @@ void declareCache(Command& command, Arguments& arguments) {
   command.option("--parallel", cache.topology, "How this side divides the model over its ranks");
   command.option("--rank", arguments.rank,
                  "By default from mpirun, srun or torchrun, which also offsets ports and device");
-  command.option("--host-tier", cache.hostTierBytes, "Host memory that takes evicted prefixes", sizeSyntax());
+  command.option("--host-tier-size", cache.hostTierBytes, "Host memory that takes evicted prefixes", sizeSyntax());
   command.flag("--prefix-reuse", cache.prefixReuse, "Keep computed blocks for later requests. On by default");
   command.option("--request-tokens", cache.requestTokens, "The typical request, for dividing a hybrid model's pool");
+  command.option("--cross-tokens", cache.crossTokens, "Its typical input to cross attention, likewise");
   command.option("--step-tokens", cache.stepTokens, "The tokens that one step computes, likewise");
 }
 

@@ -63,10 +63,10 @@ class KvferryMetrics(KVConnectorPromMetrics):
         def metric(kind: Any, name: str, text: str, *own_labels: str, **options: Any) -> Any:
             return types[kind](f"vllm:kvferry_{name}", text, labelnames=[*labels, *own_labels], **options)
 
-        self._transfers = metric(Counter, "transfers", "Transfers that succeeded.", "kind", "link")
-        self._bytes = metric(Counter, "bytes", "Bytes that those transfers moved.", "kind", "link")
-        self._skipped = metric(Counter, "skipped_bytes", "Bytes that prefix hits saved.")
-        self._failures = metric(Counter, "failures", "Transfers that failed.", "kind", "code")
+        self._transfers = metric(Counter, "transfers_succeeded", "Transfers that succeeded.", "kind", "link")
+        self._bytes = metric(Counter, "transfer_bytes", "Bytes that those transfers moved.", "kind", "link")
+        self._skipped = metric(Counter, "transfer_skipped_bytes", "Bytes that prefix hits saved.")
+        self._failures = metric(Counter, "transfers_failed", "Transfers that failed.", "kind", "code")
         self._seconds = metric(Histogram, "fetch_seconds", "Time that a fetch took.", buckets=_SECONDS_BUCKETS)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:

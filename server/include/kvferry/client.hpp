@@ -15,7 +15,7 @@
 
 namespace kvferry {
 
-enum class SequencePhase {
+enum class SequenceState {
   Allocated,  ///< Its blocks wait to be written.
   Receiving,  ///< A fetch is writing them.
   Ready,      ///< They hold the cache, and must not be written.
@@ -23,12 +23,12 @@ enum class SequencePhase {
 };
 
 /// "allocated", "receiving", "ready" or "failed".
-std::string_view toString(SequencePhase phase) noexcept;
+std::string_view toString(SequenceState state) noexcept;
 
 /// A server's sequence, as it was when the server answered.
 struct SequenceInfo {
   std::string id;
-  SequencePhase state = SequencePhase::Allocated;
+  SequenceState state = SequenceState::Allocated;
   Tokens tokens = 0;
   Tokens cachedTokens = 0;         ///< A reused prefix, whose blocks are shared and must not be written.
   std::vector<BlockTable> tables;  ///< Into the layout that Client::attach gives.
@@ -52,22 +52,23 @@ struct ClientOptions {
 ///
 /// Calls are thread-safe and block until the server answers. They throw the server's error, or Unreachable, PeerLost or
 /// Timeout if there is no answer. A call whose connection breaks is repeated once, in a way that cannot act twice.
+/// A newer server's error code that this release lacks becomes one with the same remedy.
 class Client {
  public:
-  struct Allocate {
+  struct AllocateOptions {
     std::string salt;  ///< These three are as in SequenceOptions.
     Tokens crossTokens = 0;
     std::string inputKey;
     std::optional<Duration> ttl;  ///< How long it may lie unused. By default the server's, or for ever if attached.
   };
 
-  struct Ready {
+  struct ReadyOptions {
     std::optional<Range> layers;         ///< The model's layer numbers. All by default.
     std::optional<Tokens> tokens;        ///< The leading tokens of those layers. All by default.
     std::optional<std::string> payload;  ///< Replaces that of the sequence's streaming offers.
   };
 
-  struct Offer {
+  struct OfferOptions {
     std::string transfer;  ///< The id that the request's ranks share. Generated if empty.
     std::optional<Duration> lease;
     std::string payload;
@@ -75,9 +76,9 @@ class Client {
     bool deleteWhenDone = false;  ///< Removes the sequence when its offers have ended, however they end.
   };
 
-  struct Fetch {
+  struct FetchOptions {
     std::vector<TokenId> tokens;  ///< If given, a cached prefix is skipped, and the result becomes one.
-    Allocate sequence;
+    AllocateOptions sequence;
     std::optional<Duration> timeout;
   };
 
@@ -99,11 +100,11 @@ class Client {
   bool attached() const;
   void detach() noexcept;
 
-  /// As KvCacheManager::allocate.
-  SequenceInfo allocate(std::span<TokenId const> tokens, Allocate const& options);
-  SequenceInfo allocate(Tokens count, Allocate const& options);
-  SequenceInfo allocate(std::span<TokenId const> tokens) { return allocate(tokens, Allocate{}); }
-  SequenceInfo allocate(Tokens count) { return allocate(count, Allocate{}); }
+  /// As KvCacheManager::allocate. The sequence keeps this length.
+  SequenceInfo allocate(std::span<TokenId const> tokens, AllocateOptions const& options);
+  SequenceInfo allocate(Tokens count, AllocateOptions const& options);
+  SequenceInfo allocate(std::span<TokenId const> tokens) { return allocate(tokens, AllocateOptions{}); }
+  SequenceInfo allocate(Tokens count) { return allocate(count, AllocateOptions{}); }
 
   /// This rank's shard, ordered layer, part, head, token, element, for a client that is not attached. put() makes the
   /// sequence ready, and leaves its cached prefix as it is.
@@ -112,19 +113,19 @@ class Client {
 
   /// Says that data written through the mapping is complete: synchronise the stream that wrote it first.
   /// The sequence is ready once all its layers and tokens are.
-  SequenceInfo markReady(std::string const& id, Ready const& options);
-  SequenceInfo markReady(std::string const& id) { return markReady(id, Ready{}); }
+  SequenceInfo markReady(std::string const& id, ReadyOptions const& options);
+  SequenceInfo markReady(std::string const& id) { return markReady(id, ReadyOptions{}); }
 
   /// This rank's ticket.
-  Ticket offer(std::string const& id, Offer const& options);
-  Ticket offer(std::string const& id) { return offer(id, Offer{}); }
+  Ticket offer(std::string const& id, OfferOptions const& options);
+  Ticket offer(std::string const& id) { return offer(id, OfferOptions{}); }
 
-  /// Allocates a sequence and starts to fill it from the tickets, one from each context rank. Returns at once.
-  SequenceInfo fetch(std::span<Ticket const> tickets, Fetch const& options);
-  SequenceInfo fetch(std::span<Ticket const> tickets) { return fetch(tickets, Fetch{}); }
+  /// Allocates a sequence and starts to fill it from the context ranks' merged ticket. Returns at once.
+  SequenceInfo fetch(Ticket const& ticket, FetchOptions const& options);
+  SequenceInfo fetch(Ticket const& ticket) { return fetch(ticket, FetchOptions{}); }
 
-  /// Waits up to `timeout`, and at most an hour, for the sequence to be ready or to fail.
-  SequenceInfo wait(std::string const& id, Duration timeout = Duration::zero());
+  /// Waits up to `timeout`, and at most an hour, for the sequence to be ready or to fail. With 0 it only reads it.
+  SequenceInfo wait(std::string const& id, Duration timeout);
 
   /// Waits up to `timeout`, and at most an hour, for all the sequence's offers to end.
   SequenceInfo waitForOffer(std::string const& id, Duration timeout);
@@ -133,8 +134,8 @@ class Client {
   void remove(std::string const& id);
 
   /// As Transceiver::renew and Transceiver::release, for a generation server.
-  void renew(std::span<Ticket const> tickets);
-  void release(std::span<Ticket const> tickets);
+  void renew(Ticket const& ticket);
+  void release(Ticket const& ticket);
 
   /// For building a ticket before its offer exists.
   Descriptor descriptor();

@@ -93,6 +93,8 @@ void Api::handle(ExchangePtr const& exchange) {
     refuse(503, ErrorCode::Busy, "{} requests are in flight, which is the limit", service_.options().maxRequests);
   }
   if (route == table.end()) return exchange->respond(describeNoRoute(request, path));
+  if (request.idempotencyKey.size() > kLongestKey)
+    fail(ErrorCode::InvalidArgument, "Idempotency-Key is longer than {} bytes", kLongestKey);
 
   Call const call{service_, copier_, exchange, *match(route->shape.path, path),
                   parseQuery(target.substr(std::min(path.size() + 1, target.size())), route->shape.query)};
@@ -124,8 +126,6 @@ void Api::authorise(Request const& request) {
 Response Api::post(HttpRoute const& route, Call const& call, std::string_view body) {
   auto const& request = call.exchange->request();
   auto const& key = request.idempotencyKey;
-  if (key.size() > kLongestKey)
-    fail(ErrorCode::InvalidArgument, "Idempotency-Key is longer than {} bytes", kLongestKey);
   auto const digest = key.empty() ? Digest() : sha256(fmt::format("{} {}", request.target, body));
   if (auto const found = remembered_.find(key); found != remembered_.end()) {
     if (found->second.request != digest) {

@@ -16,6 +16,9 @@ void KvStream::open(Tokens startToken, Tokens cachedTokens) {
 }
 
 void KvStream::upload(Tokens startToken) {
+  if (auto const& key = exchange_->request().idempotencyKey; !key.empty() && key == entry_->filledByKey) {
+    return exchange_->respond(describeSequence(*entry_));
+  }
   access_ = service_.prepareUpload(entry_);
   auto const cached = access_->blocks->cachedTokens;
   if (startToken > cached)
@@ -43,6 +46,7 @@ void KvStream::finishUpload() {
   requireAccess();
   access_.reset();
   service_.finishUpload(entry_);
+  entry_->filledByKey = exchange_->request().idempotencyKey;
   exchange_->respond(describeSequence(*entry_));
 }
 

@@ -61,7 +61,7 @@ void addTransfers(Exposition& out, Status const& status) {
   eachKind("transfers_succeeded_total", "Transfers that succeeded.",
            [&](auto kind, auto const& counters) { out.sample(counters.succeeded, {{"kind", kind}}); });
   // Every code is listed from the start, since Prometheus sees no increase in a series that first appears at 1.
-  eachKind("transfer_failures_total", "Transfers that failed, by error code.", [&](auto kind, auto const& counters) {
+  eachKind("transfers_failed_total", "Transfers that failed, by error code.", [&](auto kind, auto const& counters) {
     for (int i = 0; i <= static_cast<int>(ErrorCode::Internal); ++i) {
       auto const code = static_cast<ErrorCode>(i);
       out.sample(failures(counters, code), {{"kind", kind}, {"code", toString(code)}});
@@ -74,7 +74,8 @@ void addTransfers(Exposition& out, Status const& status) {
              out.sample(toSeconds(counters.waiting), {{"kind", kind}, {"phase", "waiting"}});
              out.sample(toSeconds(counters.moving), {{"kind", kind}, {"phase", "moving"}});
            });
-  out.family("skipped_bytes_total", "Bytes not fetched because they were cached.").sample(status.fetches.skippedBytes);
+  out.family("transfer_skipped_bytes_total", "Bytes not fetched because they were cached.")
+      .sample(status.fetches.skippedBytes);
   out.family("lease_expiries_total", "Offers whose lease ran out.")
       .sample(failures(status.offers, ErrorCode::LeaseExpired));
 
@@ -99,8 +100,8 @@ void addStaging(Exposition& out, StagingStatus const& staging) {
   out.family("staging_allocated_bytes", "Staging memory, the fallback included.").sample(staging.allocatedBytes);
   out.family("staging_used_bytes", "Staging memory in use.").sample(staging.usedBytes);
   out.family("staging_limit_bytes", "What staging memory can grow to.").sample(staging.limitBytes);
-  out.family("fallback_bytes", "Memory of the fallback pool.").sample(staging.fallbackBytes);
-  out.family("fallback_uses_total", "Chunks that went through the fallback pool.").sample(staging.fallbackUses);
+  out.family("staging_fallback_bytes", "Memory of the fallback pool.").sample(staging.fallbackBytes);
+  out.family("staging_fallback_uses_total", "Chunks that went through the fallback pool.").sample(staging.fallbackUses);
 }
 
 void addCache(Exposition& out, CacheStats const& stats) {
@@ -113,7 +114,7 @@ void addCache(Exposition& out, CacheStats const& stats) {
   out.family("prefix_hits_total", "Sequences that reused a prefix.").sample(stats.prefixHits);
   out.family("prefix_queried_tokens_total", "Tokens looked up.").sample(stats.queriedTokens);
   out.family("prefix_reused_tokens_total", "Tokens found cached.").sample(stats.reusedTokens);
-  out.family("evictions_total", "Cached blocks that left the pool.").sample(stats.evictions);
+  out.family("prefix_evictions_total", "Cached blocks that left the pool.").sample(stats.evictions);
 }
 
 void addServer(Exposition& out, Service const& service) {

@@ -91,17 +91,17 @@ Answer fetch(Call const& call, Fields const& fields) {
 }
 
 Answer offer(Call const& call, Fields const& fields) {
-  Client::Offer const request{.transfer = fields.identifier("transfer").value_or(""),
-                              .lease = fields.duration("lease"),
-                              .payload = fields.payload("payload").value_or(""),
-                              .streaming = fields.flag("streaming"),
-                              .deleteWhenDone = fields.flag("delete_when_done")};
+  Client::OfferOptions const request{.transfer = fields.identifier("transfer").value_or(""),
+                                     .lease = fields.duration("lease"),
+                                     .payload = fields.payload("payload").value_or(""),
+                                     .streaming = fields.flag("streaming"),
+                                     .deleteWhenDone = fields.flag("delete_when_done")};
   return {.ticket = call.service.offer(call.service.find(call.id), request)};
 }
 
 Answer markReady(Call const& call, Fields const& fields) {
   auto const entry = call.service.find(call.id);
-  call.service.markReady(entry, {fields.range("layers"), fields.count("tokens"), fields.payload("payload")});
+  call.service.markReady(entry, {fields.range("layers"), fields.count("num_tokens"), fields.payload("payload")});
   return {entry};
 }
 
@@ -133,7 +133,7 @@ void getSequence(Call const& call) {
 
   auto const entry = call.service.find(call.id);
   auto const satisfied = [forOffers = until == "offer_ended"](Entry const& now) {
-    return forOffers ? !now.offered() : now.state == SequencePhase::Ready || now.state == SequencePhase::Failed;
+    return forOffers ? !now.offered() : now.state == SequenceState::Ready || now.state == SequenceState::Failed;
   };
   auto const answerNow = call.service.wait(entry, wait, satisfied, [exchange = call.exchange, entry] {
     exchange->respond(entry->deleted ? describeError(Error(ErrorCode::NotFound, "the sequence was deleted"))
@@ -207,7 +207,7 @@ std::vector<HttpRoute> const& routeTable() {
       {{"DELETE", "/v1/sequences/{id}"}, nullptr, deleteSequence},
       {{"PUT", "/v1/sequences/{id}/kv", {}, {"start_token"}}, nullptr, putKv},
       {{"GET", "/v1/sequences/{id}/kv", {}, {"start_token"}}, nullptr, getKv},
-      {{"POST", "/v1/sequences/{id}/ready", {"layers", "tokens", "payload"}}, markReady},
+      {{"POST", "/v1/sequences/{id}/ready", {"layers", "num_tokens", "payload"}}, markReady},
       {{"POST", "/v1/sequences/{id}/offer", {"transfer", "lease", "payload", "streaming", "delete_when_done"}}, offer},
       {{"POST",
         "/v1/fetches",

@@ -152,7 +152,7 @@ Response describeSequence(Entry const& entry) {
   };
   if (entry.fetch) add("fetch", *entry.fetch);
   if (!entry.offers.empty()) add("offer", entry.offers.back());
-  if (entry.state == SequencePhase::Failed) object["error"] = toJson(*entry.fetch->outcome->error);
+  if (entry.state == SequenceState::Failed) object["error"] = toJson(*entry.fetch->outcome->error);
   object["block_tables"] = toJson(entry.tables());
   return respondWith(object);
 }

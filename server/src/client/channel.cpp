@@ -36,7 +36,7 @@ Channel::Channel(std::string_view url, ClientOptions const& options)
     : server_(addressOf(url)), timeout_(options.timeout), tokens_(tokensOf(options)) {}
 
 Channel::Result Channel::send(HttpConnection::Message message, Duration wait) {
-  if (message.method == "POST") message.idempotencyKey = detail::randomId();
+  if (message.method == "POST" || message.method == "PUT") message.idempotencyKey = detail::randomId();
   auto const first = accepted_.load();
   bool mayRepeat = true;
   for (std::size_t refused = 0;;) {

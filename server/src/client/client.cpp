@@ -25,8 +25,26 @@ Duration durationOf(json const& seconds) {
   return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds.get<double>()));
 }
 
+/// A code that only a newer server knows keeps its remedy, and its name goes into the message.
 Error errorOf(json const& error) {
-  return {parseErrorCode(error.at("code").get<std::string>()).value_or(ErrorCode::Internal), error.at("message")};
+  auto const name = error.at("code").get<std::string>();
+  auto const message = error.at("message").get<std::string>();
+  if (auto const known = parseErrorCode(name)) return {*known, message};
+  auto code = ErrorCode::Protocol;
+  for (auto const standIn : {ErrorCode::Busy, ErrorCode::Unsupported, ErrorCode::DeviceFault}) {
+    if (toString(remedyFor(standIn)) == error.value("remedy", "")) code = standIn;
+  }
+  return detail::makeError(code, "{}: {}", detail::printable(name), message);
+}
+
+/// A path or link that only a newer server knows must not hide the outcome.
+template <class Value>
+Value parseOr(Value (*parse)(std::string_view), json const& name, Value unknown) {
+  try {
+    return parse(name.get<std::string>());
+  } catch (Error const&) {
+    return unknown;
+  }
 }
 
 std::optional<Outcome> outcomeOf(json const& sequence, TransferKind kind) {
@@ -36,8 +54,8 @@ std::optional<Outcome> outcomeOf(json const& sequence, TransferKind kind) {
   return Outcome{.id = object.at("transfer"),
                  .kind = kind,
                  .error = object.contains("error") ? std::optional(errorOf(object["error"])) : std::nullopt,
-                 .route = {parsePath(object.at("path").get<std::string>()),
-                           parseLink(object.at("link").get<std::string>()), object.at("reason")},
+                 .route = {parseOr(parsePath, object.at("path"), Path::Auto),
+                           parseOr(parseLink, object.at("link"), Link::None), object.at("reason")},
                  .bytes = object.at("bytes"),
                  .skippedBytes = object.at("skipped_bytes"),
                  .payload = server::fromBase64(object.value("payload", "")).value_or(""),
@@ -45,17 +63,17 @@ std::optional<Outcome> outcomeOf(json const& sequence, TransferKind kind) {
                  .elapsed = durationOf(object.at("elapsed_seconds"))};
 }
 
-SequencePhase phaseOf(std::string const& name) {
-  for (auto const phase :
-       {SequencePhase::Allocated, SequencePhase::Receiving, SequencePhase::Ready, SequencePhase::Failed}) {
-    if (toString(phase) == name) return phase;
+SequenceState stateOf(std::string const& name) {
+  for (auto const state :
+       {SequenceState::Allocated, SequenceState::Receiving, SequenceState::Ready, SequenceState::Failed}) {
+    if (toString(state) == name) return state;
   }
   fail(ErrorCode::Protocol, "the server gave the unknown state '{}'", detail::printable(name));
 }
 
 SequenceInfo sequenceOf(json const& object) {
   SequenceInfo info{.id = object.at("id"),
-                    .state = phaseOf(object.at("state")),
+                    .state = stateOf(object.at("state")),
                     .tokens = object.at("num_tokens"),
                     .cachedTokens = object.at("cached_tokens"),
                     .kvBytes = object.at("kv_bytes"),
@@ -67,11 +85,7 @@ SequenceInfo sequenceOf(json const& object) {
   return info;
 }
 
-json bodyWith(std::span<Ticket const> tickets) {
-  json body{{"tickets", json::array()}};
-  for (auto const& ticket : tickets) body["tickets"].push_back(ticket.toString());
-  return body;
-}
+json bodyWith(Ticket const& ticket) { return {{"tickets", json::array({ticket.toString()})}}; }
 
 std::string targetOf(std::string const& id, std::string_view rest = {}) {
   return fmt::format("/v1/sequences/{}{}", server::percentEncode(id), rest);
@@ -111,7 +125,7 @@ class Client::Impl {
     }
   }
 
-  SequenceInfo create(std::string target, json body, Allocate const& options) {
+  SequenceInfo create(std::string target, json body, AllocateOptions const& options) {
     if (!options.salt.empty()) body["salt"] = options.salt;
     if (options.crossTokens > 0) body["cross_tokens"] = options.crossTokens;
     if (!options.inputKey.empty()) body["input_key"] = options.inputKey;
@@ -167,11 +181,11 @@ bool Client::attached() const { return impl_->attached(); }
 
 void Client::detach() noexcept { impl_->replaceAttachment(nullptr); }
 
-SequenceInfo Client::allocate(std::span<TokenId const> tokens, Allocate const& options) {
+SequenceInfo Client::allocate(std::span<TokenId const> tokens, AllocateOptions const& options) {
   return impl_->create("/v1/sequences", {{"tokens", std::vector(tokens.begin(), tokens.end())}}, options);
 }
 
-SequenceInfo Client::allocate(Tokens count, Allocate const& options) {
+SequenceInfo Client::allocate(Tokens count, AllocateOptions const& options) {
   return impl_->create("/v1/sequences", {{"num_tokens", count}}, options);
 }
 
@@ -183,15 +197,15 @@ std::vector<std::byte> Client::get(std::string const& id) {
   return impl_->send({"GET", targetOf(id, "/kv")}).reply.body;
 }
 
-SequenceInfo Client::markReady(std::string const& id, Ready const& options) {
+SequenceInfo Client::markReady(std::string const& id, ReadyOptions const& options) {
   auto body = json::object();
   if (options.layers) body["layers"] = {options.layers->begin, options.layers->end};
-  if (options.tokens) body["tokens"] = *options.tokens;
+  if (options.tokens) body["num_tokens"] = *options.tokens;
   if (options.payload) body["payload"] = server::toBase64(*options.payload);
   return impl_->read(impl_->post(targetOf(id, "/ready"), body), sequenceOf);
 }
 
-Ticket Client::offer(std::string const& id, Offer const& options) {
+Ticket Client::offer(std::string const& id, OfferOptions const& options) {
   json body{{"streaming", options.streaming}, {"delete_when_done", options.deleteWhenDone}};
   if (!options.transfer.empty()) body["transfer"] = options.transfer;
   if (options.lease) body["lease"] = toText(*options.lease);
@@ -200,8 +214,8 @@ Ticket Client::offer(std::string const& id, Offer const& options) {
                      [](json const& reply) { return Ticket::parse(reply.at("ticket").get<std::string>()); });
 }
 
-SequenceInfo Client::fetch(std::span<Ticket const> tickets, Fetch const& options) {
-  auto body = bodyWith(tickets);
+SequenceInfo Client::fetch(Ticket const& ticket, FetchOptions const& options) {
+  auto body = bodyWith(ticket);
   if (!options.tokens.empty()) body["tokens"] = options.tokens;
   if (options.timeout) body["timeout"] = toText(*options.timeout);
   return impl_->create("/v1/fetches", std::move(body), options.sequence);
@@ -215,9 +229,9 @@ SequenceInfo Client::waitForOffer(std::string const& id, Duration timeout) {
 
 void Client::remove(std::string const& id) { impl_->send({"DELETE", targetOf(id)}); }
 
-void Client::renew(std::span<Ticket const> tickets) { impl_->post("/v1/tickets/renew", bodyWith(tickets)); }
+void Client::renew(Ticket const& ticket) { impl_->post("/v1/tickets/renew", bodyWith(ticket)); }
 
-void Client::release(std::span<Ticket const> tickets) { impl_->post("/v1/tickets/release", bodyWith(tickets)); }
+void Client::release(Ticket const& ticket) { impl_->post("/v1/tickets/release", bodyWith(ticket)); }
 
 Descriptor Client::descriptor() {
   return impl_->read(impl_->send({"GET", "/v1/status"}).reply,

@@ -36,7 +36,7 @@ struct Entry {
   };
 
   std::string id;
-  SequencePhase state = SequencePhase::Allocated;
+  SequenceState state = SequenceState::Allocated;
   Sequence sequence;  ///< Holds nothing once the entry has failed or is deleted.
   Tokens tokens = 0;
   Tokens cachedTokens = 0;
@@ -56,7 +56,12 @@ struct Entry {
 
   std::optional<TransferRecord> fetch;
   std::vector<TransferRecord> offers;  ///< The latest, which is last, and all that have not ended.
-  std::weak_ptr<BlockAccess> upload;
+  std::weak_ptr<BlockAccess> upload;   ///< The latest.
+
+  /// Shared by all PUTs and their pieces, so it lives until even a replaced PUT's last piece has landed.
+  std::weak_ptr<Blocks const> uploadBlocks;
+  std::string filledByKey;  ///< The Idempotency-Key of the PUT that made it ready.
+
   std::vector<std::weak_ptr<BlockAccess>> downloads;
   std::map<std::uint64_t, Waiter> waiters;
 
@@ -64,8 +69,9 @@ struct Entry {
     return std::ranges::any_of(offers, [](auto const& offer) { return !offer.outcome; });
   }
   bool transferring() const { return offered() || (fetch && !fetch->outcome); }
+  bool uploading() const { return !uploadBlocks.expired(); }
   bool streaming() const {
-    return !upload.expired() || std::ranges::any_of(downloads, [](auto const& access) { return !access.expired(); });
+    return uploading() || std::ranges::any_of(downloads, [](auto const& access) { return !access.expired(); });
   }
   std::vector<BlockTable> tables() const { return sequence ? sequence.tables() : std::vector<BlockTable>(); }
   std::uint64_t blockCount() const {

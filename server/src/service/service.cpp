@@ -134,31 +134,33 @@ void Service::changed(EntryPtr const& entry) {
   entry->lastUsed = Clock::now();
   answerWaiters(*entry, false);
   // Until it is ready, an engine may still be writing the blocks.
-  if (entry->deleteWhenDone && entry->state == SequencePhase::Ready && !entry->offered()) remove(entry->id);
+  if (entry->deleteWhenDone && entry->state == SequenceState::Ready && !entry->offered()) remove(entry->id);
 }
 
 std::shared_ptr<BlockAccess> Service::prepareUpload(EntryPtr const& entry) {
-  if (entry->state != SequencePhase::Allocated || entry->offered()) {
+  if (entry->state != SequenceState::Allocated || entry->offered()) {
     refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, so its blocks cannot be written: allocate another",
            entry->id, entry->offered() ? "under offer" : toString(entry->state));
   }
+  if (auto blocks = entry->uploadBlocks.lock()) return std::make_shared<BlockAccess>(BlockAccess{std::move(blocks)});
   return accessTo(*entry);
 }
 
 void Service::beginUpload(EntryPtr const& entry, std::shared_ptr<BlockAccess> const& access) {
   revoke(entry->upload, Error(ErrorCode::Cancelled, "a later PUT of the sequence replaced this one"));
   entry->upload = access;
+  entry->uploadBlocks = access->blocks;
   entry->readyTokens.clear();
 }
 
 void Service::finishUpload(EntryPtr const& entry) {
   entry->sequence.markFilled();
-  entry->state = SequencePhase::Ready;
+  entry->state = SequenceState::Ready;
   changed(entry);
 }
 
 std::shared_ptr<BlockAccess> Service::beginDownload(EntryPtr const& entry) {
-  if (entry->state != SequencePhase::Ready) {
+  if (entry->state != SequenceState::Ready) {
     refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, not ready", entry->id, toString(entry->state));
   }
   auto access = accessTo(*entry);

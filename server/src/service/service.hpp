@@ -31,8 +31,8 @@ class Service {
 
   EntryPtr allocate(NewSequence const& request);
   EntryPtr fetch(Ticket const& ticket, NewSequence request, std::optional<Duration> timeout);
-  Ticket offer(EntryPtr const& entry, Client::Offer const& request);
-  void markReady(EntryPtr const& entry, Client::Ready const& mark);
+  Ticket offer(EntryPtr const& entry, Client::OfferOptions const& request);
+  void markReady(EntryPtr const& entry, Client::ReadyOptions const& mark);
   void renew(Ticket const& ticket);
   void release(Ticket const& ticket);
 

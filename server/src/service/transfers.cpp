@@ -13,10 +13,10 @@ using detail::printable;
 using detail::Role;
 
 void requireNoUpload(Entry const& entry) {
-  if (!entry.upload.expired()) refuse(409, ErrorCode::Busy, "a PUT is still writing sequence {}", entry.id);
+  if (entry.uploading()) refuse(409, ErrorCode::Busy, "a PUT is still writing sequence {}", entry.id);
 }
 
-void checkMark(Entry const& entry, Client::Ready const& mark, CacheSpec const& spec) {
+void checkMark(Entry const& entry, Client::ReadyOptions const& mark, CacheSpec const& spec) {
   if (mark.layers && (mark.layers->begin >= mark.layers->end || mark.layers->end > spec.layers)) {
     fail(ErrorCode::InvalidArgument, "layers [{}, {}] must be [first, one past the last] among the model's {}",
          mark.layers->begin, mark.layers->end, spec.layers);
@@ -64,14 +64,14 @@ EntryPtr Service::fetch(Ticket const& ticket, NewSequence request, std::optional
   requireUnusedId(TransferKind::Fetch, ticket.id);
   request.options.forFetch = true;
   auto entry = makeEntry(request);
-  entry->state = SequencePhase::Receiving;
+  entry->state = SequenceState::Receiving;
   entry->fetch = {transceiver_.fetch(ticket, entry->sequence.blocks(), {.timeout = timeout})};
   transfers_.emplace(std::pair(TransferKind::Fetch, ticket.id), entry);
   add(entry);
   return entry;
 }
 
-Ticket Service::offer(EntryPtr const& entry, Client::Offer const& request) {
+Ticket Service::offer(EntryPtr const& entry, Client::OfferOptions const& request) {
   requireRoleFor(TransferKind::Offer);
   for (auto const& earlier : entry->offers) {
     if (earlier.id() != request.transfer) continue;
@@ -81,11 +81,11 @@ Ticket Service::offer(EntryPtr const& entry, Client::Offer const& request) {
   }
   requireOpen();
   requireNoUpload(*entry);
-  bool const streaming = request.streaming && entry->state == SequencePhase::Allocated;
-  if (!streaming && entry->state != SequencePhase::Ready) {
+  bool const streaming = request.streaming && entry->state == SequenceState::Allocated;
+  if (!streaming && entry->state != SequenceState::Ready) {
     refuse(
         409, ErrorCode::InvalidArgument, "sequence {} is {}, not ready{}", entry->id, toString(entry->state),
-        entry->state == SequencePhase::Allocated ? ": PUT its bytes or mark it ready first, or set `streaming`" : "");
+        entry->state == SequenceState::Allocated ? ": PUT its bytes or mark it ready first, or set `streaming`" : "");
   }
   auto const id = request.transfer.empty() ? newTransferId() : request.transfer;
   requireUnusedId(TransferKind::Offer, id);
@@ -104,10 +104,10 @@ Ticket Service::offer(EntryPtr const& entry, Client::Offer const& request) {
   return transfer.ticket();
 }
 
-void Service::markReady(EntryPtr const& entry, Client::Ready const& mark) {
+void Service::markReady(EntryPtr const& entry, Client::ReadyOptions const& mark) {
   checkMark(*entry, mark, options_.spec);
-  if (entry->state == SequencePhase::Ready) return;
-  if (entry->state != SequencePhase::Allocated) {
+  if (entry->state == SequenceState::Ready) return;
+  if (entry->state != SequenceState::Allocated) {
     refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, and cannot be marked", entry->id,
            toString(entry->state));
   }
@@ -125,7 +125,7 @@ void Service::markReady(EntryPtr const& entry, Client::Ready const& mark) {
   // The last mark also stands for the layers that have no cache, which an engine may never name.
   ReadyOptions forwarded{.payload = mark.payload};
   if (computed == entry->tokens) {
-    entry->state = SequencePhase::Ready;
+    entry->state = SequenceState::Ready;
   } else {
     forwarded.layers = mark.layers;
     forwarded.tokens = mark.tokens;
@@ -157,7 +157,7 @@ void Service::settle(EntryPtr const& entry, Outcome outcome) {
     noteFailure(*outcome.error);
   }
   if (outcome.kind == TransferKind::Fetch) {
-    entry->state = outcome.ok() ? SequencePhase::Ready : SequencePhase::Failed;
+    entry->state = outcome.ok() ? SequenceState::Ready : SequenceState::Failed;
     if (!outcome.ok()) entry->sequence = {};
     entry->fetch->outcome = std::move(outcome);
   } else {

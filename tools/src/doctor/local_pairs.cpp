@@ -70,7 +70,7 @@ Route moveOneRequest(Client context, Client generation, Duration timeout) {
   auto const bytes = patternOf(source.kvBytes);
   context.put(source.id, bytes);
   auto const ticket = context.offer(source.id);
-  auto const copy = generation.wait(generation.fetch({&ticket, 1}, {.timeout = timeout}).id, 2 * timeout);
+  auto const copy = generation.wait(generation.fetch(ticket, {.timeout = timeout}).id, 2 * timeout);
   if (!copy.fetch) fail(ErrorCode::Timeout, "the fetch did not end by its deadline");
   if (copy.fetch->error) throw Error(*copy.fetch->error);
   if (generation.get(copy.id) != bytes) fail(ErrorCode::Corrupt, "the bytes that arrived are not those that were sent");

@@ -104,9 +104,9 @@ class ServerCache final : public RankCache {
   }
 
   void fetch(std::size_t number, Ticket const& ticket) override {
-    Client::Fetch const options{
+    Client::FetchOptions const options{
         .tokens = workload_.tokenIds(number), .sequence = allocateOptions(number), .timeout = kLease};
-    auto info = client_.fetch({&ticket, 1}, options);
+    auto info = client_.fetch(ticket, options);
     held_[number].info = std::move(info);
     active_.emplace(number, TransferKind::Fetch);
   }
@@ -118,7 +118,7 @@ class ServerCache final : public RankCache {
     return patternOfBody(layout_, cells, body).countWrong(cells);
   }
 
-  void release(Ticket const& ticket) override { client_.release({&ticket, 1}); }
+  void release(Ticket const& ticket) override { client_.release(ticket); }
 
   /// Only the oldest transfers are asked about. An outcome carries its own times, so a late look distorts none.
   std::vector<Ended> poll(Duration timeout) override {
@@ -151,7 +151,7 @@ class ServerCache final : public RankCache {
 
   Tokens tokensOf(std::size_t number) const { return workload_.requests[number].tokens; }
 
-  Client::Allocate allocateOptions(std::size_t number) const {
+  Client::AllocateOptions allocateOptions(std::size_t number) const {
     return {.salt = salt_, .crossTokens = crossTokensFor(layout_.spec, tokensOf(number))};
   }
 

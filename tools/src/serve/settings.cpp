@@ -59,15 +59,30 @@ std::string readConfig(std::string const& path) {
   return text;
 }
 
-/// As the flag would take it: [a, b] is "a,b", and {tp: 2, pp: 2} is "tp=2,pp=2".
-std::string flatten(YAML::Node const& value, std::string_view source) {
+/// A scalar, or a list of them with `separator` in between.
+std::string joined(YAML::Node const& value, char separator, std::string_view source) {
   if (value.IsScalar()) return value.Scalar();
+  if (value.IsNull()) fail(ErrorCode::InvalidArgument, "{}: a key has no value", source);
   std::string text;
   for (auto const& item : value) {
-    auto const element = value.IsMap() ? item.second : static_cast<YAML::Node const&>(item);
-    if (!element.IsScalar()) fail(ErrorCode::InvalidArgument, "{}: the value is nested too deeply", source);
-    if (!text.empty()) text += ',';
-    text += value.IsMap() ? item.first.Scalar() + '=' + element.Scalar() : element.Scalar();
+    if (value.IsMap() || !item.IsScalar())
+      fail(ErrorCode::InvalidArgument, "{}: the value is nested too deeply", source);
+    if (!text.empty()) text += separator;
+    text += item.Scalar();
+  }
+  return text;
+}
+
+/// As the flag would take it: [a, b] is "a,b", and {attention_dp: True, stages: [1, 3]} "attention_dp=1,stages=1:3".
+std::string flatten(YAML::Node const& value, std::string_view source) {
+  if (!value.IsMap()) return joined(value, ',', source);
+  std::string text;
+  for (auto const& item : value) {
+    auto const& key = item.first.Scalar();
+    auto element = joined(item.second, ':', source);
+    if (bool on = false; key == "attention_dp" && YAML::convert<bool>::decode(item.second, on))
+      element = on ? "1" : "0";
+    text += fmt::format("{}{}={}", text.empty() ? "" : ",", key, element);
   }
   return text;
 }
