@@ -31,7 +31,7 @@ Settings const& settings() {
     self.identity.paths = {"ucx"};
     self.identity.lanes = 2;
     self.identity.chunkBytes = kChunkBytes;
-    return Settings{layout, self, Path::Auto, {}, true, 1min, 1min, 4, kSlots};
+    return Settings{layout, self, Path::Auto, {}, true, 1min, 1min, 4, kSlots, 1};
   }();
   return instance;
 }
@@ -173,7 +173,11 @@ std::vector<std::string> machineSeeds() {
       step(FinishJobs) + steps(FromSender, {Digest{1, 0}, Confirm{1}});
   auto const fetchStaged = steps(FromSender, {self, Signal{"x"}, Grant{1, {kTokens, 0}}, Ready{1, {1, 2}, kTokens}}) +
                            step(FinishJobs) + steps(FromSender, {Digest{1, 0}, Confirm{1}, Digest{1, 1}, Confirm{1}});
-  return {serve + fetchDirect, fetchStaged + serve};
+  auto const fetchInStretches =
+      steps(FromSender, {Welcome{1, self.identity, "pool"}, Grant{1, {kTokens, kTokens}, {{{3}}}, 4},
+                         Stretch{1, kTokens, {{{0}, 1}}}}) +
+      step(FinishJobs) + steps(FromSender, {Digest{1, 0}, Digest{1, 1}, Confirm{1}});
+  return {serve + fetchDirect, fetchStaged + serve, serve + fetchInStretches};
 }
 
 }  // namespace kvferry::fuzz

@@ -133,6 +133,37 @@ TEST_F(MockSender, CannotPointOutsideItsPool) {
   }
 }
 
+TEST_F(MockSender, MaySendItsTablesInStretchesThatSplitABlock) {
+  auto const& ids = offered.tables[0].ids;
+  auto const transfer = fetch();
+  serveDirect();
+  peer.send(Grant{attempt, {kTokens, kTokens}, {{{ids[0]}}}, 3});
+  peer.send(Stretch{attempt, kTokens - 1, {{ids}}});
+  peer.send(Stretch{attempt, kTokens, {{{ids[1]}, 1}}});
+  confirmAndExpectSuccess(transfer);
+}
+
+TEST_F(MockSender, MustSendStretchesInOrderAndInsideItsPool) {
+  auto const expectUnusable = [&](std::string_view phrase, Tokens end, BlockTable const& table) {
+    expectRefused(phrase, [&] {
+      peer.send(Grant{attempt, {kTokens, kTokens}, offered.tables, 3});
+      peer.send(Stretch{attempt, end, {table}});
+    });
+  };
+  expectUnusable("from token 3 to 3", 3, offered.tables[0]);
+  expectUnusable("a stretch runs", kTokens + 1, offered.tables[0]);
+  expectUnusable("block id 64", kTokens, {{0, 64}});
+  expectUnusable("block 0 is needed", kTokens, {{0}, 1});
+  expectRefused("from token 0 to 0", [&] { peer.send(Grant{attempt, {kTokens, kTokens}, offered.tables, 0}); });
+  expectRefused("out of order", [&] { peer.send(Stretch{attempt, kTokens, offered.tables}); });
+
+  auto const staged = fetch();
+  serveStaged();
+  peer.send(Grant{attempt, {0, 0}});
+  peer.send(Stretch{attempt, kTokens, offered.tables});
+  EXPECT_TRUE(failsWith(staged, ErrorCode::Protocol, "which is staged"));
+}
+
 TEST_F(MockSender, MustKeepToTheModelAndThePayloadLimit) {
   expectRefused("for 1 layers", [&] { peer.send(Grant{attempt, {kTokens}, offered.tables}); });
   expectRefused("no layer 2", [&] {

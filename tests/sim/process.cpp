@@ -23,7 +23,8 @@ detail::Settings settingsFor(Deployment const& deployment, Host const& host, Lay
           .maxLease = deployment.maxLease,
           .peerTimeout = deployment.peerTimeout,
           .maxTransfers = Pool::kMaxRequests,
-          .window = host.slots};
+          .window = host.slots,
+          .stretchEntries = host.stretchEntries};
 }
 
 /// For the trace only: the short string that follows the key "type".

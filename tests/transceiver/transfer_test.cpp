@@ -40,6 +40,20 @@ TEST_P(Transfers, ConvertAWholeHybridModelBetweenUnlikeNodesWithChecksums) {
   transfer(5, 1);
 }
 
+TEST_P(Transfers, MoveBlockTablesOfManyStretches) {
+  spec = {.model = "long",
+          .layers = 2,
+          .groups = {{"full", {0, 1}, {{"k", 1, 16, "bf16"}}},
+                     {"window", {0}, {{"k", 1, 8, "bf16"}}, Retention::Window, 20'000, 4},
+                     {"state", {1}, {{"ssm", 1, 8, "fp32"}}, Retention::State},
+                     {"cross", {0}, {{"k", 1, 8, "bf16"}}, Retention::Cross}}};
+  contextPool.blocks = generationPool.blocks = 40'000;
+  contextPool.blockSize = 1;
+  generationPool.blockSize = 3;
+  start();
+  transfer(39'001, 50);
+}
+
 TEST_P(Transfers, AFetchMayComeBeforeItsOffer) {
   start();
   auto const destination = generation->pool.allocate(100);

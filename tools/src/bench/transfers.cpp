@@ -65,8 +65,9 @@ Transfers::Run Transfers::offer(Testbed::Request& request, OfferOptions options)
 
 void Transfers::fetch(Run& run) {
   if (!bed_.receives()) return;
+  auto blocks = run.request->blocks;
   run.called = Clock::now();
-  run.transfer = node_.fetch(std::move(run.ticket), run.request->blocks);
+  run.transfer = node_.fetch(std::move(run.ticket), std::move(blocks));
   run.callTime = Clock::now() - run.called;
 }
 

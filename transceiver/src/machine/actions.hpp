@@ -101,6 +101,9 @@ struct Settings {
   Duration peerTimeout{};
   std::size_t maxTransfers = 0;
   unsigned window = 0;  ///< The most chunks in flight with one peer.
+
+  /// The block-table entries in a direct transfer's first stretch.
+  std::size_t stretchEntries = 8192;
 };
 
 /// Shared by the parts of one Machine.

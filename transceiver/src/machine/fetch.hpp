@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "machine/actions.hpp"
+#include "machine/stretches.hpp"
 
 namespace kvferry::detail {
 
@@ -58,7 +59,7 @@ struct Leg {
   bool queued = false;    ///< For a turn at the peer's slots.
   bool checking = false;  ///< A Check is unanswered.
   std::vector<Tokens> ready;
-  std::shared_ptr<Blocks const> sourceBlocks;
+  std::optional<Stretches> stretches;  ///< On the direct path, once granted.
   std::map<std::uint64_t, Audit> audits;
   Bytes moved = 0;
   std::string payload;

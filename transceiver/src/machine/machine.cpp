@@ -22,6 +22,9 @@ constexpr Duration kFirstGatePoll = 20us;
 constexpr Duration kSlowestGatePoll = 200us;
 constexpr Duration kCostOfAGate = 4us;
 
+/// Only long enough for one stretch to be written to its socket before the next is encoded.
+constexpr Duration kStretchInterval = 1us;
+
 /// A slot can become available with no event, when the device has memory for the fallback pool again.
 constexpr Duration kSlotRetry = 20ms;
 
@@ -42,6 +45,7 @@ TimePoint Machine::tick() {
   if (now >= nextBeat_) beat();
   auto next = std::min(sender_.offers().expire(), receiver_.expire());
   if (now >= nextGatePoll_) pollGates();
+  if (sender_.offers().sendStretches()) next = std::min(next, now + kStretchInterval);
   bool const sendsWait = sender_.pump();
   if (receiver_.pump() || sendsWait) next = std::min(next, now + kSlotRetry);
   return std::min({next, receiver_.remotes().tick(), nextBeat_, nextGatePoll_});

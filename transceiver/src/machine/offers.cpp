@@ -7,6 +7,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
 #include "machine/handshake.hpp"
+#include "machine/stretches.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -65,6 +66,7 @@ void Offers::add(OfferRequest request) {
   offer.access = std::move(request.access);
   offer.lease = request.lease;
   offer.payload = std::move(request.payload);
+  offer.streams = request.first.tokens != offer.access->blocks.tokens;
   offer.expiry = expiries_.end();
   renew(offer);
 
@@ -146,8 +148,35 @@ void Offers::grant(Offer& offer, Read& read) {
   if (!offer.started) offer.started = context_.now;
 
   wire::Grant grant{read.request.attempt, offer.ready};
-  if (read.request.route.path == Path::Direct) grant.tables = blocks.tables;
+  read.tabled = blocks.tokens;
+  if (read.request.route.path == Path::Direct) {
+    // A receiver finishes every layer of one stretch before the next, which would hold up layers that come early.
+    auto const& layout = *context_.settings.layout;
+    if (!offer.streams) read.tabled = endOfStretch(layout, blocks, 0, context_.settings.stretchEntries);
+    grant.tables = tablesOfStretch(layout, blocks, 0, read.tabled);
+  }
+  if (read.tabled != blocks.tokens) {
+    grant.stretchEnd = read.tabled;
+    stretching_.emplace(offer.access->id, &offer);
+  }
   context_.actions.send(read.connection, std::move(grant));
+}
+
+bool Offers::sendStretches() {
+  auto const& layout = *context_.settings.layout;
+  std::erase_if(stretching_, [&](auto const& entry) {
+    auto const& blocks = entry.second->access->blocks;
+    bool done = true;
+    for (auto* read : entry.second->reads) {
+      if (read->tabled == blocks.tokens) continue;
+      auto const end = endOfStretch(layout, blocks, read->tabled, context_.settings.stretchEntries);
+      auto tables = tablesOfStretch(layout, blocks, std::exchange(read->tabled, end), end);
+      context_.actions.send(read->connection, wire::Stretch{read->request.attempt, end, std::move(tables)});
+      done &= end == blocks.tokens;
+    }
+    return done;
+  });
+  return !stretching_.empty();
 }
 
 void Offers::refuse(Read& read, Error const& error) {
@@ -238,6 +267,7 @@ void Offers::end(Offer& offer, std::optional<Error> const& error) {
   ended_[access->id] = !error ? ErrorCode::OfferEnded : error->code();
   expiries_.erase(offer.expiry);
   gated_.erase(access->id);
+  stretching_.erase(access->id);
   offers_.erase(access->id);
   endings_.add(std::move(access), std::move(outcome), started);
 }

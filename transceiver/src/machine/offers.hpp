@@ -35,6 +35,7 @@ struct Read {
   std::shared_ptr<Reader const> reader;
   wire::Fetch request;
   Offer* offer = nullptr;  ///< Set once granted.
+  Tokens tabled = 0;       ///< The tokens whose block tables it has been sent, or needs none for.
 };
 
 struct Offer {
@@ -42,6 +43,7 @@ struct Offer {
   Duration lease{};
   std::multimap<TimePoint, Offer*>::iterator expiry;
   std::string payload;
+  bool streams = false;
   std::vector<Tokens> ready;  ///< For each model layer.
   std::deque<Mark> marks;
   std::vector<Read*> reads;
@@ -84,6 +86,9 @@ class Offers {
   /// Returns how many offers still wait for a gate.
   std::size_t pollGates();
 
+  /// Sends the next stretch to each read that lacks some, and returns whether any still does.
+  bool sendStretches();
+
   /// Ends the offers whose leases have run out, and returns when the next one will.
   TimePoint expire();
 
@@ -108,6 +113,7 @@ class Offers {
   std::unordered_map<std::string, Offer> offers_;
   std::multimap<TimePoint, Offer*> expiries_;
   std::map<std::string, Offer*> gated_;
+  std::map<std::string, Offer*> stretching_;
   std::multimap<std::string, Read*> waiting_;
   Memo<ErrorCode> ended_;
   Memo<std::vector<std::shared_ptr<Reader const>>> earlyReleases_;

@@ -19,6 +19,16 @@ Error blame(Leg const& leg, Error const& error) {
                    error.what());
 }
 
+void addStretch(Leg& leg, Peer const& peer, std::vector<BlockTable> tables, Tokens end) {
+  auto const& access = *leg.fetch.request.access;
+  if (!leg.stretches) fail(ErrorCode::Protocol, "block tables came for '{}', which is staged", access.id);
+  try {
+    leg.stretches->add(peer.mapping()->layout, {access.blocks.tokens, std::move(tables)}, end);
+  } catch (Error const& error) {
+    fail(ErrorCode::Protocol, "the sender's block tables for '{}' are unusable: {}", access.id, error.what());
+  }
+}
+
 }  // namespace
 
 Receiver::Receiver(Context& context, Endings& endings)
@@ -101,18 +111,19 @@ void Receiver::handle(Leg& leg, Peer const& peer, wire::Grant& grant) {
   if (grant.ready.size() != context_.settings.layout->spec.layers) {
     fail(ErrorCode::Protocol, "the grant of '{}' is for {} layers", access.id, grant.ready.size());
   }
-  if (auto const* mapping = peer.mapping()) {
-    leg.sourceBlocks = std::make_shared<Blocks const>(Blocks{access.blocks.tokens, std::move(grant.tables)});
-    try {
-      checkBoxes(mapping->layout, *leg.sourceBlocks, leg.stop.boxes);
-    } catch (Error const& error) {
-      fail(ErrorCode::Protocol, "the sender's block tables for '{}' are unusable: {}", access.id, error.what());
-    }
+  if (peer.mapping() != nullptr) {
+    leg.stretches.emplace(leg.cutter);
+    addStretch(leg, peer, std::move(grant.tables), grant.stretchEnd.value_or(access.blocks.tokens));
   }
   leg.ready = std::move(grant.ready);
   leg.state = Leg::State::Granted;
   enqueue(leg);
   advance(leg.fetch);
+}
+
+void Receiver::handle(Leg& leg, Peer const& peer, wire::Stretch& stretch) {
+  addStretch(leg, peer, std::move(stretch.tables), stretch.end);
+  enqueue(leg);
 }
 
 void Receiver::handle(Leg& leg, Peer const&, wire::Ready& ready) {
@@ -170,7 +181,8 @@ bool Receiver::startPiece(Remote& remote) {
   remote.runnable.pop_front();
   if (leg == nullptr) return true;
 
-  job->bytes = leg->cutter.next(peer.pieceBytes(), leg->ready, job->boxes);
+  job->bytes = leg->stretches ? leg->stretches->cut(leg->cutter, peer.pieceBytes(), leg->ready, *job)
+                              : leg->cutter.next(peer.pieceBytes(), leg->ready, job->boxes);
   leg->queued = job->bytes != 0 && !leg->cutter.done();
   if (leg->queued) remote.runnable.push_back(leg->attempt);
   if (job->bytes == 0) {
@@ -180,7 +192,6 @@ bool Receiver::startPiece(Remote& remote) {
 
   job->attempt = leg->attempt;
   job->access = leg->fetch.request.access;
-  job->sourceBlocks = leg->sourceBlocks;
   if (job->checksum) {
     leg->audits[job->tag].boxes = job->boxes;
     ++remote.audits;

@@ -45,6 +45,7 @@ class Receiver {
 
  private:
   void handle(Leg& leg, Peer const& peer, wire::Grant& grant);
+  void handle(Leg& leg, Peer const& peer, wire::Stretch& stretch);
   void handle(Leg& leg, Peer const& peer, wire::Ready& ready);
   void handle(Leg& leg, Peer const& peer, wire::Digest& digest);
   void handle(Leg& leg, Peer const& peer, wire::Confirm& confirm);

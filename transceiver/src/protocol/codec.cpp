@@ -80,7 +80,9 @@ KVFERRY_SCHEMA(Renew, "renew", field("id", m.id); field("incarnation", m.incarna
 KVFERRY_SCHEMA(Welcome, "welcome",
   field("version", m.version); field("identity", m.identity); field("pool", m.pool);
   field("pool_problem", m.poolProblem));
-KVFERRY_SCHEMA(Grant, "grant", field("attempt", m.attempt); field("ready", m.ready); field("tables", m.tables));
+KVFERRY_SCHEMA(Grant, "grant",
+  field("attempt", m.attempt); field("ready", m.ready); field("tables", m.tables); field("stretch_end", m.stretchEnd));
+KVFERRY_SCHEMA(Stretch, "stretch", field("attempt", m.attempt); field("end", m.end); field("tables", m.tables));
 KVFERRY_SCHEMA(Ready, "ready",
   field("attempt", m.attempt); field("begin", m.layers.begin); field("end", m.layers.end); field("tokens", m.tokens));
 KVFERRY_SCHEMA(Digest, "digest", field("attempt", m.attempt); field("tag", m.tag); field("checksum", m.checksum));

@@ -130,6 +130,16 @@ struct Grant {
   Attempt attempt = 0;
   std::vector<Tokens> ready;       ///< For each model layer.
   std::vector<BlockTable> tables;  ///< For the direct path only.
+
+  /// If set, the tables are for this many leading tokens only, and Stretch messages bring the rest.
+  std::optional<Tokens> stretchEnd;
+};
+
+/// The block tables for the tokens from the end of the last stretch to `end`.
+struct Stretch {
+  Attempt attempt = 0;
+  Tokens end = 0;
+  std::vector<BlockTable> tables;
 };
 
 struct Ready {
@@ -158,7 +168,7 @@ struct Refuse {
 };
 
 using Message = std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Fetch, Credit, Audit, Check, Finish,
-                             Release, Renew, Welcome, Grant, Ready, Digest, Confirm, Refuse>;
+                             Release, Renew, Welcome, Grant, Stretch, Ready, Digest, Confirm, Refuse>;
 
 std::vector<std::uint8_t> encode(Message const& message);
 

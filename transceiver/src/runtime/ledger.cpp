@@ -23,8 +23,14 @@ void Ledger::admit(std::shared_ptr<TransferState> const& state) {
   if (liveOf(access).contains(access.id)) {
     fail(ErrorCode::DuplicateId, "'{}' is already being {}ed", access.id, toString(access.kind));
   }
+  std::lock_guard const claiming(claimsMutex_);
+  releaseClaims();
   claims_.claim(state->written);
   liveOf(access).emplace(access.id, state);
+}
+
+void Ledger::releaseClaims() {
+  if (auto const state = std::exchange(unreleased_, nullptr)) claims_.release(state->written);
 }
 
 void Ledger::requireOpen() const {
@@ -57,7 +63,11 @@ void Ledger::finish(BlockAccess const& transfer, Outcome outcome) {
   // The claims go before the pin, since dropping the pin lets the blocks go to another fetch at once.
   std::unique_lock lock(mutex_);
   auto const state = liveOf(transfer).at(transfer.id);
-  if (!lost) claims_.release(state->written);
+  if (!lost) {
+    std::lock_guard const claiming(claimsMutex_);
+    releaseClaims();
+    unreleased_ = state;
+  }
   auto pin = std::move(state->pin);
   lock.unlock();
 
@@ -78,6 +88,9 @@ void Ledger::finish(BlockAccess const& transfer, Outcome outcome) {
   state->ended = true;
   state->changed.notify_all();
   changed_.notify_all();
+
+  std::lock_guard const claiming(claimsMutex_);
+  releaseClaims();
 }
 
 void Ledger::count(Outcome const& outcome) {

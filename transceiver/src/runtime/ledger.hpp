@@ -75,6 +75,7 @@ class Ledger {
 
   Live& liveOf(BlockAccess const& access) { return live_[static_cast<std::size_t>(access.kind)]; }
   std::size_t liveCount() const { return live_[0].size() + live_[1].size(); }
+  void releaseClaims();
   void count(Outcome const& outcome);
   void updateBell();
 
@@ -85,11 +86,16 @@ class Ledger {
   std::condition_variable changed_;
   std::atomic<bool> refusing_ = false;
   std::array<Live, 2> live_;  ///< By kind.
-  BlockClaims claims_;
   std::map<std::uint64_t, Outcome> untaken_;
   std::uint64_t nextSequence_ = 0;
   std::array<TransferCounters, 2> counters_;
   bool lostBlocks_ = false;
+
+  /// Releasing a long table's claims takes time, so it follows the outcome, or precedes the next claim if that is
+  /// sooner.
+  std::mutex claimsMutex_;
+  BlockClaims claims_;
+  std::shared_ptr<TransferState> unreleased_;
 
   bool hasOutcomes_ = false;
   std::optional<Doorbell> bell_;  ///< Made on demand, so that callers who do not use it pay no system calls.
