@@ -29,9 +29,7 @@ constexpr unsigned kRememberedIds = 65536;
 /// A shorter run ends before memory has settled, and so judges only descriptors, threads and mappings.
 constexpr Duration kShortestToJudgeMemory = 2min;
 constexpr Bytes kMemorySlack = 2_MiB;
-
-/// By the order in which they reconnected, a sender's two TCP peers share each lane's UCX worker or have one each.
-constexpr std::size_t kDescriptorSlack = 16;
+constexpr Bytes kHeapSlack = 256_KiB;
 
 struct Member {
   Member(TransferKind role, Path path, bool mortal)
@@ -87,14 +85,29 @@ class Soak : public testing::Test {
     for (auto& member : members_) {
       while (!member.pending.empty()) count(member, member.peer.await(member.pending.begin()->first));
     }
-    // A peer that has just woken may have yet to learn that it was given up.
+    reachAll();
+    for (auto& member : members_) EXPECT_TRUE(member.peer.isClean()) << member.name;
+  }
+
+  /// By the order in which they connected, a sender's TCP peers share each lane's UCX worker or have one each, at about
+  /// 2 MiB a worker. Connecting all of them afresh makes one round's figures comparable with another's.
+  void reconnectAll() {
+    for (auto* generation : generations_) generation->peer.suspend();
+    for (auto* context : contexts_) {
+      until(context->name + " has given up its peers", [&] { return context->peer.vitals().peers == 0; });
+    }
+    for (auto* generation : generations_) generation->peer.resume();
+    reachAll();
+  }
+
+  /// A peer that has just woken may have yet to learn that it was given up.
+  void reachAll() {
     for (auto* context : contexts_) {
       for (auto* generation : generations_) {
         until(context->name + " reaches " + generation->name,
               [&] { return bool(moves(context->peer, generation->peer)); });
       }
     }
-    for (auto& member : members_) EXPECT_TRUE(member.peer.isClean()) << member.name;
   }
 
   void noteWarmVitals() {
@@ -104,13 +117,12 @@ class Soak : public testing::Test {
   void checkFlat(bool memoryToo) {
     for (auto& member : members_) {
       if (member.mortal) continue;
-      auto most = member.warm;
-      if (member.role == TransferKind::Offer) most.descriptors += kDescriptorSlack;
-      EXPECT_TRUE(returnsTo(member.peer, most)) << member.name;
+      EXPECT_TRUE(returnsTo(member.peer, member.warm)) << member.name;
       auto const now = member.peer.vitals();
       std::cout << member.name << "\n  warm: " << member.warm << "\n  now:  " << now << std::endl;
       if (memoryToo) {
         EXPECT_LE(now.privateBytes, member.warm.privateBytes + kMemorySlack) << member.name;
+        EXPECT_LE(now.heapBytes, member.warm.heapBytes + kHeapSlack) << member.name;
       }
     }
   }
@@ -217,6 +229,7 @@ TEST_F(Soak, LeavesNoWrongByteNoHangAndNoLeak) {
   for (int round = 0; round < rounds && !HasFailure(); ++round) {
     runFor(duration / rounds);
     settle();
+    reconnectAll();
     round == 0 ? noteWarmVitals() : checkFlat(judgesMemory);
   }
   report();

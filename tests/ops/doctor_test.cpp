@@ -57,7 +57,7 @@ TEST(Doctor, LearnsAPeersModelAndLeavesItUntouched) {
   Client client(peer.http);
   EXPECT_TRUE(eventually([&] { return json::parse(client.request("GET", "/v1/status")).at("peers").empty(); }));
   EXPECT_EQ(peer.stop(), 0);
-  EXPECT_FALSE(mentions(peer.process.log(), "closing a connection"));
+  EXPECT_FALSE(mentions(peer.process.log(), "closing the connection"));
 }
 
 TEST(Doctor, SaysWhyAPeerIsSlowAndWhatToChange) {

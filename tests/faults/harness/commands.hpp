@@ -178,6 +178,7 @@ struct Vitals {
   std::size_t threads = 0;
   std::size_t sharedMappings = 0;  ///< Of memfds and /dev/shm.
   Bytes privateBytes = 0;          ///< Resident.
+  Bytes heapBytes = 0;             ///< Allocated and not freed. A sanitizer's allocator reports none.
   Bytes freeGpuBytes = 0;
   std::size_t peers = 0;
   std::size_t transfers = 0;  ///< That hold blocks.

@@ -169,7 +169,8 @@ void startLoad(Peer& context, Peer& generation, Load load) {
 
 std::ostream& operator<<(std::ostream& out, Vitals const& vitals) {
   return out << vitals.descriptors << " descriptors, " << vitals.threads << " threads, " << vitals.sharedMappings
-             << " shared mappings, " << vitals.privateBytes / 1_KiB << " KiB private, " << vitals.peers << " peers";
+             << " shared mappings, " << vitals.privateBytes / 1_KiB << " KiB private, " << vitals.heapBytes / 1_KiB
+             << " KiB of heap, " << vitals.peers << " peers";
 }
 
 testing::AssertionResult returnsTo(Peer& peer, Vitals const& earlier) {

@@ -39,6 +39,8 @@ Vitals ownVitals() {
   Bytes shared = 0;
   std::ifstream("/proc/self/statm") >> size >> resident >> shared;
   vitals.privateBytes = (resident - shared) * static_cast<Bytes>(::getpagesize());
+  auto const heap = ::mallinfo2();
+  vitals.heapBytes = heap.uordblks + heap.hblkhd;
   return vitals;
 }
 

@@ -173,7 +173,9 @@ void Machine::guarded(ConnectionId connection, Event event) {
   } catch (Error const& error) {
     // What was an invalid argument to the code that checked it came from the peer.
     Error const reason(error.code() == ErrorCode::InvalidArgument ? ErrorCode::Protocol : error.code(), error.what());
-    log(LogLevel::Warning, "closing a connection: {}", reason.what());
+    auto const* remote = receiver_.remotes().find(connection);
+    auto const peer = remote != nullptr ? remote->address : sender_.addressOf(connection).value_or("a peer");
+    log(LogLevel::Warning, "closing the connection with {}: {}", printable(peer), reason.what());
     drop(connection, reason);
   }
 }

@@ -232,6 +232,12 @@ bool Sender::pump() {
   return !backlog_.empty();
 }
 
+std::optional<std::string> Sender::addressOf(ConnectionId connection) const {
+  auto const session = sessions_.find(connection);
+  if (session == sessions_.end() || !session->second.reader) return std::nullopt;
+  return session->second.reader->descriptor.address;
+}
+
 Flow Sender::beat(ConnectionId connection) {
   auto& session = sessions_.at(connection);
   return session.reader ? session.outbox.beat() : Flow::SettingUp;

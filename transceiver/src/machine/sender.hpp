@@ -27,6 +27,9 @@ class Sender : private Offers::Listener {
   /// Starts what there are slots for, a chunk for each receiver in turn. Returns whether any is left waiting.
   bool pump();
 
+  /// The advertised address of a receiver that has greeted.
+  std::optional<std::string> addressOf(ConnectionId connection) const;
+
   Flow beat(ConnectionId connection);
   void describe(Status& status) const;
 
