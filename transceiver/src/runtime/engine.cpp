@@ -133,6 +133,13 @@ void Engine::post(std::function<void(Machine&)> event) {
   });
 }
 
+void Engine::offer(OfferRequest request) {
+  post([this, request = std::move(request)](Machine& machine) mutable {
+    if (servesDirect_) control_->stayAwake(Clock::now() + tuning_.directSpin);
+    machine.offer(std::move(request));
+  });
+}
+
 void Engine::reportJobs(std::vector<Job>& jobs) {
   {
     std::lock_guard const lock(jobsMutex_);
@@ -169,7 +176,8 @@ void Engine::anticipate(wire::Message const& sent) {
   if (tuning_.directSpin == Duration::zero()) return;
   auto const* fetch = std::get_if<wire::Fetch>(&sent);
   auto const* grant = std::get_if<wire::Grant>(&sent);
-  if (fetch != nullptr ? fetch->route.path != Path::Direct : grant == nullptr || grant->tables.empty()) return;
+  if (grant != nullptr) servesDirect_ = !grant->tables.empty();
+  if (fetch != nullptr ? fetch->route.path != Path::Direct : grant == nullptr || !servesDirect_) return;
   auto const until = Clock::now() + tuning_.directSpin;
   control_->stayAwake(until);
   if (fetch != nullptr) lanes_.front()->stayAwake(until);

@@ -28,6 +28,9 @@ class Engine final : private Actions, private ControlPlane::Handler {
   /// Runs `event` on the control thread, unless that has stopped. Thread-safe.
   void post(std::function<void(Machine&)> event);
 
+  /// Posts an offer, and keeps the control thread awake for a fetch that is likely to be direct.
+  void offer(OfferRequest request);
+
   /// Stops the control thread and the lanes, and frees what they used. Call it once every transfer has ended.
   void shutDown();
 
@@ -90,6 +93,7 @@ class Engine final : private Actions, private ControlPlane::Handler {
   std::optional<Machine> machine_;
   std::unique_ptr<Staging> staging_;
   std::unordered_map<ConnectionId, std::shared_ptr<Channel>> channels_;
+  bool servesDirect_ = false;  ///< The last grant was for the direct path.
 };
 
 }  // namespace kvferry::detail

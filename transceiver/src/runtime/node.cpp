@@ -92,7 +92,7 @@ std::shared_ptr<TransferState> Node::offer(std::string id, Blocks blocks, OfferO
   state->streaming = options.streaming;
   request.access = state->access;
   ledger_->admit(state);
-  engine_.post([request = std::move(request)](Machine& machine) mutable { machine.offer(std::move(request)); });
+  engine_.offer(std::move(request));
   return state;
 }
 
