@@ -155,6 +155,16 @@ TEST(CheckBoxes, NamesWhatIsWrongWithATable) {
   EXPECT_TRUE(refuses({{}}, "over the limit", Tokens{1} << 32U));
 }
 
+TEST(CheckBoxes, FindsABadIdAnywhereInALongTable) {
+  TestPool pool(model(2, 2), {.blockSize = 1, .blocks = 8});
+  for (std::size_t entry = 0; entry < 300; ++entry) {
+    Blocks blocks{.tokens = 300, .tables = {{.ids = std::vector<BlockId>(300, 7)}}};
+    blocks.tables[0].ids[entry] = 8;
+    EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {fmt::format("block id 8, at entry {} ", entry)},
+                       [&] { checkBoxes(pool.layout(), blocks, heldBoxes(pool.layout(), blocks)); }));
+  }
+}
+
 TEST(CheckBoxes, IgnoresEntriesThatDoNotMove) {
   TestPool pool(model(2, 2), {.blocks = 8});
   Blocks const blocks{.tokens = 40, .tables = {{.ids = {-7, 5, 2, 999}}}};

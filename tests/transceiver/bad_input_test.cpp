@@ -73,6 +73,26 @@ TEST_F(BadInput, BlockTablesAreCheckedBeforeAnythingStarts) {
   EXPECT_TRUE(failsWith(writing, ErrorCode::Cancelled));
 }
 
+TEST_F(BadInput, AClashAnywhereInATableClaimsNothing) {
+  auto const fetch = [&](std::vector<BlockId> ids) {
+    Tokens const tokens = 16 * ids.size();
+    return generation.node.fetch(context.ticketFor(newTransferId(), tokens), {tokens, {{std::move(ids)}}});
+  };
+  std::vector<BlockId> const free{63, 0, 31, 32, 1, 62, 9, 40, 7, 21};
+  auto const writing = fetch({33});
+  for (std::size_t entry = 1; entry < free.size(); ++entry) {
+    auto ids = free;
+    ids[entry] = 33;
+    EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"block 33", "another fetch"}, [&] { fetch(ids); }));
+    ids[entry] = ids[entry - 1];
+    EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"repeated"}, [&] { fetch(ids); }));
+  }
+  for (auto const& transfer : {writing, fetch(free)}) {
+    transfer.cancel();
+    EXPECT_TRUE(failsWith(transfer, ErrorCode::Cancelled));
+  }
+}
+
 TEST_F(BadInput, AnIdServesOneOffer) {
   auto const blocks = context.filled(10, 1);
   auto const offer = context.node.offer("twice", blocks);

@@ -107,11 +107,16 @@ class BoxChecker {
     }
     auto const ids = std::span(table.ids).subspan(entries.begin - table.firstBlock, entries.size());
     auto const isOutside = [limit = pool.blocks](BlockId id) { return static_cast<std::uint32_t>(id) >= limit; };
-    // Counting vectorises, and searching does not.
-    std::uint32_t outside = 0;
-    for (BlockId const id : ids) outside += isOutside(id) ? 1 : 0;
-    if (outside == 0) return;
-    auto const bad = std::find_if(ids.begin(), ids.end(), isOutside);
+    // Counting a fixed number vectorises, and searching does not.
+    constexpr std::size_t kBatch = 128;
+    auto rest = ids;
+    for (; rest.size() >= kBatch; rest = rest.subspan(kBatch)) {
+      std::uint32_t outside = 0;
+      for (BlockId const id : rest.first<kBatch>()) outside += isOutside(id) ? 1 : 0;
+      if (outside != 0) break;
+    }
+    auto const bad = std::find_if(rest.begin(), rest.end(), isOutside);
+    if (bad == rest.end()) return;
     refuse(group, "block id {}, at entry {} of the table, is out of range: the pool has {} blocks", *bad,
            &*bad - table.ids.data(), pool.blocks);
   }

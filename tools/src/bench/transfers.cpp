@@ -55,8 +55,9 @@ Transfers::Run Transfers::offer(Testbed::Request& request, OfferOptions options)
   Run run{.request = &request};
   auto id = fmt::format("bench-{}", offers_++);
   if (bed_.sends()) {
+    auto blocks = request.blocks;
     auto const called = Clock::now();
-    run.transfer = node_.offer(std::move(id), request.blocks, std::move(options));
+    run.transfer = node_.offer(std::move(id), std::move(blocks), std::move(options));
     run.callTime = Clock::now() - called;
   }
   run.ticket = bed_.mergeTickets(run.transfer ? std::optional(run.transfer->ticket()) : std::nullopt);

@@ -103,7 +103,7 @@ struct Settings {
   unsigned window = 0;  ///< The most chunks in flight with one peer.
 
   /// The block-table entries in a direct transfer's first stretch.
-  std::size_t stretchEntries = 8192;
+  std::size_t stretchEntries = 4096;
 };
 
 /// Shared by the parts of one Machine.

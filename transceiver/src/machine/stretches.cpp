@@ -8,7 +8,7 @@
 namespace kvferry::detail {
 namespace {
 
-/// Stretches that grow by half each time cover the longest request in fewer.
+/// Stretches that double cover the longest request in half as many.
 constexpr std::size_t kMaxStretches = 64;
 
 bool followsTokens(GroupSpec const& group) {
@@ -22,7 +22,7 @@ Tokens endOfStretch(Layout const& layout, Blocks const& blocks, Tokens begin, st
   for (std::size_t g = 0; g < layout.groups.size(); ++g) {
     if (followsTokens(layout.spec.groups[g])) length = std::min(length, entries * layout.groups[g].blockSize);
   }
-  return std::min(blocks.tokens, begin + std::max(length, begin / 2));
+  return std::min(blocks.tokens, begin + std::max(length, begin));
 }
 
 std::vector<BlockTable> tablesOfStretch(Layout const& layout, Blocks const& blocks, Tokens begin, Tokens end) {

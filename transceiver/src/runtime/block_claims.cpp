@@ -1,14 +1,42 @@
 #include "runtime/block_claims.hpp"
 
 #include <algorithm>
-#include <utility>
+#include <array>
+#include <cstring>
 
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::detail {
+namespace {
+
+constexpr std::uint32_t kWordBits = 64;
+
+std::uint64_t bitOf(std::uint32_t id) { return std::uint64_t{1} << (id % kWordBits); }
+
+/// Sets each id's bit up to the first that is set already, and returns how many it set.
+std::size_t setBits(std::uint64_t* bits, std::span<BlockId const> ids) {
+  auto const set = [bits](std::uint32_t id) {
+    auto const word = bits[id / kWordBits];
+    bits[id / kWordBits] = word | bitOf(id);
+    return (word & bitOf(id)) == 0;
+  };
+  std::size_t done = 0;
+  // Reading several ids first keeps each read from waiting for the last store's address.
+  for (std::array<BlockId, 4> batch{}; done + batch.size() <= ids.size(); done += batch.size()) {
+    std::memcpy(batch.data(), &ids[done], sizeof batch);
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      if (!set(batch[i])) return done + i;
+    }
+  }
+  while (done < ids.size() && set(ids[done])) ++done;
+  return done;
+}
+
+}  // namespace
 
 BlockClaims::BlockClaims(Layout const& layout) {
-  for (auto const& group : layout.groups) claimed_.emplace_back(group.blocks);
+  for (auto const& group : layout.groups) claimed_.emplace_back(group.blocks / kWordBits + 1);
 }
 
 std::vector<BlockClaims::Run> BlockClaims::writtenBy(Layout const& layout, Blocks const& blocks,
@@ -36,20 +64,21 @@ void BlockClaims::claim(std::span<Run const> runs) {
   for (std::size_t r = 0; r < runs.size(); ++r) {
     auto const [group, ids] = runs[r];
     auto* const claimed = claimed_[group].data();
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      if (std::exchange(claimed[ids[i]], 1) == 0) continue;
-      release(runs.first(r));
-      release({{Run{group, ids.first(i)}}});
-      fail(ErrorCode::InvalidArgument, "destination block {} of group {} {}", ids[i], group,
-           claimed[ids[i]] != 0 ? "is being written by another fetch" : "is repeated in the block table");
-    }
+    auto const done = setBits(claimed, ids);
+    if (done == ids.size()) continue;
+    release(runs.first(r));
+    release({{Run{group, ids.first(done)}}});
+    std::uint32_t const id = ids[done];
+    fail(ErrorCode::InvalidArgument, "destination block {} of group {} {}", id, group,
+         (claimed[id / kWordBits] & bitOf(id)) != 0 ? "is being written by another fetch"
+                                                    : "is repeated in the block table");
   }
 }
 
 void BlockClaims::release(std::span<Run const> runs) {
   for (auto const& run : runs) {
     auto* const claimed = claimed_[run.group].data();
-    for (auto const id : run.ids) claimed[id] = 0;
+    for (std::uint32_t const id : run.ids) claimed[id / kWordBits] &= ~bitOf(id);
   }
 }
 

@@ -25,7 +25,8 @@ class BlockClaims {
   void release(std::span<Run const> runs);
 
  private:
-  std::vector<std::vector<std::uint8_t>> claimed_;  ///< By group and block.
+  /// A bit for each block of each group, so that a pool of a quarter of a million blocks fits the first-level cache.
+  std::vector<std::vector<std::uint64_t>> claimed_;
 };
 
 }  // namespace kvferry::detail
