@@ -160,7 +160,7 @@ TEST(CheckBoxes, FindsABadIdAnywhereInALongTable) {
   for (std::size_t entry = 0; entry < 300; ++entry) {
     Blocks blocks{.tokens = 300, .tables = {{.ids = std::vector<BlockId>(300, 7)}}};
     blocks.tables[0].ids[entry] = 8;
-    EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {fmt::format("block id 8, at entry {} ", entry)},
+    EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"block id 8, at entry " + std::to_string(entry) + " "},
                        [&] { checkBoxes(pool.layout(), blocks, heldBoxes(pool.layout(), blocks)); }));
   }
 }
