@@ -1,13 +1,10 @@
 #include "bufferpool/peer.hpp"
 
 #include <gtest/gtest.h>
-#include <spawn.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
-#include <csignal>
 #include <iostream>
 #include <random>
 
@@ -85,41 +82,17 @@ std::string differenceFromSample(Import const& import) {
   return {};
 }
 
-Peer::Peer(std::vector<std::string> arguments) {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) failSystem("socketpair");
-  socket_ = FileDescriptor(ends[0]);
-  FileDescriptor const theirs(ends[1]);
-  timeval const patience{.tv_sec = 60};
-  ::setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-
-  arguments.insert(arguments.begin(), {"/proc/self/exe", "--peer"});
-  std::vector<char*> pointers;
-  for (auto& argument : arguments) pointers.push_back(argument.data());
-  pointers.push_back(nullptr);
-  posix_spawn_file_actions_t actions;
-  ::posix_spawn_file_actions_init(&actions);
-  for (int const fd : {STDIN_FILENO, STDOUT_FILENO}) ::posix_spawn_file_actions_adddup2(&actions, theirs.get(), fd);
-  int const result = ::posix_spawn(&pid_, pointers[0], &actions, nullptr, pointers.data(), environ);
-  ::posix_spawn_file_actions_destroy(&actions);
-  if (result != 0) failSystem("posix_spawn", result);
+Peer::Peer(Words const& arguments)
+    : sockets_(SOCK_STREAM),
+      child_({.command = Words{"/proc/self/exe", "--peer"} + arguments,
+              .input = sockets_.theirs.get(),
+              .output = sockets_.theirs.get()}) {
+  sockets_.theirs = {};
 }
 
-std::string Peer::readLine() {
-  std::string line;
-  for (char next = 0; ::read(socket_.get(), &next, 1) == 1 && next != '\n';) line += next;
-  return line;
-}
-
-int Peer::firstByte() {
-  ::send(socket_.get(), "\n", 1, MSG_NOSIGNAL);
+int Peer::firstByte() const {
+  ::send(sockets_.ours.get(), "\n", 1, MSG_NOSIGNAL);
   return std::stoi(readLine());
-}
-
-void Peer::kill() {
-  if (pid_ == 0) return;
-  ::kill(pid_, SIGKILL);
-  ::waitpid(std::exchange(pid_, 0), nullptr, 0);
 }
 
 }  // namespace kvferry::test

@@ -5,7 +5,7 @@
 
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/sharing.hpp"
-#include "kvferry/detail/system.hpp"
+#include "support/child.hpp"
 
 namespace kvferry::test {
 
@@ -33,18 +33,16 @@ std::string differenceFromSample(detail::Import const& import);
 ///   import REFERENCE [UID]  says "ok", or what went wrong
 class Peer {
  public:
-  explicit Peer(std::vector<std::string> arguments);
-  Peer(Peer const&) = delete;
-  Peer& operator=(Peer const&) = delete;
-  ~Peer() { kill(); }
+  explicit Peer(Words const& arguments);
 
-  std::string readLine();
-  int firstByte();
-  void kill();
+  /// Empty if it says nothing.
+  std::string readLine() const { return readLineFrom(sockets_.ours).value_or(""); }
+  int firstByte() const;
+  void kill() { child_.kill(); }
 
  private:
-  int pid_ = 0;
-  detail::FileDescriptor socket_;
+  SocketPair sockets_;
+  Child child_;
 };
 
 }  // namespace kvferry::test

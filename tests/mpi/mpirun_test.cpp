@@ -1,10 +1,11 @@
 // Jobs of several ranks under Open MPI's mpirun. `kvferry bench` checks every byte, and these check its count of them.
 
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include "kvferry/spec.hpp"
 #include "support/gpu.hpp"
-#include "support/shell.hpp"
+#include "support/process.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -25,10 +26,10 @@ Finished mpirun(unsigned ranks, std::string const& command) {
 }
 
 void expectVerified(Finished const& finished, std::string const& path, Bytes bytes) {
-  ASSERT_EQ(finished.exitCode, 0) << finished.output << finished.errors;
+  ASSERT_EQ(finished.exitCode, 0) << finished.out << finished.err;
   for (auto const& field : {std::string(R"("verified": true,)"), fmt::format(R"("path": "{}",)", path),
                             fmt::format(R"("bytes": {},)", bytes)}) {
-    EXPECT_EQ(countOf(finished.output, field), 1) << field << " in " << finished.output;
+    EXPECT_EQ(countOf(finished.out, field), 1) << field << " in " << finished.out;
   }
 }
 
@@ -53,7 +54,7 @@ constexpr Bytes kHybridBytes = 2 * (kTokens + 54) * 2 * 4 * 64 + 2 * (4 * 90 + 8
 class Mpirun : public testing::Test {
  protected:
   void SetUp() override {
-    if (countOf(runShell("mpirun --version").output, "open-mpi") == 0) GTEST_SKIP() << "Open MPI is not installed";
+    if (countOf(runShell("mpirun --version").out, "open-mpi") == 0) GTEST_SKIP() << "Open MPI is not installed";
   }
 };
 
@@ -88,36 +89,36 @@ TEST_F(Mpirun, ReplaysAHybridModelUnderAttentionDp) {
   auto const finished = mpirun(4, fmt::format("\"$KV\" replay --model {} --requests 12 --json --context tp=2 "
                                               "--generation tp=2,attention_dp=1",
                                               model.path()));
-  EXPECT_EQ(finished.exitCode, 0) << finished.errors;
-  EXPECT_EQ(countOf(finished.output, R"("verified": true)"), 1) << finished.output;
+  EXPECT_EQ(finished.exitCode, 0) << finished.err;
+  EXPECT_EQ(countOf(finished.out, R"("verified": true)"), 1) << finished.out;
 }
 
 TEST_F(Mpirun, JobsAtOnceDoNotMeet) {
   auto const job = fmt::format("{} -n 2 {}", kMpirun, bench(kModel));
   auto const finished = runShell(fmt::format("{0} & {0} && wait $!", job));
-  EXPECT_EQ(finished.exitCode, 0) << finished.errors;
-  EXPECT_EQ(countOf(finished.output, R"("verified": true)"), 2) << finished.output;
+  EXPECT_EQ(finished.exitCode, 0) << finished.err;
+  EXPECT_EQ(countOf(finished.out, R"("verified": true)"), 2) << finished.out;
 }
 
 TEST_F(Mpirun, ReportsAMissingRankOnce) {
   auto const finished = mpirun(3, bench("--context tp=2 --generation tp=2"));
   EXPECT_NE(finished.exitCode, 0);
-  EXPECT_EQ(countOf(finished.errors, "mpirun started 3 ranks, but the context and generation sides have 4"), 1)
-      << finished.errors;
+  EXPECT_EQ(countOf(finished.err, "mpirun started 3 ranks, but the context and generation sides have 4"), 1)
+      << finished.err;
 }
 
 TEST_F(Mpirun, ReportsDifferentElementTypesOnce) {
   auto const finished = mpirun(1, fmt::format("{0} --kv-dtype bf16 : -n 1 {0} --kv-dtype fp16", bench(kModel)));
   EXPECT_NE(finished.exitCode, 0);
-  EXPECT_EQ(countOf(finished.errors, "kvferry: "), 1) << finished.errors;
-  EXPECT_TRUE(countOf(finished.errors, "bf16") > 0 && countOf(finished.errors, "fp16") > 0) << finished.errors;
+  EXPECT_EQ(countOf(finished.err, "kvferry: "), 1) << finished.err;
+  EXPECT_TRUE(countOf(finished.err, "bf16") > 0 && countOf(finished.err, "fp16") > 0) << finished.err;
 }
 
 /// Two network namespaces, joined by a veth pair and to nothing else.
 class TwoNetworks {
  public:
-  TwoNetworks() {
-    created = runShell(fmt::format(R"(set -e; PATH=$PATH:/usr/sbin:/sbin
+  TwoNetworks()
+      : created(runShell(fmt::format(R"(set -e; PATH=$PATH:/usr/sbin:/sbin
         ip netns add {0}; ip netns add {1}
         ip -n {0} link add wire type veth peer name wire netns {1}
         ip -n {0} address add 192.0.2.1/24 dev wire; ip -n {1} address add 192.0.2.2/24 dev wire
@@ -127,8 +128,7 @@ class TwoNetworks {
             ip netns exec $space true; sleep 0.05
           done
         done)",
-                                   context, generation));
-  }
+                                     context, generation))) {}
   TwoNetworks(TwoNetworks const&) = delete;
   TwoNetworks& operator=(TwoNetworks const&) = delete;
   ~TwoNetworks() {
@@ -137,12 +137,12 @@ class TwoNetworks {
 
   std::string const context = "kvferry-" + detail::randomId().substr(0, 12);
   std::string const generation = context + "-g";
-  Finished created;
+  Finished const created;
 };
 
 TEST_F(Mpirun, SidesInDifferentNetworkNamespaces) {
   TwoNetworks const networks;
-  if (networks.created.exitCode != 0) GTEST_SKIP() << "cannot create network namespaces: " << networks.created.errors;
+  if (networks.created.exitCode != 0) GTEST_SKIP() << "cannot create network namespaces: " << networks.created.err;
 
   auto const command = bench(std::string(kModel) + " --context tp=2 --path ucx-tcp --rendezvous 192.0.2.1:7390");
   auto const run = [&](std::string const& secret) {
@@ -154,7 +154,7 @@ TEST_F(Mpirun, SidesInDifferentNetworkNamespaces) {
 
   auto const unprotected = run("");
   EXPECT_NE(unprotected.exitCode, 0);
-  EXPECT_EQ(countOf(unprotected.errors, "needs a secret"), 1) << unprotected.errors;
+  EXPECT_EQ(countOf(unprotected.err, "needs a secret"), 1) << unprotected.err;
 }
 
 class MpirunGpu : public Mpirun, public testing::WithParamInterface<char const*> {};

@@ -1,4 +1,3 @@
 kvferry_test(ops kvferry_tools nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp)
-target_sources(test_ops PRIVATE ../server/process.cpp)
 add_dependencies(test_ops kvferry_cli)
 target_compile_definitions(test_ops PRIVATE KVFERRY_TEST_SOURCE="${PROJECT_SOURCE_DIR}")

@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "kvferry/detail/socket.hpp"
-#include "server/process.hpp"
 #include "support/expect.hpp"
+#include "support/process.hpp"
 
 namespace kvferry::test {
 
@@ -13,37 +13,10 @@ using nlohmann::json;
 
 inline constexpr char const* kSecret = "a-secret-of-enough-length";
 
-inline Words operator+(Words first, Words const& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 inline Words kvferry(Words const& arguments) { return Words{programFolder() / "kvferry"} + arguments; }
-
-inline testing::AssertionResult mentions(std::string const& text, std::string_view phrase) {
-  if (text.find(phrase) != std::string::npos) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "'" << phrase << "' is not in:\n" << text;
-}
 
 /// A port of our own on which nothing accepts: connections succeed, and then hear nothing.
 inline detail::Listener silentPort() { return {{"127.0.0.1"}, false}; }
-
-/// A command that has run to its end.
-struct Finished {
-  explicit Finished(Words const& command, Words const& variables = {}) {
-    ScratchFile const output;
-    Process process(Words{"sh", "-c", R"(exec "$@" >"$0")", output.path()} + command, variables);
-    exitCode = process.wait();
-    out = readFile(output.path());
-    err = process.log();
-  }
-
-  json parsed() const { return json::parse(out); }
-
-  int exitCode = 0;
-  std::string out;
-  std::string err;
-};
 
 /// 4 KiB a token, on free ports of loopback. Later flags win.
 inline Words serveCommand(Words const& arguments = {}) {

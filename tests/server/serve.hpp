@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "server/process.hpp"
 #include "support/expect.hpp"
+#include "support/process.hpp"
 #include "support/raw_socket.hpp"
 #include "support/reference.hpp"
 

@@ -1,10 +1,11 @@
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "support/gpu.hpp"
-#include "support/shell.hpp"
+#include "support/process.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -21,9 +22,9 @@ constexpr char const* kChats = R"({"timestamp": 0, "input_length": 1100, "hash_i
 )";
 
 Json verified(Finished const& finished) {
-  auto json = Json::parse(finished.output, nullptr, false);
+  auto json = Json::parse(finished.out, nullptr, false);
   if (finished.exitCode != 0 || !json.is_object() || json["verified"] != true) {
-    throw std::runtime_error(fmt::format("exit code {}\n{}{}", finished.exitCode, finished.output, finished.errors));
+    throw std::runtime_error(fmt::format("exit code {}\n{}{}", finished.exitCode, finished.out, finished.err));
   }
   return json;
 }
@@ -39,9 +40,9 @@ Json replay(std::string const& options) {
 void expectRefusal(std::string const& arguments, std::string const& phrase) {
   auto const finished = runShell("exec \"$KV\" " + arguments);
   EXPECT_TRUE(finished.exitCode == 1 || finished.exitCode == 2) << arguments << ": " << finished.exitCode;
-  EXPECT_EQ(finished.output, "") << arguments;
-  EXPECT_EQ(countOf(finished.errors, "kvferry: "), 1) << finished.errors;
-  EXPECT_GE(countOf(finished.errors, phrase), 1) << finished.errors;
+  EXPECT_EQ(finished.out, "") << arguments;
+  EXPECT_EQ(countOf(finished.err, "kvferry: "), 1) << finished.err;
+  EXPECT_GE(countOf(finished.err, phrase), 1) << finished.err;
 }
 
 std::set<std::string> stagesIn(ScratchFile const& trace) {
@@ -91,9 +92,9 @@ TEST(Bench, TimesALoopInTheReceiver) {
 
 TEST(Bench, PrintsATableForPeople) {
   auto const finished = runShell(fmt::format("\"$KV\" bench {} --tokens 64 --repeat 1", kModel));
-  EXPECT_EQ(finished.exitCode, 0) << finished.errors;
-  EXPECT_EQ(countOf(finished.output, "every byte"), 1) << finished.output;
-  EXPECT_EQ(countOf(finished.output, "one-thread memcpy"), 1) << finished.output;
+  EXPECT_EQ(finished.exitCode, 0) << finished.err;
+  EXPECT_EQ(countOf(finished.out, "every byte"), 1) << finished.out;
+  EXPECT_EQ(countOf(finished.out, "one-thread memcpy"), 1) << finished.out;
 }
 
 TEST(Bench, RefusesBadInputOnce) {
@@ -123,7 +124,7 @@ TEST(Job, ReportsARankThatDies) {
   ScratchFile const trace("TIMESTAMP,ContextTokens\n0,16\n3600,16\n");
   auto const finished = runShell(startLongJob(trace) + "kill -9 $child; wait $parent");
   EXPECT_EQ(finished.exitCode, 1);
-  EXPECT_EQ(countOf(finished.errors, "rank 1 was killed by signal 9"), 1) << finished.errors;
+  EXPECT_EQ(countOf(finished.err, "rank 1 was killed by signal 9"), 1) << finished.err;
 }
 
 TEST(Job, RanksDieWithTheirParent) {
@@ -218,17 +219,17 @@ TEST(Servers, ThatFailFetchesFailTheReplay) {
            --requests 3 --json)",
       "--require-links rdma");
   EXPECT_EQ(finished.exitCode, 1);
-  auto json = Json::parse(finished.output);
+  auto json = Json::parse(finished.out);
   EXPECT_EQ(json["failed"], 3);
   EXPECT_EQ(json["verified"], false);
-  EXPECT_EQ(countOf(finished.errors, "3 of 3 requests failed"), 1) << finished.errors;
+  EXPECT_EQ(countOf(finished.err, "3 of 3 requests failed"), 1) << finished.err;
 }
 
 TEST(Servers, ThatDoNotMakeAPairAreRefused) {
   auto const errors = withServers(R"("$KV" replay --context-server $context --generation-server $generation0
       "$KV" replay --context-server $generation0 --generation-server $context
       "$KV" replay --context-server $context --generation-server $generation0 --path ucx)")
-                          .errors;
+                          .err;
   EXPECT_EQ(countOf(errors, "no --generation-server is rank 1"), 1) << errors;
   EXPECT_EQ(countOf(errors, "is a generation server"), 1) << errors;
   EXPECT_EQ(countOf(errors, "--path does not apply"), 1) << errors;

@@ -2,7 +2,7 @@
 
 #include "replay/workload.hpp"
 #include "support/expect.hpp"
-#include "support/shell.hpp"
+#include "support/files.hpp"
 
 namespace kvferry::tools {
 namespace {

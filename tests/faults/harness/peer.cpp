@@ -23,7 +23,7 @@ Peer::~Peer() {
     if (setup_.memory.isCuda()) {
       Process::keepSpare(std::move(process_));
     } else {
-      EXPECT_EQ(process_->finish(), 0) << "is the wait status of a peer process";
+      EXPECT_EQ(process_->finish(), 0) << "is the exit code of a peer process";
     }
   } catch (std::exception const& error) {
     ADD_FAILURE() << "while closing: " << error.what();

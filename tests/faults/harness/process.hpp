@@ -1,25 +1,21 @@
 #pragma once
 
+#include <csignal>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "faults/harness/commands.hpp"
-#include "kvferry/detail/system.hpp"
+#include "support/child.hpp"
 
 namespace kvferry::test {
 
 /// Only a failing test waits this long.
 inline constexpr Duration kWatchdog = 20s;
 
-/// This program, started again as a peer, because CUDA does not survive a fork. It dies with its parent.
+/// This program, started again as a peer, because CUDA does not survive a fork.
 class Process {
  public:
   /// `environment` holds NAME=VALUE settings beyond our own.
-  Process(Memory memory, std::vector<std::string> environment);
-  Process(Process const&) = delete;
-  Process& operator=(Process const&) = delete;
-  ~Process() { kill(); }
+  Process(Memory memory, Words environment);
 
   /// A process that has started CUDA already, if one is spare. That takes a second, so they are started ahead and
   /// used again.
@@ -31,19 +27,16 @@ class Process {
   /// Throws if the command did, or if the process died or hangs.
   Reply receive();
 
-  int pid() const { return pid_; }
+  int pid() const { return child_.pid(); }
+  void suspend() const { child_.suspend(); }
+  void resume() const { child_.signal(SIGCONT); }
 
-  /// These return once it has happened.
-  void kill();
-  void suspend();
-  void resume();
-
-  /// Lets the process end by itself, and returns its wait status, which tells of a sanitizer's findings.
-  int finish();
+  /// Lets the process end by itself, and returns its exit code, which tells of a sanitizer's findings.
+  std::optional<int> finish();
 
  private:
-  int pid_ = 0;
-  detail::FileDescriptor socket_;
+  SocketPair sockets_;
+  Child child_;
 };
 
 }  // namespace kvferry::test
