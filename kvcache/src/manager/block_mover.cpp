@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/gate.hpp"
 
 namespace kvferry::detail {
@@ -12,6 +13,10 @@ namespace {
 
 /// Keeps a copy's tokens far below kMaxTokens at any block size.
 constexpr std::size_t kMaxBlocksInCopy = 4096;
+
+/// The caller's work gives no wake-up, so it is polled: without pause at first, and then in naps.
+constexpr Duration kSpin = std::chrono::milliseconds(100);
+constexpr Duration kNap = std::chrono::microseconds(100);
 
 /// The same memory with no windows, state or CP, so that any list of a group's blocks reads as one request.
 Layout flattened(Layout layout) {
@@ -35,10 +40,15 @@ Layout allocateHostTier(Layout const& pool, PoolShape shape) {
   return flattened(std::move(layout));
 }
 
-void waitFor(CudaStream stream, Memory memory) {
-  if (!memory.isCuda()) return;
-  auto const gate = Gate::capture(stream, memory);
-  while (gate && !gate->isOpen()) std::this_thread::yield();
+void waitFor(After const& after, Memory memory, Duration patience) {
+  auto const gate = Gate::capture(after, memory);
+  for (auto const start = Clock::now(); gate && !gate->isOpen();) {
+    auto const waited = Clock::now() - start;
+    if (waited > patience) {
+      fail(ErrorCode::Timeout, "the work queued before it did not finish within {}", formatDuration(patience));
+    }
+    waited < kSpin ? std::this_thread::yield() : std::this_thread::sleep_for(kNap);
+  }
 }
 
 /// Sorts by group, and keeps only the last move to each block: those of one copy run in no order.
@@ -57,8 +67,8 @@ BlockMover::BlockMover(Layout const& pool, PoolShape hostTier)
       shard_(Shard::of(pool.spec, pool.topology, pool.rank)),
       copier_(Copier::create(pool.memory)) {}
 
-void BlockMover::run(Moves moves, CudaStream stream) {
-  waitFor(stream, pool_.memory);
+void BlockMover::run(Moves moves, After const& after, Duration patience) {
+  waitFor(after, pool_.memory, patience);
   copy(moves.evictions, pool_, hostTier_);
   copy(moves.restores, hostTier_, pool_);
   copy(moves.clones, pool_, pool_);

@@ -29,8 +29,9 @@ class BlockMover {
  public:
   BlockMover(Layout const& pool, PoolShape hostTier);
 
-  /// Waits for the work on `stream`, and then for the copies.
-  void run(Moves moves, CudaStream stream);
+  /// Waits for the caller's work, and then for the copies. Throws Timeout, with nothing copied, if that work outlasts
+  /// `patience`.
+  void run(Moves moves, After const& after, Duration patience);
 
  private:
   void copy(std::vector<Move>& moves, Layout const& from, Layout const& to);

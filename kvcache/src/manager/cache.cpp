@@ -7,6 +7,9 @@
 namespace kvferry::detail {
 namespace {
 
+/// Giving up costs the whole cache, so this is far longer than any step of a model.
+constexpr Duration kStreamPatience = std::chrono::minutes(5);
+
 Layout allocatePool(CacheSpec const& spec, KvCacheOptions const& options, CacheCapacity const& capacity) {
   // A PP stage with no cache has an empty pool.
   auto memory = Allocation::exportable(options.memory, std::max<Bytes>(capacity.poolBytes, 1));
@@ -62,16 +65,22 @@ void Cache::maskHashes(std::uint64_t mask) {
 }
 
 Cache::Taking::Taking(Cache& cache) : cache_(cache), taking_(cache.taking_), accounts_(cache.accounts_) {
-  if (cache.broken_) fail(ErrorCode::DeviceFault, "the cache's contents are unknown, because a copy in it failed");
+  if (cache.fault_) throw Error(*cache.fault_);
 }
 
 void Cache::Taking::finish() {
   Moves moves = cache_.store_.finishMoves();
   accounts_.unlock();
   if (moves.empty()) return;
-  cache_.broken_ = true;
-  cache_.mover_.run(std::move(moves), cache_.stream_);
-  cache_.broken_ = false;
+  try {
+    auto const after = cache_.layout_.memory.isCuda() ? After(cache_.stream_.load()) : After();
+    cache_.mover_.run(std::move(moves), after, kStreamPatience);
+  } catch (std::exception const& error) {
+    // The accounts have changed already, so no code that promises otherwise may reach the caller.
+    cache_.fault_ = makeError(ErrorCode::DeviceFault,
+                              "the cache's contents are unknown, because a copy in it failed: {}", error.what());
+    throw Error(*cache_.fault_);
+  }
 }
 
 bool Cache::has(Retention retention) const {

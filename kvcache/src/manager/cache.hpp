@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "kvferry/error.hpp"
 #include "kvferry/kv_cache_manager.hpp"
 #include "manager/block_mover.hpp"
 #include "manager/block_store.hpp"
@@ -132,7 +133,7 @@ class Cache : public std::enable_shared_from_this<Cache> {
 
   std::mutex taking_;
   BlockMover mover_;
-  bool broken_ = false;
+  std::optional<Error> fault_;
 
   mutable std::mutex accounts_;
   BlockStore store_;

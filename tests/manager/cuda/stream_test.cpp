@@ -78,5 +78,19 @@ TEST(ForkGpu, CopiesAfterTheWorkQueuedOnTheCallersStream) {
   EXPECT_EQ(copied, 42U);
 }
 
+TEST(ForkGpu, ACopyThatCannotRunFaultsTheCacheAndSaysWhy) {
+  KVFERRY_NEEDS_GPU();
+  detail::cuda::Stream const stream(kGpu);
+  KvCacheManager cache(toySpec(), {.memory = kGpu, .blocks = {4}, .blockSize = 4, .stream = stream.get()});
+  Sequence const parent = cache.allocate(1);
+
+  cudaGraph_t graph = nullptr;
+  ASSERT_EQ(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal), cudaSuccess);
+  EXPECT_TRUE(throws(ErrorCode::DeviceFault, {"captured"}, [&] { parent.fork(); }));
+  ASSERT_EQ(cudaStreamEndCapture(stream.get(), &graph), cudaSuccess);
+  EXPECT_EQ(cudaGraphDestroy(graph), cudaSuccess);
+  EXPECT_TRUE(throws(ErrorCode::DeviceFault, {"captured"}, [&] { cache.allocate(1); }));
+}
+
 }  // namespace
 }  // namespace kvferry::test
