@@ -6,12 +6,12 @@
 #include <unistd.h>
 
 #include <array>
-#include <charconv>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -46,13 +46,8 @@ std::string_view variable(char const* name) {
 std::optional<unsigned> number(char const* name) {
   auto const text = variable(name);
   if (text.empty()) return std::nullopt;
-  unsigned value = 0;
-  auto const [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc{} || end != text.data() + text.size()) {
-    fail(ErrorCode::InvalidArgument, "the launcher's variable {} is '{}', which is not a number", name,
-         printable(text));
-  }
-  return value;
+  if (auto const value = toNumber<unsigned>(text)) return value;
+  fail(ErrorCode::InvalidArgument, "the launcher's variable {} is '{}', which is not a number", name, printable(text));
 }
 
 bool sameAddress(sockaddr const& a, sockaddr const& b) {

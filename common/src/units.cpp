@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
-#include <charconv>
 #include <cmath>
 #include <optional>
 #include <span>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry {
 namespace {
@@ -18,25 +17,17 @@ struct Unit {
   long double factor;
 };
 
-std::string_view trim(std::string_view text) {
-  auto const first = text.find_first_not_of(" \t\r\n");
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);
-}
+constexpr std::string_view kBlanks = " \t\r\n";
 
 /// A non-negative decimal number and one of `units`, if the product fits 63 bits.
 std::optional<std::int64_t> parseQuantity(std::string_view text, std::span<Unit const> units) {
-  text = trim(text);
+  text = detail::trim(text, kBlanks);
   auto const digits = text.substr(0, text.find_first_not_of("0123456789."));
-  long double number = 0;
-  auto const [end, error] = std::from_chars(digits.begin(), digits.end(), number, std::chars_format::fixed);
-  if (error != std::errc{} || end != digits.end()) return std::nullopt;
-
-  std::string name(trim(text.substr(digits.size())));
-  for (auto& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  auto const number = detail::toNumber<long double>(digits, std::chars_format::fixed);
+  auto const name = detail::lowerCase(detail::trim(text.substr(digits.size()), kBlanks));
   auto const unit = std::find_if(units.begin(), units.end(), [&](Unit const& each) { return each.name == name; });
-  if (unit == units.end() || number * unit->factor >= 0x1p63L) return std::nullopt;
-  return std::llround(number * unit->factor);
+  if (!number || unit == units.end() || *number * unit->factor >= 0x1p63L) return std::nullopt;
+  return std::llround(*number * unit->factor);
 }
 
 std::string formatQuantity(long double value, std::span<Unit const> ascending) {

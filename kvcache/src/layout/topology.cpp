@@ -1,24 +1,19 @@
 #include "kvferry/topology.hpp"
 
 #include <algorithm>
-#include <charconv>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/plan.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry {
 namespace {
 
 using detail::fail;
 using detail::printable;
+using detail::trim;
 
 constexpr std::uint64_t kMaxRanks = 65536;
-
-std::string_view trim(std::string_view text) {
-  while (text.starts_with(' ')) text.remove_prefix(1);
-  while (text.ends_with(' ')) text.remove_suffix(1);
-  return text;
-}
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> items;
@@ -31,12 +26,8 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 }
 
 std::uint32_t parseCount(std::string_view key, std::string_view text) {
-  std::uint32_t value = 0;
-  auto const [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc{} || end != text.data() + text.size()) {
-    fail(ErrorCode::InvalidArgument, "topology key {} needs a whole number, not '{}'", key, printable(text));
-  }
-  return value;
+  if (auto const value = detail::toNumber<std::uint32_t>(text)) return *value;
+  fail(ErrorCode::InvalidArgument, "topology key {} needs a whole number, not '{}'", key, printable(text));
 }
 
 bool parseSwitch(std::string_view key, std::string_view text) {

@@ -1,7 +1,7 @@
 #include "model/built_in.hpp"
 
 #include "kvferry/detail/model.hpp"
-#include "model/words.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry::detail {
 namespace {

@@ -1,10 +1,10 @@
 #include "model/config.hpp"
 
-#include <charconv>
 #include <cmath>
 #include <set>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 #include "model/geometry.hpp"
 #include "spec/json.hpp"
 
@@ -230,13 +230,9 @@ std::vector<std::optional<Config>> Config::layerChildren(std::string_view key, s
   if (!found.value->is_structured()) found.reject("a list or an object", *found.value);
   if (found.value->is_array()) found.requireOneForEachLayer(layers);
   for (auto const& item : found.value->items()) {
-    auto const& digits = item.key();
-    std::size_t layer = 0;
-    auto const [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), layer);
-    if (error != std::errc{} || end != digits.data() + digits.size() || layer >= layers) {
-      found.reject(fmt::format("indexed by layers below {}", layers), digits);
-    }
-    children[layer] = found.toConfig(item.value(), fmt::format(".{}.", layer));
+    auto const layer = toNumber<std::size_t>(item.key());
+    if (!layer || *layer >= layers) found.reject(fmt::format("indexed by layers below {}", layers), item.key());
+    children[*layer] = found.toConfig(item.value(), fmt::format(".{}.", *layer));
   }
   return children;
 }

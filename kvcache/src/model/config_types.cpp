@@ -1,7 +1,7 @@
 #include "model/config_types.hpp"
 
 #include "kvferry/detail/fail.hpp"
-#include "model/words.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry::detail {
 namespace {

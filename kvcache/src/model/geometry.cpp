@@ -5,11 +5,11 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <map>
 #include <numeric>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 #include "model/words.hpp"
 #include "spec/limits.hpp"
 #include "spec/parts.hpp"
@@ -19,12 +19,6 @@ namespace {
 
 constexpr std::array<std::string_view, 9> kKeys{"layers", "kv_heads",    "head_size", "value_size", "latent_size",
                                                 "window", "sink_tokens", "dtype",     "name"};
-
-std::string_view trimmed(std::string_view text) {
-  auto const first = text.find_first_not_of(' ');
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(' ') - first + 1);
-}
 
 class Fields {
  public:
@@ -41,24 +35,23 @@ class Fields {
 
   std::uint64_t number(std::string_view key, std::uint64_t most, std::uint64_t least = 1) const {
     auto const digits = text(key);
-    std::uint64_t value = 0;
-    auto const [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    if (error != std::errc{} || end != digits.data() + digits.size() || value < least || value > most) {
+    auto const value = toNumber<std::uint64_t>(digits);
+    if (!value || *value < least || *value > most) {
       fail(ErrorCode::InvalidArgument, "the geometry's {} must be a whole number from {} to {}, not '{}'", key, least,
            most, printable(digits));
     }
-    return value;
+    return *value;
   }
 
  private:
   void add(std::string_view field) {
     auto const equals = field.find('=');
-    auto const key = trimmed(field.substr(0, equals));
+    auto const key = trim(field.substr(0, equals));
     if (equals == std::string_view::npos || std::ranges::find(kKeys, key) == kKeys.end()) {
       fail(ErrorCode::InvalidArgument, "'{}' in the geometry is not KEY=VALUE with one of these keys: {}",
            printable(field), fmt::join(kKeys, ", "));
     }
-    if (!values_.emplace(key, trimmed(field.substr(equals + 1))).second) {
+    if (!values_.emplace(key, trim(field.substr(equals + 1))).second) {
       fail(ErrorCode::InvalidArgument, "the geometry gives {} twice", key);
     }
   }

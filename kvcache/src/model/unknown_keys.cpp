@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "kvferry/detail/text.hpp"
 #include "model/words.hpp"
 
 namespace kvferry::detail {

@@ -1,12 +1,12 @@
 #include "replay/trace_text.hpp"
 
-#include <charconv>
 #include <cmath>
 #include <cstring>
 #include <ctime>
 #include <filesystem>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry::tools {
 namespace {
@@ -16,10 +16,8 @@ constexpr int kEnd = std::char_traits<char>::eof();
 
 std::optional<double> parseNumber(std::string_view text) {
   if (text.starts_with('+')) text.remove_prefix(1);
-  double value = 0;
-  auto const [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc{} || end != text.data() + text.size() || !std::isfinite(value)) return std::nullopt;
-  return value;
+  auto const value = detail::toNumber<double>(text);
+  return value && std::isfinite(*value) ? value : std::nullopt;
 }
 
 /// Removes separators that stand between groups of three digits.
