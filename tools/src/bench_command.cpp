@@ -3,6 +3,7 @@
 #include "bench/through_servers.hpp"
 #include "bench/transfers.hpp"
 #include "commands.hpp"
+#include "harness/trace_file.hpp"
 #include "kvferry/detail/address.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/plan.hpp"

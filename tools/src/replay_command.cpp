@@ -3,6 +3,7 @@
 
 #include "commands.hpp"
 #include "harness/servers.hpp"
+#include "harness/trace_file.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/plan.hpp"
 #include "replay/replay.hpp"

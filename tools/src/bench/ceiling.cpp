@@ -84,15 +84,16 @@ struct TcpStream {
 };
 
 Timing measureTcp(Testbed& bed, unsigned lanes, std::string const& advertisedHost) {
-  auto listener = bed.sends() ? listenTcp(bed.member().listenHost) : FileDescriptor();
+  std::optional<detail::Listener> listener;
+  if (bed.sends()) listener.emplace(detail::Address{bed.member().listenHost}, true);
   auto const addresses =
-      bed.job().allGather(listener ? detail::Address{advertisedHost, portOf(listener)}.toString() : "");
+      bed.job().allGather(listener ? detail::Address{advertisedHost, listener->address().port}.toString() : "");
 
   std::vector<std::future<void>> servers;
   for (std::size_t i = 0; i < servedBy(bed).size() * lanes; ++i) {
-    servers.push_back(std::async(std::launch::async, serveStream, acceptFrom(listener)));
+    servers.push_back(std::async(std::launch::async, serveStream, acceptFrom(*listener)));
   }
-  listener = {};
+  listener.reset();
   std::vector<TcpStream> streams;
   for (unsigned i = 0; bed.receives() && i < lanes; ++i) {
     streams.push_back({connectTcp(detail::Address::parse(addresses[partnerOf(bed, bed.job().rank())]))});

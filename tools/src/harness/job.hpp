@@ -1,51 +1,17 @@
 #pragma once
 
-#include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
-#include <type_traits>
 #include <vector>
 
-#include "kvferry/detail/launcher.hpp"
+#include "harness/membership.hpp"
+#include "harness/packing.hpp"
 #include "kvferry/units.hpp"
 
 namespace kvferry::tools {
-
-class Mailbox;
-
-/// The ranks of a job run one build, so plain values travel as their bytes.
-template <class Value>
-  requires std::is_trivially_copyable_v<Value>
-std::string packAll(std::vector<Value> const& values) {
-  return values.empty() ? "" : std::string(reinterpret_cast<char const*>(values.data()), values.size() * sizeof(Value));
-}
-
-template <class Value>
-  requires std::is_trivially_copyable_v<Value>
-std::vector<Value> unpackAll(std::string_view bytes) {
-  std::vector<Value> values(bytes.size() / sizeof(Value));
-  if (!values.empty()) std::memcpy(values.data(), bytes.data(), values.size() * sizeof(Value));
-  return values;
-}
-
-template <class Value>
-std::string pack(Value const& value) {
-  return packAll(std::vector{value});
-}
-
-template <class Value>
-Value unpack(std::string_view bytes) {
-  return unpackAll<Value>(bytes).at(0);
-}
-
-struct JobOptions {
-  unsigned size = 0;
-  std::string rendezvous;  ///< HOST:PORT on rank 0's host. Needed only for a job on several hosts.
-  bool insecure = false;
-};
 
 /// One rank's view of the processes that run a command together. For one thread.
 /// Every rank must make the same collective calls in the same order.
@@ -59,7 +25,7 @@ class Job {
   static void run(JobOptions const& options, std::function<void(Job&)> const& body);
 
   /// Whether this process will be rank 0, which alone prints.
-  static bool leads();
+  static bool leads() { return willLead(); }
 
   /// Runs checks that every rank makes before the job starts, such that a launcher shows their error only once.
   static void prepare(std::function<void()> const& checks);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/job.hpp"
+#include "harness/packing.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/version.hpp"
 

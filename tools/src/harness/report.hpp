@@ -62,7 +62,4 @@ void printJson(nlohmann::ordered_json const& json);
 /// The same for people, as rows of a name and a value.
 Table settingTable(Setting const& setting, Route const& route, Staging const& staging);
 
-/// Collective. Rank 0 writes every rank's events in the Chrome trace format, which Perfetto reads.
-void writeTrace(Member const& member, std::vector<TraceEvent> const& mine, std::string const& file);
-
 }  // namespace kvferry::tools
