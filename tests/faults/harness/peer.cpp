@@ -21,7 +21,7 @@ Peer::~Peer() {
   try {
     ask(Stop{});
     if (setup_.memory.isCuda()) {
-      Process::keepSpare(std::move(process_));
+      PeerProcess::keepSpare(std::move(process_));
     } else {
       EXPECT_EQ(process_->finish(), 0) << "is the exit code of a peer process";
     }
@@ -31,7 +31,7 @@ Peer::~Peer() {
 }
 
 void Peer::spawn(Memory memory) {
-  process_ = memory.isCuda() ? Process::withGpu() : std::make_unique<Process>(memory, environment_);
+  process_ = memory.isCuda() ? PeerProcess::withGpu() : std::make_unique<PeerProcess>(memory, environment_);
   suspended_ = false;
 }
 

@@ -61,7 +61,7 @@ class Peer {
   void awaitStart();
 
   std::vector<std::string> environment_;
-  std::unique_ptr<Process> process_;
+  std::unique_ptr<PeerProcess> process_;
   Setup setup_;
   std::string descriptor_;
   bool starting_ = false;

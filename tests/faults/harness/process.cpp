@@ -11,14 +11,14 @@ namespace {
 
 using detail::failSystem;
 
-std::deque<std::unique_ptr<Process>>& spares() {
-  static std::deque<std::unique_ptr<Process>> processes;
+std::deque<std::unique_ptr<PeerProcess>>& spares() {
+  static std::deque<std::unique_ptr<PeerProcess>> processes;
   return processes;
 }
 
 }  // namespace
 
-Process::Process(Memory memory, Words environment)
+PeerProcess::PeerProcess(Memory memory, Words environment)
     : sockets_(SOCK_SEQPACKET),
       child_({.command = {"/proc/self/exe", "--peer", memory.toString()},
               .variables = std::move(environment),
@@ -28,26 +28,26 @@ Process::Process(Memory memory, Words environment)
   ::setsockopt(sockets_.ours.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
 }
 
-std::unique_ptr<Process> Process::withGpu() {
+std::unique_ptr<PeerProcess> PeerProcess::withGpu() {
   while (spares().size() < 2) {
     // NCCL takes two ranks on one GPU only if they seem to be on two hosts. With few hardware queues, a stream that a
     // test blocks would hold up others too.
-    spares().push_back(
-        std::make_unique<Process>(Memory::cuda(0), Words{"NCCL_HOSTID=" + detail::randomId(), "NCCL_SOCKET_IFNAME=lo",
-                                                         "NCCL_RAS_ENABLE=0", "CUDA_DEVICE_MAX_CONNECTIONS=32"}));
+    spares().push_back(std::make_unique<PeerProcess>(
+        Memory::cuda(0), Words{"NCCL_HOSTID=" + detail::randomId(), "NCCL_SOCKET_IFNAME=lo", "NCCL_RAS_ENABLE=0",
+                               "CUDA_DEVICE_MAX_CONNECTIONS=32"}));
   }
   auto process = std::move(spares().front());
   spares().pop_front();
   return process;
 }
 
-void Process::keepSpare(std::unique_ptr<Process> process) { spares().push_front(std::move(process)); }
+void PeerProcess::keepSpare(std::unique_ptr<PeerProcess> process) { spares().push_front(std::move(process)); }
 
-void Process::send(Command const& command) {
+void PeerProcess::send(Command const& command) {
   if (::send(sockets_.ours.get(), &command, sizeof command, MSG_NOSIGNAL) < 0) failSystem("the peer process has died");
 }
 
-Reply Process::receive() {
+Reply PeerProcess::receive() {
   Reply reply;
   ssize_t size = 0;
   do {
@@ -59,7 +59,7 @@ Reply Process::receive() {
   return reply;
 }
 
-std::optional<int> Process::finish() {
+std::optional<int> PeerProcess::finish() {
   ::shutdown(sockets_.ours.get(), SHUT_WR);
   return child_.wait(kWatchdog);
 }

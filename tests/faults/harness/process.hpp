@@ -12,15 +12,15 @@ namespace kvferry::test {
 inline constexpr Duration kWatchdog = 20s;
 
 /// This program, started again as a peer, because CUDA does not survive a fork.
-class Process {
+class PeerProcess {
  public:
   /// `environment` holds NAME=VALUE settings beyond our own.
-  Process(Memory memory, Words environment);
+  PeerProcess(Memory memory, Words environment);
 
   /// A process that has started CUDA already, if one is spare. That takes a second, so they are started ahead and
   /// used again.
-  static std::unique_ptr<Process> withGpu();
-  static void keepSpare(std::unique_ptr<Process> process);
+  static std::unique_ptr<PeerProcess> withGpu();
+  static void keepSpare(std::unique_ptr<PeerProcess> process);
 
   void send(Command const& command);
 
