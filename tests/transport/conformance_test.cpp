@@ -4,6 +4,7 @@
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
 #include "transport/rig.hpp"
+#include "ucx/context.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -24,6 +25,9 @@ std::vector<BackEnd> const kBackEnds{
     // What RDMA does, as nearly as one host allows: with reads, and with UCX's fallback of the sender writing.
     {"UcxRendezvousRead", {{"rendezvous"}, {"UCX_CMA_MEMORY_INVALIDATE=y"}}, Link::SharedMemory, true},
     {"UcxRendezvousTcp", {{"tcp", "rendezvous"}}, Link::Tcp, true},
+    // Both ends say that they have RDMA, and UCX finds no such route.
+    {"UcxRdmaOutOfReach", {{"rendezvous"}, {"UCX_TLS=tcp"}}, Link::Tcp, true},
+    {"UcxRdma", {{}, {"UCX_TLS=^sm"}}, Link::Rdma},
     {"NcclOverASocket", {{"socket-nccl"}}, Link::Nccl},
     {"GpuUcx", {{"gpu"}}, Link::CudaIpc, true},
     {"GpuNccl", {{"gpu", "nccl"}, {"NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"}}, Link::Nccl},
@@ -45,6 +49,7 @@ class Conformance : public testing::TestWithParam<BackEnd> {
       auto const noNccl = GetParam().link == Link::Nccl ? detail::describeNccl().whyUnavailable : "";
       if (!noNccl.empty()) GTEST_SKIP() << noNccl;
     }
+    if (GetParam().link == Link::Rdma && !detail::ucx::Context({}).hasRdma()) GTEST_SKIP() << "UCX has no RDMA device";
     a = &start();
     b = &start();
   }

@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
@@ -11,6 +12,7 @@
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
 #include "transport/rig.hpp"
+#include "ucx/context.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -83,6 +85,87 @@ TEST(Ucx, GpuCachesUseHostSlotsWhereTheLinkGainsNothing) {
     EXPECT_FALSE(ends.sender.ready->gpuSlots || ends.receiver.ready->gpuSlots);
     EXPECT_TRUE(rig.transfers(ends, 0, 4_MiB));
   }
+}
+
+TEST(Ucx, TwoGpusUseCudaIpcOnlyIfTheReceiverCanMapTheSenders) {
+  KVFERRY_NEEDS_GPU();
+  if (!detail::describeUcx().cuda) GTEST_SKIP() << "UCX has no CUDA support";
+  Rig rig;
+  Peer& a = rig.start({{"gpu"}});
+  Peer& b = rig.start({{"gpu"}});
+  for (bool const mappable : {true, false}) {
+    Ends const ends = rig.open(a, b);
+    ends.sender.tamper = mappable ? replacing(R"("gpu_uuid":"[^"]*")", R"("gpu_uuid":"GPU-other")")
+                                  : replacing(R"("gpu_sample":"[^"]*","gpu_uuid":"[^"]*")",
+                                              R"("gpu_sample":"x","gpu_uuid":"GPU-other")");
+    rig.until([&] { return ends.sender.ready && ends.receiver.ready; });
+    for (auto const& ready : {*ends.sender.ready, *ends.receiver.ready}) {
+      EXPECT_EQ(ready.link, mappable ? Link::CudaIpc : Link::SharedMemory) << ready.reason;
+      EXPECT_EQ(ready.gpuSlots, mappable);
+      EXPECT_EQ(ready.reason.starts_with("CUDA IPC does not work between the two GPUs"), !mappable) << ready.reason;
+    }
+    EXPECT_TRUE(rig.transfers(ends, 0, 4_MiB));
+  }
+}
+
+TEST(Ucx, EndsWithRdmaDevicesAndNoRouteMeetAsOverPlainTcp) {
+  Rig rig;
+  Peer& a = rig.start({{"rendezvous"}, {"UCX_TLS=tcp"}});
+  Peer& b = rig.start({{"rendezvous"}, {"UCX_TLS=tcp"}});
+  Ends const ends = rig.open(a, b);
+  bool dialled = false;
+  ends.sender.tamper = [&](std::string bytes) {
+    dialled |= bytes.find(R"("type":"dialled")") != std::string::npos;
+    return bytes;
+  };
+  rig.until([&] { return ends.sender.ready && ends.receiver.ready; });
+  EXPECT_TRUE(dialled);
+  EXPECT_TRUE(ends.receiver.ready->reason.ends_with("UCX found no RDMA route between the two"));
+}
+
+TEST(Ucx, FindsOutByATrialWhetherRdmaCanUseAKindOfMemory) {
+  detail::ucx::Context any({});
+  EXPECT_EQ(any.hasRdma(), std::ranges::any_of(any.devices(), detail::ucx::isRdma));
+  EXPECT_EQ(any.canRegisterForRdma(Memory::host()), any.hasRdma());
+}
+
+/// With no transport that can read, UCX has the sender write.
+NodeOptions const kWrites{{"rendezvous"}, {"UCX_TLS=posix,tcp"}};
+
+/// A channel whose receives, one on each lane, wait for a stopped sender to write.
+Ends awaitStoppedWriter(Rig& rig, Peer& sender, Peer& receiver) {
+  Ends const ends = rig.connect(sender, receiver);
+  for (unsigned tag = 0; tag < kLanes; ++tag) ends.sender.send(tag, 1_MiB);
+  rig.settle(sender);
+  sender.stop();
+  for (unsigned tag = 0; tag < kLanes; ++tag) ends.receiver.receive(tag, 1_MiB);
+  rig.settle(receiver);
+  return ends;
+}
+
+TEST(Ucx, ASlotThatADeadSenderWasToWriteComesBackSoon) {
+  Rig rig;
+  Peer& sender = rig.start(kWrites);
+  Ends const ends = awaitStoppedWriter(rig, sender, rig.start(kWrites));
+  ends.receiver.close();
+  rig.settle(*ends.receiver.peer);
+  EXPECT_TRUE(ends.receiver.done.empty());
+  sender.kill();
+  auto const killed = Clock::now();
+  for (unsigned tag = 0; tag < kLanes; ++tag) EXPECT_TRUE(rig.await(ends.receiver, tag).error);
+  EXPECT_LT(Clock::now() - killed, std::chrono::seconds(10));
+}
+
+TEST(Ucx, WaitsOnceForAllStalledPeersWhenItIsDestroyed) {
+  Rig rig;
+  Peer& receiver = rig.start(kWrites);
+  for (int peer = 0; peer < 4; ++peer) awaitStoppedWriter(rig, rig.start(kWrites), receiver);
+  auto const start = Clock::now();
+  receiver.hangUp();
+  siginfo_t ending{};
+  ASSERT_EQ(waitid(P_PID, receiver.pid(), &ending, WEXITED | WNOWAIT), 0);
+  EXPECT_GE(Clock::now() - start, std::chrono::seconds(1));
+  EXPECT_LT(Clock::now() - start, std::chrono::seconds(6));
 }
 
 TEST(Ucx, OneTcpOnlyEndMakesTheLinkTcpAndSaysWhich) {

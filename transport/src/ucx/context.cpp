@@ -1,49 +1,31 @@
 #include "ucx/context.hpp"
 
-#include <uct/api/uct.h>
-
 #include <algorithm>
-#include <span>
+#include <cstring>
 #include <sstream>
 
+#include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
 
 namespace kvferry::detail {
 namespace ucx {
 namespace {
 
-/// No call lists a context's resources. They are printed as "#  resource 0  :  md 0  dev 0  flags -- tcp/lo".
-std::vector<std::string> devicesOf(ucp_context_h context) {
-  std::vector<std::string> devices;
-  std::istringstream lines(printed([&](std::FILE* stream) { ucp_context_print_info(context, stream); }));
-  for (std::string line; std::getline(lines, line);) {
-    if (line.find(" resource ") != std::string::npos) devices.push_back(line.substr(line.rfind(' ') + 1));
-  }
-  return devices;
-}
+constexpr Bytes kTrialBytes = 2_MiB;
 
-bool registersGpuMemory(uct_component_h component, char const* domainName) {
-  uct_md_config_t* config = nullptr;
-  if (uct_md_config_read(component, nullptr, nullptr, &config) != UCS_OK) return false;
-  Owner<void, uct_config_release> const configOwner(config);
-  uct_md_h domain = nullptr;
-  if (uct_md_open(component, domainName, config, &domain) != UCS_OK) return false;
-  Owner<uct_md, uct_md_close> const domainOwner(domain);
-  uct_md_attr_t attributes{};
-  return uct_md_query(domain, &attributes) == UCS_OK &&
-         (attributes.cap.reg_mem_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0;
-}
-
-bool isGpuDirectRdma(uct_component_h component) {
-  uct_component_attr_t attributes{};
-  attributes.field_mask = UCT_COMPONENT_ATTR_FIELD_NAME | UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT;
-  if (uct_component_query(component, &attributes) != UCS_OK || std::string_view(attributes.name) != "ib") return false;
-  std::vector<uct_md_resource_desc_t> domains(attributes.md_resource_count);
-  attributes.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES;
-  attributes.md_resources = domains.data();
-  if (uct_component_query(component, &attributes) != UCS_OK) return false;
-  return std::ranges::any_of(domains,
-                             [&](auto const& domain) { return registersGpuMemory(component, domain.md_name); });
+/// A bit for each memory domain that holds the registration. A packed key starts with them, on the wire of every
+/// release.
+std::uint64_t domainsOf(ucp_context_h context, ucp_mem_h registration) {
+  ErrorTrap const trap;
+  void* key = nullptr;
+  std::size_t size = 0;
+  trap.check(ucp_rkey_pack(context, registration, &key, &size), "pack a key");
+  Owner<void, ucp_rkey_buffer_release> const owner(key);
+  std::uint64_t domains = 0;
+  if (size >= sizeof domains) std::memcpy(&domains, key, sizeof domains);
+  return domains;
 }
 
 }  // namespace
@@ -68,7 +50,19 @@ Context::Context(UcxSettings const& settings) {
   ucp_context_h context = nullptr;
   trap.check(ucp_init(&parameters, config, &context), "start");
   context_.reset(context);
-  devices_ = devicesOf(context);
+  listDevices();
+}
+
+// No call lists a context's resources. They are printed as "#  resource 0  :  md 0  dev 0  flags -- tcp/lo".
+void Context::listDevices() {
+  std::istringstream lines(printed([&](std::FILE* stream) { ucp_context_print_info(get(), stream); }));
+  for (std::string line; std::getline(lines, line);) {
+    if (line.find(" resource ") == std::string::npos) continue;
+    if (!isRdma(devices_.emplace_back(line.substr(line.rfind(' ') + 1)))) continue;
+    unsigned domain = 0;
+    std::istringstream field(line.substr(line.find(" md ") + 4));
+    if (field >> domain && domain < 64) rdmaDomains_ |= std::uint64_t{1} << domain;
+  }
 }
 
 Context::~Context() {
@@ -81,16 +75,26 @@ bool Context::has(std::string_view transport) const {
   });
 }
 
-bool Context::hasGpuDirectRdma() const {
-  if (!hasCuda() || std::ranges::none_of(devices_, isRdma)) return false;
-  uct_component_h* components = nullptr;
-  unsigned count = 0;
-  if (uct_query_components(&components, &count) != UCS_OK) return false;
-  Owner<uct_component_h, uct_release_component_list> const owner(components);
-  return std::ranges::any_of(std::span(components, count), isGpuDirectRdma);
+// Only a trial tells. A device's own attributes leave out dma-buf, which also takes the GPU's driver and UCX's build.
+bool Context::canRegisterForRdma(Memory memory) {
+  if (!hasRdma() || (memory.isCuda() && !hasCuda())) return false;
+  try {
+    cuda::DeviceScope const device(memory);
+    auto const trial = Allocation::plain(memory, kTrialBytes);
+    auto const unmap = [this](ucp_mem_h registration) { ucp_mem_unmap(get(), registration); };
+    std::unique_ptr<ucp_mem, decltype(unmap)> const registration(map(trial->data(), kTrialBytes, memory), unmap);
+    return (domainsOf(get(), registration.get()) & rdmaDomains_) != 0;
+  } catch (Error const& error) {
+    log(LogLevel::Warning, "RDMA devices cannot use memory on {}: {}", memory.toString(), error.what());
+    return false;
+  }
 }
 
 ucp_mem_h Context::enrol(std::byte* data, Bytes size, Memory memory) {
+  return registrations_.emplace_back(map(data, size, memory));
+}
+
+ucp_mem_h Context::map(std::byte* data, Bytes size, Memory memory) {
   ucp_mem_map_params_t parameters{};
   parameters.field_mask =
       UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
@@ -101,17 +105,17 @@ ucp_mem_h Context::enrol(std::byte* data, Bytes size, Memory memory) {
   ucp_mem_h registration = nullptr;
   trap.check(ucp_mem_map(get(), &parameters, &registration),
              fmt::format("register a slot of {} on {}", formatBytes(size), memory.toString()));
-  return registrations_.emplace_back(registration);
+  return registration;
 }
 
 }  // namespace ucx
 
 UcxDescription describeUcx() {
-  ucx::Context const context({});
+  ucx::Context context({});
   return {.version = ucp_get_version_string(),
           .devices = context.devices(),
           .cuda = context.hasCuda(),
-          .gpuDirectRdma = context.hasGpuDirectRdma()};
+          .gpuDirectRdma = context.hasCuda() && cuda::deviceCount() > 0 && context.canRegisterForRdma(Memory::cuda(0))};
 }
 
 }  // namespace kvferry::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,13 +24,20 @@ class Context {
   std::vector<std::string> const& devices() const { return devices_; }
   bool has(std::string_view transport) const;
   bool hasCuda() const { return has("cuda_copy"); }
-  bool hasGpuDirectRdma() const;
+  bool hasRdma() const { return rdmaDomains_ != 0; }
+
+  /// Whether an RDMA device can read and write such memory. For a GPU, that is GPUDirect RDMA.
+  bool canRegisterForRdma(Memory memory);
 
   ucp_mem_h enrol(std::byte* data, Bytes size, Memory memory);
 
  private:
+  void listDevices();
+  ucp_mem_h map(std::byte* data, Bytes size, Memory memory);
+
   Owner<ucp_context, ucp_cleanup> context_;
   std::vector<std::string> devices_;
+  std::uint64_t rdmaDomains_ = 0;  ///< A bit for each, by UCX's index.
   std::vector<ucp_mem_h> registrations_;
 };
 

@@ -35,6 +35,7 @@ void Handshake::start() {
   if (end() == Channel::End::Receiving) return;
   auto hello = introduction("hello").setBlob(addressField(0), own_.address);
   if (own_.sharedMemory) marker_.emplace().describeIn(hello);
+  if (!own_.gpuSample.empty()) hello.setText("gpu_uuid", own_.gpuUuid).setText("gpu_sample", own_.gpuSample);
   tell(hello);
 }
 
@@ -102,17 +103,34 @@ void Handshake::onHello(ChannelSignal const& signal) {
   terms_.sameHost = terms_.peerMarker.has_value();
   terms_.key = randomWord();
   terms_.addresses = addressesIn(signal, 1);
-  agree();
-  if (terms_.sameHost || terms_.plainTcp) awaited_ = Step::Dialled;
+  if (terms_.sameHost && own_.ipcGpu.isCuda() && signal.has("gpu_sample") && signal.text("gpu_uuid") != own_.gpuUuid) {
+    terms_.peerGpuSample = signal.text("gpu_sample");
+  }
+  agree(/*onlyTcpFound=*/false);
+  if (terms_.sameHost || plainTcp_) awaited_ = Step::Dialled;
+}
+
+void Handshake::laneFoundOnlyTcp() {
+  auto const held = lock();
+  plainTcp_ = true;
+  awaited_ = Step::Dialled;
+}
+
+void Handshake::laneCannotMapPeerGpu(std::string const& why) {
+  auto const held = lock();
+  whyNoCudaIpc_ = why;
 }
 
 void Handshake::laneListens(unsigned lane, std::string address) {
   auto const held = lock();
   ownAddresses_[lane] = std::move(address);
   if (++listening_ < lanes()) return;
-  auto signal = end() == Channel::End::Sending
-                    ? ChannelSignal("dialled")
-                    : introduction("welcome").setNumber("key", terms_.key).setNumber("same_host", terms_.sameHost);
+  ChannelSignal signal("dialled");
+  if (end() == Channel::End::Receiving) {
+    signal = introduction("welcome");
+    signal.setNumber("key", terms_.key).setNumber("same_host", terms_.sameHost).setNumber("plain_tcp", plainTcp_);
+    if (!whyNoCudaIpc_.empty()) signal.setText("no_cuda_ipc", whyNoCudaIpc_);
+  }
   for (unsigned i = 0; i < lanes(); ++i) signal.setBlob(addressField(i), ownAddresses_[i]);
   tell(signal);
 }
@@ -138,11 +156,12 @@ void Handshake::onWelcome(ChannelSignal const& signal) {
   if (terms_.sameHost && !marker_) detail::fail(ErrorCode::Protocol, "the peer chose shared memory, which is off here");
   if (!terms_.sameHost) marker_.reset();
   terms_.addresses = addressesIn(signal, lanes());
-  agree();
+  if (signal.has("no_cuda_ipc")) whyNoCudaIpc_ = printable(signal.text("no_cuda_ipc"), 300);
+  agree(signal.flag("plain_tcp"));
 }
 
-void Handshake::agree() {
-  terms_.plainTcp = !terms_.sameHost && !(own_.rdma && peer_.rdma);
+void Handshake::agree(bool onlyTcpFound) {
+  plainTcp_ = !terms_.sameHost && (onlyTcpFound || !own_.rdma || !peer_.rdma);
   agreed_.store(true, std::memory_order_release);
   wakeLanes();
 }
@@ -186,7 +205,8 @@ void Handshake::becomeReady(Link link, std::string reason) {
 
 /// The slowest of the lanes' links.
 Link Handshake::chooseLink() const {
-  if (own_.cuda && peer_.cuda && std::ranges::all_of(routes_, &Route::cudaIpc)) return Link::CudaIpc;
+  if (own_.cuda && peer_.cuda && whyNoCudaIpc_.empty() && std::ranges::all_of(routes_, &Route::cudaIpc))
+    return Link::CudaIpc;
   if (terms_.sameHost) return Link::SharedMemory;
   auto const usesRdma = [](Route const& route) { return route.rdmaReads || route.messages == Link::Rdma; };
   return std::ranges::all_of(routes_, usesRdma) ? Link::Rdma : Link::Tcp;
@@ -209,6 +229,7 @@ std::string Handshake::whyNotFaster(Link link) const {
   if (link == Link::Rdma && !rdmaReads_) return "UCX cannot use RDMA reads here, so it copies every chunk";
   if (link == Link::CudaIpc || !own_.gpu || !peer_.gpu) return {};
   if (!own_.cuda || !peer_.cuda) return fmt::format("UCX has no CUDA support at {}", which(!own_.cuda, !peer_.cuda));
+  if (!whyNoCudaIpc_.empty()) return "CUDA IPC does not work between the two GPUs: " + whyNoCudaIpc_;
   if (link == Link::SharedMemory) return "UCX cannot use CUDA IPC between the two, which needs two processes";
   if (own_.gpuDirectRdma && peer_.gpuDirectRdma) return {};
   return fmt::format("there is no GPUDirect RDMA at {}", which(!own_.gpuDirectRdma, !peer_.gpuDirectRdma));

@@ -24,6 +24,11 @@ struct Abilities {
   bool gpu = false;  ///< Slots could lie on a GPU.
   bool cuda = false;
   bool gpuDirectRdma = false;
+
+  // Where UCX has CUDA IPC: the slots' GPU, and the Export of a little memory on it, for a peer to try to map.
+  Memory ipcGpu;
+  std::string gpuUuid;
+  std::string gpuSample;
 };
 
 /// How the two ends of a UCX channel meet:
@@ -41,10 +46,10 @@ class Handshake final : public ChannelSession {
   struct Terms {
     std::uint64_t key = 0;
     bool sameHost = false;
-    bool plainTcp = false;  ///< Neither shared memory nor RDMA is possible.
     std::string peerVersion;
     Segments peerSegments;
     std::optional<PeerMarker> peerMarker;  ///< At the receiving end, if sameHost.
+    std::string peerGpuSample;             ///< Likewise, if the two ends have different GPUs.
     std::vector<std::string> addresses;    ///< One a lane at the sending end, and only one at the other.
   };
 
@@ -55,10 +60,17 @@ class Handshake final : public ChannelSession {
   Abilities const& own() const { return own_; }
   Terms const* terms() const { return agreed_.load(std::memory_order_acquire) ? &terms_ : nullptr; }
 
+  /// Neither shared memory nor RDMA is possible. At the receiving end this can become true until "welcome" is sent.
+  bool plainTcp() const { return plainTcp_; }
+
   /// At a receiving end that dials back, once they are known.
   std::vector<std::string> const* returnAddresses() const {
     return dialled_.load(std::memory_order_acquire) ? &returnAddresses_ : nullptr;
   }
+
+  // What the first lane of the receiving end may report before it listens.
+  void laneFoundOnlyTcp();
+  void laneCannotMapPeerGpu(std::string const& why);
 
   // What each lane reports.
   void laneListens(unsigned lane, std::string address);
@@ -79,7 +91,7 @@ class Handshake final : public ChannelSession {
   void onDialled(ChannelSignal const& signal);
   std::vector<std::string> addressesIn(ChannelSignal const& signal, unsigned count) const;
   void onReady(ChannelSignal const& signal);
-  void agree();
+  void agree(bool onlyTcpFound);
   void finishIfProbed();
   Link chooseLink() const;
   std::string whyNotFaster(Link link) const;
@@ -91,6 +103,8 @@ class Handshake final : public ChannelSession {
   Abilities peer_;
   Terms terms_;
   std::atomic<bool> agreed_ = false;
+  std::atomic<bool> plainTcp_ = false;
+  std::string whyNoCudaIpc_;
   std::vector<std::string> returnAddresses_;
   std::atomic<bool> dialled_ = false;
   Step awaited_;

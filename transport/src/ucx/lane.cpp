@@ -23,24 +23,32 @@ Duration pauseAfter(unsigned refusedSleeps) {
 
 }  // namespace
 
-Lane::Lane(unsigned index, Context const& network, Context const* sameHost, std::optional<PortRange> ports)
-    : index_(index), network_(network), sameHost_(sameHost), ports_(ports), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
+Lane::Lane(unsigned index, Contexts contexts, std::optional<PortRange> ports)
+    : index_(index), contexts_(contexts), ports_(ports), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
   if (!epoll_) failSystem("cannot create a lane's epoll descriptor");
-  dialling_ = addNetworkWorker();
-  answering_ = addNetworkWorker();
+  dialling_ = addNetworkWorker(contexts_.dialling);
+  answering_ = addNetworkWorker(contexts_.answering);
 }
 
 Lane::~Lane() {
+  abandon();
+  for (auto const& strand : strands_) {
+    strand->advance();
+    if (!strand->finished()) strand->finish();
+  }
+}
+
+void Lane::abandon() {
   admitNewcomers();
   for (auto const& strand : strands_) strand->abandon();
 }
 
-std::shared_ptr<Worker> Lane::addNetworkWorker() {
+std::shared_ptr<Worker> Lane::addNetworkWorker(Context const& context) {
   // Two lanes must not both count on the last free port.
   static std::mutex portSearch;
   std::lock_guard const lock(portSearch);
   if (ports_) ports_->requireFree(1);
-  auto worker = std::make_shared<Worker>(network_);
+  auto worker = std::make_shared<Worker>(context);
   run(worker);
   return worker;
 }
@@ -53,7 +61,7 @@ void Lane::run(std::shared_ptr<Worker> const& worker) {
 
 std::shared_ptr<Worker> Lane::diallingWorker() {
   try {
-    if (!dialling_) dialling_ = addNetworkWorker();
+    if (!dialling_) dialling_ = addNetworkWorker(contexts_.dialling);
   } catch (Error const&) {
     dialling_ = retired_.lock();
     if (!dialling_) throw;
@@ -85,6 +93,13 @@ void Lane::admitNewcomers() {
 }
 
 bool Lane::progress() {
+  bool happened = advance();
+  happened |= completions_.deliver();
+  if (happened) refusedSleeps_ = 0;
+  return happened;
+}
+
+bool Lane::advance() {
   admitNewcomers();
   bool happened = false;
   bool const pollUnused = turns_++ % kTurnsPerUnusedPoll == 0;
@@ -94,8 +109,6 @@ bool Lane::progress() {
   }
   for (auto const& strand : strands_) happened |= strand->advance();
   std::erase_if(strands_, [](auto const& strand) { return strand->finished(); });
-  happened |= completions_.deliver();
-  if (happened) refusedSleeps_ = 0;
   return happened;
 }
 

@@ -18,8 +18,13 @@ class Strand;
 /// One lane's workers, and the part of each channel that runs on it. Only adopt() is for other threads.
 class Lane {
  public:
-  /// `sameHost` is null without shared memory.
-  Lane(unsigned index, Context const& network, Context const* sameHost, std::optional<PortRange> ports);
+  struct Contexts {
+    Context const& dialling;
+    Context const& answering;
+    Context const* sameHost;  ///< Null without shared memory.
+  };
+
+  Lane(unsigned index, Contexts contexts, std::optional<PortRange> ports);
   ~Lane();
 
   unsigned index() const { return index_; }
@@ -31,7 +36,7 @@ class Lane {
 
   /// A same-host channel gets a worker of its own: a peer that stops or dies while writing to a shared-memory queue
   /// blocks that queue for every other writer. The lane leaves it alone until run().
-  std::shared_ptr<Worker> sameHostWorker() const { return std::make_shared<Worker>(*sameHost_); }
+  std::shared_ptr<Worker> sameHostWorker() const { return std::make_shared<Worker>(*contexts_.sameHost); }
   void run(std::shared_ptr<Worker> const& worker);
 
   /// UCX keeps the socket of a closed TCP endpoint open for as long as its worker lives. After this, `worker` gets no
@@ -42,14 +47,20 @@ class Lane {
   bool progress();
   Transport::Sleep prepareSleep();
 
+  /// Ends the lane's channels, for a transport that is being destroyed. advance() then winds them down.
+  void abandon();
+  bool hasChannels() const { return !strands_.empty(); }
+
+  /// As progress(), but reports no completion.
+  bool advance();
+
  private:
-  std::shared_ptr<Worker> addNetworkWorker();
+  std::shared_ptr<Worker> addNetworkWorker(Context const& context);
   bool unused(std::shared_ptr<Worker> const& worker) const;
   void admitNewcomers();
 
   unsigned const index_;
-  Context const& network_;
-  Context const* const sameHost_;
+  Contexts const contexts_;
   std::optional<PortRange> const ports_;
   FileDescriptor epoll_;
   std::vector<std::weak_ptr<Worker>> workers_;

@@ -4,6 +4,7 @@
 
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/sharing.hpp"
 #include "ucx/recycling_list.hpp"
 #include "ucx/strand.hpp"
 #include "ucx/uncached_copy.hpp"
@@ -17,8 +18,11 @@ using namespace std::chrono_literals;
 constexpr Bytes kMostEarlyBytes = 256_MiB;
 constexpr std::size_t kMostChunks = 4096;
 
-/// Time for a copy that this process had already started to finish, once the peer is gone.
-constexpr Duration kOwnCopyGrace = 500ms;
+/// A dying process closes its files while a copy that it had started on a GPU may still run.
+constexpr Duration kPeerCopyGrace = 500ms;
+
+/// A worker's flush can also wait for room in the queue of a dead peer, which never comes.
+constexpr Duration kLongestOwnCopy = 30s;
 
 void copyIn(WireBuffer const& buffer, Bytes offset, std::byte const* data, Bytes size) {
   if (size == 0) return;
@@ -62,9 +66,31 @@ class ReceivingStrand final : public Strand, Inbox {
   std::shared_ptr<Worker> networkWorker() override { return lane().answeringWorker(); }
 
   void start() override {
-    if (!dialsBack() && lane().index() == 0) hangUp(dial(*lane().diallingWorker(), terms().addresses.front()));
+    if (lane().index() == 0 && !dialsBack()) tryWayBack();
+    if (lane().index() == 0 && !terms().peerGpuSample.empty()) tryPeerGpu();
     worker().listen(terms().key, *this);
     handshake().laneListens(lane().index(), worker().address());
+  }
+
+  void tryWayBack() {
+    auto const dialling = lane().diallingWorker();
+    auto* const endpoint = dial(*dialling, terms().addresses.front());
+    Route const route = routeOf(endpoint);
+    hangUp(endpoint);
+    if (route.messages != Link::Tcp || route.rdmaReads) return;
+    handshake().laneFoundOnlyTcp();
+    // UCX pairs two workers' endpoints by counting them, and the peer will never make this one's counterpart.
+    lane().retire(*dialling);
+  }
+
+  /// UCX routes over CUDA IPC between any two GPUs of a host. If it then cannot map a slot, it copies in small
+  /// messages.
+  void tryPeerGpu() {
+    try {
+      Import::open(terms().peerGpuSample, {.user = handshake().own().ipcGpu});
+    } catch (Error const& error) {
+      handshake().laneCannotMapPeerGpu(error.what());
+    }
   }
 
   Chunk& chunkFor(std::uint64_t tag) {
@@ -142,15 +168,17 @@ class ReceivingStrand final : public Strand, Inbox {
     if (!badMessage_) badMessage_ = error;
   }
 
-  bool dialsBack() const { return terms().sameHost || terms().plainTcp; }
+  bool dialsBack() const { return terms().sameHost || handshake().plainTcp(); }
 
-  /// On one host the endpoint ends with the worker.
   void dialBack() {
     auto const* const addresses = handshake().returnAddresses();
     if (addresses == nullptr) return;
     auto* const endpoint = dial(worker(), (*addresses)[lane().index()]);
     dialledBack_ = true;
-    if (terms().sameHost) return runWorker();
+    if (terms().sameHost) {
+      sameHostEndpoint_ = endpoint;
+      return runWorker();
+    }
 
     // The flag holds this empty message until the peer's UCX has answered ours.
     tcpEndpoint_ = endpoint;
@@ -179,7 +207,7 @@ class ReceivingStrand final : public Strand, Inbox {
     if (dialsBack() && !dialledBack_) dialBack();
     if (call_) pollCall();
     // Once a TCP channel works, the control connection tells better why the peer left.
-    if (endpointStatus() != UCS_OK && !(terms().plainTcp && heard_))
+    if (endpointStatus() != UCS_OK && !(handshake().plainTcp() && heard_))
       fail(ErrorCode::PeerLost, "the peer has gone: {}", ucs_status_string(endpointStatus()));
     if (badMessage_) throw *badMessage_;
     bool happened = std::exchange(needsWork_, false);
@@ -237,7 +265,20 @@ class ReceivingStrand final : public Strand, Inbox {
       if (chunk->done != nullptr) failOperation(*chunk->done);
       chunk = chunks_.remove(chunk);
     }
-    return chunks_.empty() || (peerGoneAt_ && Clock::now() > *peerGoneAt_ + kOwnCopyGrace);
+    if (flush_ && ucp_request_check_status(flush_.get()) != UCS_INPROGRESS) flush_.reset();
+    if (chunks_.empty() && !flush_) return true;
+    if (!peerGoneAt_ || Clock::now() < *peerGoneAt_ + kPeerCopyGrace) return false;
+    return !flushes() || Clock::now() > *peerGoneAt_ + kLongestOwnCopy;
+  }
+
+  /// A request does not tell whether it waits for a dead peer or for a copy of this process's, which destroying the
+  /// worker would not stop. A flush ends at once only if there is no such copy.
+  bool flushes() {
+    if (flush_) return true;
+    ucp_request_param_t const none{};
+    ucs_status_ptr_t const result = ucp_worker_flush_nbx(worker().get(), &none);
+    if (UCS_PTR_IS_PTR(result)) flush_.reset(result);
+    return flush_ != nullptr;
   }
 
   /// A rendezvous cannot be withdrawn. A read ends by itself, but where UCX fell back to having the sender write, only
@@ -249,6 +290,9 @@ class ReceivingStrand final : public Strand, Inbox {
 
   void letGo() override {
     for (auto& chunk : chunks_) chunk.fetch.reset();
+    flush_.reset();
+    // The endpoint could end with the worker, but UCX may abort if a request still waits on it.
+    if (sameHostEndpoint_ != nullptr && !chunks_.empty()) hangUp(sameHostEndpoint_);
     dropWorker();
     for (auto chunk = chunks_.begin(); chunk != chunks_.end(); chunk = chunks_.remove(chunk))
       failOperation(*chunk->done);
@@ -258,8 +302,10 @@ class ReceivingStrand final : public Strand, Inbox {
   Bytes earlyBytes_ = 0;
   unsigned probes_ = 0;
   bool dialledBack_ = false;
+  ucp_ep_h sameHostEndpoint_ = nullptr;
   ucp_ep_h tcpEndpoint_ = nullptr;
   Request call_;
+  Request flush_;
   bool heard_ = false;
   bool needsWork_ = false;
   std::optional<Error> badMessage_;

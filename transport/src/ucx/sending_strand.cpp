@@ -117,7 +117,7 @@ class SendingStrand final : public Strand {
     parameters.flags = UCP_AM_SEND_FLAG_EAGER;
     std::byte const* data = kProbePayload.data();
     Bytes size = 0;
-    if (header.kind == MessageKind::Probe && terms().plainTcp) {
+    if (header.kind == MessageKind::Probe && handshake().plainTcp()) {
       // The receiving end speaks first, so this one only waits for its connection.
       ucp_request_param_t const none{};
       return track(send, ucp_ep_flush_nbx(endpoint_, &none));
@@ -125,7 +125,8 @@ class SendingStrand final : public Strand {
     if (header.kind == MessageKind::Probe) {
       // This flag holds the message until the peer's UCX has answered ours.
       parameters.flags |= UCP_AM_SEND_FLAG_REPLY;
-      size = kProbePayload.size();
+      // Over RDMA, UCX may register a payload, which fails for memory that is read-only.
+      size = terms().sameHost ? kProbePayload.size() : 0;
     } else if (send.rendezvous && send.messages > 0) {
       header.kind = MessageKind::Seal;
     } else if (send.rendezvous) {
@@ -157,7 +158,7 @@ class SendingStrand final : public Strand {
     if (terms().sameHost) segment = std::min(own.sharedMemory, peer.sharedMemory);
     if (route_.messages == Link::Rdma) segment = kRdmaSegment;
     pieceBytes_ = std::max(segment, 2 * kHeaderRoom) - kHeaderRoom;
-    if (terms().plainTcp) handshake().laneListens(lane().index(), worker().address());
+    if (handshake().plainTcp()) handshake().laneListens(lane().index(), worker().address());
     handshake().laneProbed(route_);
     return true;
   }
@@ -172,7 +173,7 @@ class SendingStrand final : public Strand {
   bool windDown() override {
     if (endpoint_ != nullptr) {
       closing_ = hangUp(std::exchange(endpoint_, nullptr));
-      if (route_.messages != Link::Rdma) lane().retire(worker());
+      if (handshake().plainTcp()) lane().retire(worker());
     }
     // Even a forced close waits for room in a shared-memory queue. Destroying the worker does not.
     return ownsWorker() || !closing_ || ucp_request_check_status(closing_.get()) != UCS_INPROGRESS;

@@ -2,14 +2,7 @@
 
 #include <fmt/core.h>
 
-#include <thread>
-
 namespace kvferry::detail::ucx {
-namespace {
-
-constexpr auto kLongestAbandon = std::chrono::seconds(1);
-
-}  // namespace
 
 void Strand::post(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) {
   if (handshake_->ended()) return failOperation(done);
@@ -44,15 +37,6 @@ bool Strand::startOrWork() {
   worker_ = terms().sameHost ? lane_.sameHostWorker() : networkWorker();
   start();
   return true;
-}
-
-void Strand::abandon() {
-  handshake_->abandon();
-  auto const deadline = Clock::now() + kLongestAbandon;
-  while (worker_ && !windDown() && Clock::now() < deadline) {
-    if (!worker_->progress()) std::this_thread::sleep_for(std::chrono::microseconds(100));
-  }
-  finish();
 }
 
 void Strand::finish() {
@@ -97,7 +81,8 @@ ucp_request_param_t Strand::parametersFor(WireBuffer const& buffer) const {
   parameters.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
   parameters.memory_type = memoryType(buffer.memory);
   if (auto const* const registration = static_cast<Registration const*>(buffer.registration)) {
-    parameters.memh = terms().sameHost ? registration->sameHost : registration->network;
+    auto* const network = handshake_->end() == Channel::End::Sending ? registration->dialling : registration->answering;
+    parameters.memh = terms().sameHost ? registration->sameHost : network;
     if (parameters.memh != nullptr) parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
   }
   return parameters;

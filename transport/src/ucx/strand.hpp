@@ -12,7 +12,8 @@ inline constexpr Duration kGpuReadPoll = std::chrono::microseconds(20);
 
 /// What WireBuffer::registration points to. A handle is null where that context has no use for one.
 struct Registration {
-  ucp_mem_h network = nullptr;
+  ucp_mem_h dialling = nullptr;
+  ucp_mem_h answering = nullptr;
   ucp_mem_h sameHost = nullptr;
 };
 
@@ -33,8 +34,9 @@ class Strand {
   /// Set while the strand waits for something that raises no event.
   virtual std::optional<Duration> pollInterval() const = 0;
 
-  /// Stops touching buffers, within a bounded time, for a transport that is being destroyed.
-  void abandon();
+  /// For a transport that is being destroyed: the first ends the channel, and the second stops waiting for it.
+  void abandon() { handshake_->abandon(); }
+  void finish();
 
  protected:
   Strand(std::shared_ptr<Handshake> handshake, Lane& lane) : handshake_(std::move(handshake)), lane_(lane) {}
@@ -74,7 +76,6 @@ class Strand {
 
  private:
   bool startOrWork();
-  void finish();
 
   std::shared_ptr<Handshake> const handshake_;
   Lane& lane_;

@@ -1,15 +1,20 @@
 #include <algorithm>
 #include <deque>
+#include <thread>
 
+#include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
+#include "kvferry/detail/sharing.hpp"
 #include "ucx/devices.hpp"
 #include "ucx/strand.hpp"
 
 namespace kvferry::detail {
 namespace ucx {
 namespace {
+
+constexpr auto kLongestAbandon = std::chrono::seconds(1);
 
 class UcxChannel final : public Channel {
  public:
@@ -51,12 +56,21 @@ UcxSettings settingsWithout(std::string const& devices, Transport::Options const
 
 std::unique_ptr<Context> networkContext(Transport::Options const& options) {
   auto context = std::make_unique<Context>(settingsWithout("SHM_DEVICES", options));
-  if (!context->has("tcp") && std::ranges::none_of(context->devices(), isRdma)) {
+  if (!context->has("tcp") && !context->hasRdma()) {
     fail(ErrorCode::Unsupported,
          "UCX has no TCP or RDMA device for {}: check UCX_TLS, UCX_NET_DEVICES and that it is up",
          printable(options.dataInterface.empty() ? options.listenHost : options.dataInterface));
   }
   return context;
+}
+
+/// Over RDMA, UCX sends its handshake on the connection that it adds for keep-alives, and a build with assertions
+/// aborts if the endpoint ends before that has gone out. Only the answering side needs them, to clear away closed
+/// channels.
+std::unique_ptr<Context> rdmaDiallingContext(Transport::Options const& options) {
+  auto settings = settingsWithout("SHM_DEVICES", options);
+  settings.emplace_back("KEEPALIVE_INTERVAL", "inf");
+  return std::make_unique<Context>(settings);
 }
 
 std::unique_ptr<Context> sameHostContext(Transport::Options const& options) {
@@ -77,44 +91,50 @@ class UcxTransport final : public Transport {
     network_ = networkContext(options);
     sameHost_ = sameHostContext(options);
     bool const cuda = options.gpu.isCuda() && !options.tcpOnly && network_->hasCuda();
+    bool const posesAsRdma = options.alwaysRendezvous && !options.tcpOnly;  // For tests.
     own_ = {.version = ucp_get_version_string(),
             .segments = segments(),
             .tcpOnly = options.tcpOnly,
             .sharedMemory = sameHost_ != nullptr,
-            .rdma = std::ranges::any_of(network_->devices(), isRdma),
+            .rdma = network_->hasRdma() || posesAsRdma,
             .gpu = options.gpu.isCuda(),
             .cuda = cuda,
-            .gpuDirectRdma = cuda && network_->hasGpuDirectRdma()};
+            .gpuDirectRdma = cuda && network_->canRegisterForRdma(options.gpu)};
     if (cuda) gpu_ = options.gpu;
+    if (own_.rdma) rdmaDialling_ = rdmaDiallingContext(options);
+    if (hasCudaIpc()) offerGpuSample();
     std::optional<PortRange> ports;
     if (!options.dataPorts.empty()) ports = PortRange::parse(options.dataPorts);
     if (ports) ports->requireFree(2 * options.lanes);
-    for (unsigned i = 0; i < options.lanes; ++i)
-      lanes_.push_back(std::make_unique<Lane>(i, *network_, sameHost_.get(), ports));
+    Lane::Contexts const contexts{rdmaDialling_ ? *rdmaDialling_ : *network_, *network_, sameHost_.get()};
+    for (unsigned i = 0; i < options.lanes; ++i) lanes_.push_back(std::make_unique<Lane>(i, contexts, ports));
     own_.address = lanes_.front()->answeringWorker()->address();
   }
 
   ~UcxTransport() override {
     try {
       cuda::DeviceScope const device(gpu_);
+      windDownLanes();
       lanes_.clear();
       sameHost_.reset();
+      rdmaDialling_.reset();
       network_.reset();
     } catch (Error const& error) {
       log(LogLevel::Warning, "closing UCX without its GPU: {}", error.what());
     }
   }
 
-  bool mayUseGpuSlots() const override {
-    return own_.gpuDirectRdma || (own_.cuda && sameHost_ && sameHost_->has("cuda_ipc"));
-  }
+  bool mayUseGpuSlots() const override { return own_.gpuDirectRdma || hasCudaIpc(); }
 
   WireBuffer enrol(std::byte* data, Bytes size, Memory memory) override {
     if (memory.isCuda() && memory != gpu_)
       fail(ErrorCode::Unsupported, "UCX cannot use slots on {}", memory.toString());
     cuda::DeviceScope const device(gpu_);
     Registration registration;
-    if (memory.isCuda() ? own_.gpuDirectRdma : own_.rdma) registration.network = network_->enrol(data, size, memory);
+    if (memory.isCuda() ? own_.gpuDirectRdma : own_.rdma) {
+      registration.dialling = rdmaDialling_->enrol(data, size, memory);
+      registration.answering = network_->enrol(data, size, memory);
+    }
     if (memory.isCuda() && sameHost_) registration.sameHost = sameHost_->enrol(data, size, memory);
     return {data, size, memory, &registrations_.emplace_back(registration)};
   }
@@ -145,10 +165,38 @@ class UcxTransport final : public Transport {
   }
 
  private:
+  bool hasCudaIpc() const { return own_.cuda && sameHost_ && sameHost_->has("cuda_ipc"); }
+
+  void offerGpuSample() {
+    try {
+      auto const sample = Allocation::exportable(gpu_, 1);
+      Extent const whole{sample->data(), sample->size()};
+      gpuSample_ = Export::create(gpu_, {&whole, 1}, "");
+      own_.gpuUuid = cuda::deviceInfo(gpu_).uuid;
+      own_.gpuSample = gpuSample_->reference();
+      own_.ipcGpu = gpu_;
+    } catch (Error const& error) {
+      log(LogLevel::Debug, "peers cannot try CUDA IPC with {}: {}", gpu_.toString(), error.what());
+    }
+  }
+
+  /// All lanes together, so that the wait does not grow with their number or that of stalled peers.
+  void windDownLanes() {
+    for (auto const& lane : lanes_) lane->abandon();
+    auto const deadline = Clock::now() + kLongestAbandon;
+    while (std::ranges::any_of(lanes_, &Lane::hasChannels) && Clock::now() < deadline) {
+      bool happened = false;
+      for (auto const& lane : lanes_) happened |= lane->advance();
+      if (!happened) std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+  }
+
   Options const options_;
   Abilities own_;
   Memory gpu_;  ///< The device whose context UCX needs to be current, if any.
+  std::unique_ptr<Export> gpuSample_;
   std::unique_ptr<Context> network_;
+  std::unique_ptr<Context> rdmaDialling_;  ///< Null without RDMA, where network_ dials too.
   std::unique_ptr<Context> sameHost_;
   std::deque<Registration> registrations_;
   std::vector<std::unique_ptr<Lane>> lanes_;
