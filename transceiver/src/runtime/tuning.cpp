@@ -37,8 +37,8 @@ void validate(Memory memory, TransceiverOptions const& options) {
 
 unsigned defaultLanes(Memory memory, Path path) {
   if (path == Path::Nccl || (path == Path::Direct && memory.isCuda())) return 1;
-  // A GPU's host also runs the engine's threads and the kernel's network work, so it gives us three cores in eight.
-  return std::clamp(memory.isCuda() ? usableCores() * 3 / 8 : usableCores(), 1U, 8U);
+  // A GPU's host also runs the engine's threads and the kernel's network work, so it gives us half its cores.
+  return std::clamp(memory.isCuda() ? usableCores() / 2 : usableCores(), 1U, 8U);
 }
 
 /// A host's chunks in flight should stay in its caches between copy and send. A GPU chunk should outweigh a launch.
