@@ -23,7 +23,15 @@ class ConditionGate final : public Latch {
   explicit ConditionGate(After::Condition done) : done_(std::move(done)) {}
 
  private:
-  bool ask() override { return done_(); }
+  bool ask() override {
+    try {
+      return done_();
+    } catch (std::exception const& error) {
+      fail(ErrorCode::InvalidArgument, "the caller's condition threw: {}", error.what());
+    } catch (...) {
+      fail(ErrorCode::InvalidArgument, "the caller's condition threw");
+    }
+  }
 
   After::Condition done_;
 };
@@ -80,7 +88,7 @@ std::shared_ptr<Gate> gateFor(CudaStream stream, Memory memory) {
 }  // namespace
 
 std::shared_ptr<Gate> Gate::capture(After const& after, Memory memory) {
-  return std::visit([&](auto const& value) { return gateFor(value, memory); }, after.value());
+  return std::visit([&](auto const& value) { return gateFor(value, memory); }, after.value_);
 }
 
 }  // namespace kvferry::detail

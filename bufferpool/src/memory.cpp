@@ -1,8 +1,7 @@
 #include "kvferry/memory.hpp"
 
-#include <charconv>
-
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry {
 
@@ -13,8 +12,8 @@ Memory::Memory(std::string_view text) {
     return;
   }
   if (text.starts_with("cuda:")) {
-    auto const [end, error] = std::from_chars(text.begin() + 5, text.end(), device_);
-    if (error == std::errc{} && end == text.end() && device_ >= 0) return;
+    device_ = detail::toNumber<int>(text.substr(5)).value_or(-1);
+    if (device_ >= 0) return;
   }
   detail::fail(ErrorCode::InvalidArgument, "'{}' is not a kind of memory: use host, cuda or cuda:N",
                detail::printable(text));

@@ -259,6 +259,18 @@ TEST(Dial, ASlowNameHoldsUpNeitherOtherDialsNorStop) {
   slowNameMayResolve.notify_all();
 }
 
+TEST(Loop, TheIdleCallIsRepeatedAfterItThrows) {
+  std::atomic<int> calls = 0;
+  Node node;
+  node.call([&] {
+    node.idle = [&] {
+      if (++calls < 4) throw std::runtime_error("thrown by the test");
+      return TimePoint::max();
+    };
+  });
+  EXPECT_TRUE(eventually([&] { return calls >= 4; }));
+}
+
 TEST(Loop, SurvivesExceptions) {
   Node server;
   Node client;

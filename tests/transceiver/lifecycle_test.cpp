@@ -73,6 +73,24 @@ TEST_F(Lifecycle, ADrainServesOldOffersAndRefusesNewWork) {
   EXPECT_TRUE(context.node.drain(kPatience));
 }
 
+TEST_F(Lifecycle, ADrainSendsReleasesThatStillNeedAConnection) {
+  auto const offer = context.node.offer("unwanted", context.filled(10, 1));
+  generation.node.release(offer.ticket());
+  EXPECT_TRUE(generation.node.drain(kPatience));
+  generation.node.close();
+  EXPECT_TRUE(succeeds(offer));
+}
+
+TEST_F(Lifecycle, AConditionThatThrowsFailsOnlyItsTransfer) {
+  auto const throwing = After::condition([]() -> bool { throw std::runtime_error("no luck"); });
+  auto const offer = context.node.offer("id", context.filled(10, 1));
+  auto const destination = generation.pool.allocate(10);
+  EXPECT_TRUE(failsWith(generation.node.fetch(offer.ticket(), destination, {.after = throwing}),
+                        ErrorCode::InvalidArgument, {"condition", "no luck"}));
+  EXPECT_TRUE(succeeds(generation.node.fetch(offer.ticket(), destination)));
+  EXPECT_TRUE(generation.pool.holdsOnly(destination, 1));
+}
+
 TEST_F(Lifecycle, ClosingEndsEverythingAndHandlesOutliveIt) {
   auto const fetch = generation.node.fetch(context.ticketFor("never", 10), generation.pool.allocate(10));
   auto const offer = context.node.offer("left", context.pool.allocate(10), {.streaming = true});
@@ -83,6 +101,7 @@ TEST_F(Lifecycle, ClosingEndsEverythingAndHandlesOutliveIt) {
   {
     auto const destroyed = std::move(context.node);
   }
+  EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"moved from"}, [&] { context.node.poll(); }));
   offer.markReady();
   offer.cancel();
   EXPECT_TRUE(failsWith(offer, ErrorCode::Closed));

@@ -57,41 +57,43 @@ Transceiver& Transceiver::operator=(Transceiver&& other) noexcept {
 
 Transceiver::~Transceiver() { close(); }
 
-Layout const& Transceiver::layout() const { return node_->layout(); }
+detail::Node& Transceiver::node() const {
+  if (!node_) fail(ErrorCode::InvalidArgument, "the transceiver was moved from");
+  return *node_;
+}
 
-Descriptor const& Transceiver::descriptor() const { return node_->engine().descriptor(); }
+Layout const& Transceiver::layout() const { return node().layout(); }
 
-std::string const& Transceiver::listenAddress() const { return node_->engine().listenAddress(); }
+Descriptor const& Transceiver::descriptor() const { return node().engine().descriptor(); }
+
+std::string const& Transceiver::listenAddress() const { return node().engine().listenAddress(); }
 
 Transfer Transceiver::offer(std::string id, Blocks blocks, OfferOptions options) {
-  return Transfer(node_->offer(std::move(id), std::move(blocks), std::move(options)));
+  return Transfer(node().offer(std::move(id), std::move(blocks), std::move(options)));
 }
 
 Transfer Transceiver::fetch(Ticket ticket, Blocks blocks, FetchOptions options) {
-  return Transfer(node_->fetch(std::move(ticket), std::move(blocks), options));
+  return Transfer(node().fetch(std::move(ticket), std::move(blocks), options));
 }
 
 void Transceiver::renew(Ticket const& ticket) {
-  node_->engine().post(
-      [id = ticket.id, itinerary = node_->itineraryOf(ticket)](Machine& machine) { machine.renew(id, itinerary); });
+  node().engine().post(
+      [id = ticket.id, itinerary = node().itineraryOf(ticket)](Machine& machine) { machine.renew(id, itinerary); });
 }
 
-void Transceiver::release(Ticket const& ticket) {
-  node_->engine().post(
-      [id = ticket.id, itinerary = node_->itineraryOf(ticket)](Machine& machine) { machine.release(id, itinerary); });
-}
+void Transceiver::release(Ticket const& ticket) { node().engine().release(ticket.id, node().itineraryOf(ticket)); }
 
-std::vector<Outcome> Transceiver::poll(Duration timeout) { return node_->ledger().poll(timeout); }
+std::vector<Outcome> Transceiver::poll(Duration timeout) { return node().ledger().poll(timeout); }
 
-int Transceiver::pollFd() const { return node_->ledger().pollFd(); }
+int Transceiver::pollFd() const { return node().ledger().pollFd(); }
 
 Route Transceiver::probe(std::string const& address, Duration timeout) {
   detail::Address::parse(address);
   auto promise = std::make_shared<std::promise<Outcome>>();
   auto future = promise->get_future();
-  node_->ledger().requireOpen();
+  node().ledger().requireOpen();
   // The task alone owns the promise, so that if close() gets in first and the task is dropped, the wait ends at once.
-  node_->engine().post([address, answer = std::move(promise)](Machine& machine) {
+  node().engine().post([address, answer = std::move(promise)](Machine& machine) {
     machine.probe(address, [answer](Route const& route, std::optional<Error> const& error) {
       answer->set_value({.error = error, .route = route});
     });
@@ -111,18 +113,14 @@ Route Transceiver::probe(std::string const& address, Duration timeout) {
 
 Status Transceiver::status() const {
   Status status;
-  node_->engine().describe(status);
-  node_->ledger().describe(status);
+  node().engine().describe(status);
+  node().ledger().describe(status);
   return status;
 }
 
-std::vector<TraceEvent> Transceiver::takeTrace() { return node_->engine().takeTrace(); }
+std::vector<TraceEvent> Transceiver::takeTrace() { return node().engine().takeTrace(); }
 
-bool Transceiver::drain(Duration timeout) {
-  node_->ledger().refuseNew();
-  node_->engine().post([](Machine& machine) { machine.drain(); });
-  return node_->ledger().waitUntilIdle(timeout);
-}
+bool Transceiver::drain(Duration timeout) { return node().drain(timeout); }
 
 void Transceiver::close() noexcept {
   if (node_) node_->close();

@@ -31,8 +31,6 @@ class CacheTransBufferManager {
     Bytes fallbackBytes = 1_GiB;  ///< A cap, of which each direction may use half. Allocated only on demand.
   };
 
-  using Stats = BufferStats;
-
   /// A held slot's index. Empty if the direction is dynamic-only.
   using BufferId = std::optional<std::size_t>;
 
@@ -92,7 +90,7 @@ class CacheTransBufferManager {
   void shutdown();
 
   Options const& options() const { return options_; }
-  Stats stats() const;
+  BufferStats stats() const;
 
  private:
   detail::Stock& stock(Direction direction) const { return direction == Direction::Send ? *send_ : *recv_; }

@@ -12,6 +12,10 @@ struct CUevent_st;
 
 namespace kvferry {
 
+namespace detail {
+class Gate;
+}  // namespace detail
+
 using CudaStream = CUstream_st*;
 using CudaEvent = CUevent_st*;
 
@@ -49,7 +53,6 @@ class Memory {
 class After {
  public:
   using Condition = std::function<bool()>;
-  using Value = std::variant<std::monostate, CudaStream, CudaEvent, Condition>;
 
   /// Nothing: the blocks can be used at once.
   After() = default;
@@ -61,17 +64,17 @@ class After {
   After(CudaEvent event) : value_(event) {}
 
   /// For work on the host. `done` is called from kvferry's threads until it returns true or the transfer ends, and must
-  /// neither block nor throw.
+  /// not block. If it throws, the transfer fails.
   static After condition(Condition done) {
     After after;
     after.value_ = std::move(done);
     return after;
   }
 
-  Value const& value() const { return value_; }
-
  private:
-  Value value_;
+  friend class detail::Gate;
+
+  std::variant<std::monostate, CudaStream, CudaEvent, Condition> value_;
 };
 
 }  // namespace kvferry

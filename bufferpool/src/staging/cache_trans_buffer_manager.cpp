@@ -154,7 +154,7 @@ void Manager::shutdown() {
   recv_->shutdown();
 }
 
-Manager::Stats Manager::stats() const {
+BufferStats Manager::stats() const {
   auto const send = send_->stats();
   auto const recv = recv_->stats();
   return {.allocatedBytes = send.allocatedBytes + recv.allocatedBytes,

@@ -1,10 +1,9 @@
 #include "api/routes.hpp"
 
-#include <charconv>
-
 #include "api/kv_stream.hpp"
 #include "api/metrics.hpp"
 #include "api/views.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry::server {
 namespace {
@@ -24,12 +23,9 @@ std::string parameter(Call const& call, std::string const& name, char const* oth
 
 Tokens startTokenOf(Call const& call) {
   auto const text = parameter(call, "start_token", "0");
-  Tokens token = 0;
-  auto const [end, error] = std::from_chars(text.data(), text.data() + text.size(), token);
-  if (error != std::errc() || end != text.data() + text.size()) {
-    fail(ErrorCode::InvalidArgument, "start_token '{}' is not a whole number", printable(text));
-  }
-  return token;
+  auto const token = detail::toNumber<Tokens>(text);
+  if (!token) fail(ErrorCode::InvalidArgument, "start_token '{}' is not a whole number", printable(text));
+  return *token;
 }
 
 /// Its token count is 0 if the body gives none.

@@ -77,8 +77,13 @@ EntryPtr Service::makeEntry(NewSequence const& request) {
   }
   auto entry = std::make_shared<Entry>();
   entry->id = detail::randomId();
-  entry->sequence = request.ids.empty() ? cache_.allocate(request.tokens, request.options)
-                                        : cache_.allocate(request.ids, request.options);
+  try {
+    entry->sequence = request.ids.empty() ? cache_.allocate(request.tokens, request.options)
+                                          : cache_.allocate(request.ids, request.options);
+  } catch (Error const& error) {
+    noteFailure(error);  // Allocating may copy blocks to or from the host tier.
+    throw;
+  }
   entry->tokens = request.tokens;
   entry->cachedTokens = entry->sequence.cachedTokens();
   entry->crossTokens = request.options.crossTokens;
@@ -213,9 +218,10 @@ void Service::beginDrain() {
   transceiver_.drain(Duration::zero());
 }
 
-bool Service::quiet() const {
+bool Service::quiet() {
   return transfers_.empty() &&
-         std::ranges::none_of(entries_, [](auto const& item) { return item.second->streaming(); });
+         std::ranges::none_of(entries_, [](auto const& item) { return item.second->streaming(); }) &&
+         transceiver_.drain(Duration::zero());
 }
 
 void Service::close() {

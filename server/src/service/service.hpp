@@ -60,7 +60,7 @@ class Service {
   void beginDrain();
 
   /// Whether no transfer, PUT or GET is in flight.
-  bool quiet() const;
+  bool quiet();
 
   /// Ends the remaining transfers, waits and attachments.
   void close();

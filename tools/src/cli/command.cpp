@@ -1,24 +1,16 @@
 #include "cli/command.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry::tools {
 namespace {
 
 using detail::fail;
 using detail::printable;
-
-template <class Number>
-std::optional<Number> toNumber(std::string_view text) {
-  Number value{};
-  auto const [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
-  return value;
-}
 
 bool parseBool(std::string_view text) {
   if (text == "true" || text == "1" || text == "yes" || text == "on") return true;
@@ -27,7 +19,7 @@ bool parseBool(std::string_view text) {
 }
 
 double parseDouble(std::string_view text) {
-  auto const value = toNumber<double>(text);
+  auto const value = detail::toNumber<double>(text);
   if (!value || !std::isfinite(*value)) fail(ErrorCode::InvalidArgument, "'{}' is not a number", printable(text));
   return *value;
 }
@@ -35,7 +27,7 @@ double parseDouble(std::string_view text) {
 }  // namespace
 
 std::uint64_t parseWholeNumber(std::string_view text, std::uint64_t least, std::uint64_t most) {
-  auto const value = toNumber<std::uint64_t>(text);
+  auto const value = detail::toNumber<std::uint64_t>(text);
   if (!value || *value < least || *value > most) {
     fail(ErrorCode::InvalidArgument, "'{}' is not a whole number from {} to {}", printable(text), least, most);
   }

@@ -127,7 +127,7 @@ class Transceiver {
   std::vector<TraceEvent> takeTrace();
 
   /// Makes offer() and fetch() throw Closed from now on, and serves the transfers already made for up to `timeout`.
-  /// Returns whether all have ended.
+  /// Returns whether all have ended, and every release has been sent or has found its peer unreachable.
   bool drain(Duration timeout);
 
   /// Ends the remaining transfers with Closed, and releases peers, threads and staging. Outcomes can still be polled.
@@ -135,6 +135,8 @@ class Transceiver {
   void close() noexcept;
 
  private:
+  detail::Node& node() const;
+
   std::shared_ptr<detail::Node> node_;
 };
 

@@ -46,6 +46,7 @@ class Machine {
   void onJobDone(Job const& job);
 
   /// Adds the peers and the transfers.
+  bool hasUnsentNotes() { return receiver_.remotes().hasNotes(); }
   void describe(Status& status) const;
 
  private:

@@ -37,6 +37,10 @@ void Remotes::notify(std::string const& address, wire::Message note) {
   }
 }
 
+bool Remotes::hasNotes() const {
+  return std::ranges::any_of(remotes_, [](auto const& entry) { return !entry.second.notes.empty(); });
+}
+
 void Remotes::onGreeted(Remote& remote) {
   for (auto const& note : std::exchange(remote.notes, {})) context_.actions.send(remote.peer->connection(), note);
 }

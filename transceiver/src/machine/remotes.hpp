@@ -46,6 +46,9 @@ class Remotes {
   /// Sends a message that expects no answer, connecting first if need be.
   void notify(std::string const& address, wire::Message note);
 
+  /// Whether any such message still waits for its connection.
+  bool hasNotes() const;
+
   void onGreeted(Remote& remote);
 
   /// Tells the probes. The remote is dialled again if it is reached again.

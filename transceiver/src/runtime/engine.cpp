@@ -140,6 +140,19 @@ void Engine::offer(OfferRequest request) {
   });
 }
 
+void Engine::release(std::string id, Itinerary itinerary) {
+  ++postedReleases_;
+  post([this, id = std::move(id), itinerary = std::move(itinerary)](Machine& machine) {
+    --postedReleases_;
+    machine.release(id, itinerary);
+  });
+}
+
+bool Engine::hasUnsentNotes() {
+  std::lock_guard const lock(mutex_);
+  return machine_ && (postedReleases_ != 0 || machine_->hasUnsentNotes());
+}
+
 void Engine::reportJobs(std::vector<Job>& jobs) {
   {
     std::lock_guard const lock(jobsMutex_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -30,6 +31,11 @@ class Engine final : private Actions, private ControlPlane::Handler {
 
   /// Posts an offer, and keeps the control thread awake for a fetch that is likely to be direct.
   void offer(OfferRequest request);
+
+  void release(std::string id, Itinerary itinerary);
+
+  /// Whether a release or a renewal has yet to be handed to a connection, or given up.
+  bool hasUnsentNotes();
 
   /// Stops the control thread and the lanes, and frees what they used. Call it once every transfer has ended.
   void shutDown();
@@ -93,6 +99,7 @@ class Engine final : private Actions, private ControlPlane::Handler {
   std::optional<Machine> machine_;
   std::unique_ptr<Staging> staging_;
   std::unordered_map<ConnectionId, std::shared_ptr<Channel>> channels_;
+  std::atomic<std::size_t> postedReleases_ = 0;
   bool servesDirect_ = false;  ///< The last grant was for the direct path.
 };
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <future>
+#include <thread>
 
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
@@ -145,6 +146,18 @@ Itinerary Node::itineraryOf(Ticket const& ticket) const {
   // The ranks do not depend on the tables, so any Cross input's length will do.
   Blocks const blocks{ticket.tokens, std::vector(layout_->groups.size(), BlockTable{.tokens = 1})};
   return Itinerary::of(*layout_, ticket, blocks, 0);
+}
+
+bool Node::drain(Duration timeout) {
+  auto const deadline = deadlineAfter(Clock::now(), timeout);
+  ledger().refuseNew();
+  engine_.post([](Machine& machine) { machine.drain(); });
+  if (!ledger_->waitUntilIdle(timeout)) return false;
+  // Without its release, an offer would hold its blocks until its lease ends.
+  for (; engine_.hasUnsentNotes(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    if (Clock::now() >= deadline) return false;
+  }
+  return true;
 }
 
 void Node::close() noexcept {

@@ -28,6 +28,7 @@ class Node : public std::enable_shared_from_this<Node> {
   /// Whom this rank deals with for a ticket.
   Itinerary itineraryOf(Ticket const& ticket) const;
 
+  bool drain(Duration timeout);
   void close() noexcept;
 
  private:

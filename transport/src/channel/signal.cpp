@@ -1,10 +1,10 @@
 #include "channel/signal.hpp"
 
 #include <boost/crc.hpp>
-#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 #include "kvferry/units.hpp"
 
 namespace kvferry::detail {
@@ -20,12 +20,9 @@ std::uint32_t checksum(std::string_view bytes) {
 
 template <class Number>
 Number parseField(std::string_view name, std::string_view digits, int base) {
-  Number value = 0;
-  auto const [end, problem] = std::from_chars(digits.data(), digits.data() + digits.size(), value, base);
-  if (problem != std::errc{} || end != digits.data() + digits.size()) {
-    fail(ErrorCode::Protocol, "the peer's channel signal has a malformed '{}'", name);
-  }
-  return value;
+  auto const value = toNumber<Number>(digits, base);
+  if (!value) fail(ErrorCode::Protocol, "the peer's channel signal has a malformed '{}'", name);
+  return *value;
 }
 
 }  // namespace

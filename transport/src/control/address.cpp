@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 
 #include "control/endpoint.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -56,9 +56,9 @@ Address Address::parse(std::string_view text) {
 
   Address address{std::string(host)};
   if (!rest.empty()) {
-    auto const* const last = rest.data() + rest.size();
-    auto const [end, error] = std::from_chars(rest.data() + 1, last, address.port);
-    if (rest.front() != ':' || error != std::errc() || end != last) refuse("the port must be from 0 to 65535");
+    auto const port = toNumber<std::uint16_t>(rest.substr(1));
+    if (rest.front() != ':' || !port) refuse("the port must be from 0 to 65535");
+    address.port = port.value_or(0);
   }
   return address;
 }

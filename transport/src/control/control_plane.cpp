@@ -123,8 +123,7 @@ class AsioControlPlane final : public ControlPlane {
       losses_.pop_front();
       guarded([&] { handler_.onClosed(loss.first, loss.second); });
     }
-    auto due = Clock::now() + kAcceptPause;
-    guarded([&] { due = handler_.onIdle(); });
+    auto const due = dueAfter([&] { return handler_.onIdle(); });
 
     flushing_.swap(touched_);
     for (auto const& c : flushing_) {

@@ -33,6 +33,15 @@ bool guarded(Action&& action) noexcept {
   return false;
 }
 
+/// The time that `step` returns, or soon if it throws.
+template <class Step>
+TimePoint dueAfter(Step&& step) noexcept {
+  constexpr Duration kRetryAfterError = std::chrono::milliseconds(50);
+  // The fallback is not stored here first: GCC 12 drops that store, though `step` may throw.
+  TimePoint due;
+  return guarded([&] { due = step(); }) ? due : Clock::now() + kRetryAfterError;
+}
+
 /// Runs Asio's handlers and posted tasks in bursts. Tasks have a queue of their own, so that posting to a loop that is
 /// awake takes no system call.
 class EventLoop {
@@ -64,16 +73,13 @@ class EventLoop {
     auto const work = boost::asio::make_work_guard(io_);
     for (;;) {
       bool const last = runTasks();
-      auto due = Clock::now() + kRetryAfterError;
-      guarded([&] { due = endBurst(); });
+      auto const due = dueAfter(endBurst);
       if (last) return;
       guarded([&] { awaitEvents(due); });
     }
   }
 
  private:
-  static constexpr Duration kRetryAfterError = std::chrono::milliseconds(100);
-
   void signal(std::unique_lock<std::mutex>& lock) {
     signalled_.store(true, std::memory_order_relaxed);
     bool const wake = std::exchange(asleep_, false);
