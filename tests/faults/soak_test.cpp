@@ -96,7 +96,10 @@ class Soak : public testing::Test {
     for (auto* context : contexts_) {
       until(context->name + " has given up its peers", [&] { return context->peer.vitals().peers == 0; });
     }
-    for (auto* generation : generations_) generation->peer.resume();
+    for (auto* generation : generations_) {
+      generation->peer.resume();
+      until(generation->name + " has seen that", [&] { return generation->peer.vitals().peers == 0; });
+    }
     reachAll();
   }
 

@@ -97,6 +97,12 @@ TEST(Bench, PrintsATableForPeople) {
   EXPECT_EQ(countOf(finished.out, "one-thread memcpy"), 1) << finished.out;
 }
 
+TEST(Bench, FailsOverALinkThatWasNotAskedFor) {
+  EXPECT_EQ(bench("--path ucx-tcp --require-links rdma,tcp --servers")["link"], "tcp");
+  expectRefusal("bench --tokens 16 --path ucx-tcp --require-links rdma", "the link would be tcp, but rdma is required");
+  expectRefusal("bench --require-links rdma,pigeon", "pigeon");
+}
+
 TEST(Bench, RefusesBadInputOnce) {
   expectRefusal("bench --tokens 0", "--tokens");
   expectRefusal("bench --model no-such-model", "no-such-model");

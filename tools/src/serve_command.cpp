@@ -30,7 +30,6 @@ struct Arguments {
   std::optional<Bytes> cacheSize;
   std::optional<double> cacheFraction;
   std::optional<Tokens> cacheTokens;
-  std::string requiredLinks;
   std::string secretFile;
   LogLevel logLevel = LogLevel::Info;
   detail::ServerOptions server{.transceiver = {.listen = "127.0.0.1:7400"}, .http = "127.0.0.1:8400"};
@@ -65,16 +64,6 @@ void settleCacheSize(Command& command) {
   for (auto const* name : names) command.find(name)->given = true;
 }
 
-std::vector<Link> parseLinks(std::string_view text) {
-  std::vector<Link> links;
-  while (!text.empty()) {
-    auto const name = text.substr(0, text.find(','));
-    links.push_back(parseLink(name));
-    text.remove_prefix(std::min(name.size() + 1, text.size()));
-  }
-  return links;
-}
-
 detail::ServerOptions optionsFrom(Command& command, Arguments& arguments) {
   bool const secretFileIsFlag = command.given("--secret-file");
   settleCacheSize(command);
@@ -89,7 +78,6 @@ detail::ServerOptions optionsFrom(Command& command, Arguments& arguments) {
   auto& transceiver = options.transceiver;
   options.spec = arguments.model.spec();
   options.spec.revision = arguments.revision.value_or(options.spec.revision);
-  transceiver.requireLinks = parseLinks(arguments.requiredLinks);
   if (!secretFileIsFlag) transceiver.secrets = detail::secretsFromEnvironment();
   if (transceiver.secrets.empty() && !arguments.secretFile.empty())
     transceiver.secrets = detail::readSecretFile(arguments.secretFile);
@@ -197,7 +185,8 @@ void declareTransfers(Command& command, Arguments& arguments) {
   command.option("--data-interface", options.dataInterface, "Interfaces for TCP data. By default that of --listen");
   command.option("--data-ports", options.dataPorts, "Ports for TCP data").placeholder = "FIRST-LAST";
   command.option("--path", options.path, "auto, direct, ucx, ucx-tcp or nccl", nameSyntax("PATH", parsePath));
-  command.option("--require-links", arguments.requiredLinks, "Fail fetches over any other link, as in rdma,cuda-ipc");
+  command.option("--require-links", options.requireLinks, "Fail fetches over any other link, as in rdma,cuda-ipc",
+                 linksSyntax());
   command.flag("--checksum", options.checksum, "Verify every fetch end to end");
   command.option("--lease", options.lease, "How long an offer lasts without renewal", positiveDuration());
   command.option("--max-lease", options.maxLease, "The age past which an offer cannot be renewed", positiveDuration());

@@ -58,6 +58,24 @@ Syntax<KvDtype> syntaxOf(KvDtype /*type*/) {
 
 Syntax<Topology> syntaxOf(Topology const& /*type*/) { return {"TOPOLOGY", Topology::parse, &Topology::toString}; }
 
+Syntax<std::vector<Link>> linksSyntax() {
+  auto const parse = [](std::string_view text) {
+    std::vector<Link> links;
+    while (!text.empty()) {
+      auto const name = text.substr(0, text.find(','));
+      links.push_back(parseLink(detail::trim(name)));
+      text.remove_prefix(std::min(name.size() + 1, text.size()));
+    }
+    return links;
+  };
+  auto const show = [](std::vector<Link> const& links) {
+    std::string text;
+    for (auto const link : links) text += (text.empty() ? "" : ",") + std::string(toString(link));
+    return text;
+  };
+  return {"LINKS", parse, show};
+}
+
 Syntax<Bytes> sizeSyntax() { return {"SIZE", parseBytes, formatBytes}; }
 
 void Option::set(std::string_view text) {

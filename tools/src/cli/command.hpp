@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kvferry/link.hpp"
 #include "kvferry/memory.hpp"
 #include "kvferry/spec.hpp"
 #include "kvferry/topology.hpp"
@@ -36,6 +37,9 @@ Syntax<Topology> syntaxOf(Topology const& /*type*/);
 
 /// "512MiB". Bytes is a plain integer type, so this must be asked for.
 Syntax<Bytes> sizeSyntax();
+
+/// "rdma,cuda-ipc", as one value.
+Syntax<std::vector<Link>> linksSyntax();
 
 std::uint64_t parseWholeNumber(std::string_view text, std::uint64_t least, std::uint64_t most);
 

@@ -67,6 +67,8 @@ void PairOptions::declareTransceiver(Command& command) {
   auto& options = transceiver;
   command.option("--path", options.path, "auto, direct, ucx, ucx-tcp or nccl",
                  Syntax<Path>{"PATH", parsePath, [](Path path) { return std::string(toString(path)); }});
+  command.option("--require-links", options.requireLinks, "Fails over any other link, as in rdma,cuda-ipc",
+                 linksSyntax());
   command.option("--lanes", options.lanes, "Threads that copy and send, in each rank", numberSyntax(1U));
   command.option("--chunk-size", options.chunkBytes, "The size of a staging slot", sizeSyntax());
   command.option("--max-sms", options.maxSms, "The most SMs that a copy kernel takes");

@@ -40,6 +40,7 @@ std::vector<std::string> argumentsFor(Member const& member, ModelOptions const& 
   add("log-level", "warning");
   if (!options.advertise.empty()) add("advertise", options.advertise);
   if (!options.dataInterface.empty()) add("data-interface", options.dataInterface);
+  if (!options.requireLinks.empty()) add("require-links", linksSyntax().show(options.requireLinks));
   if (options.lanes) add("lanes", *options.lanes);
   if (options.chunkBytes) add("chunk-size", *options.chunkBytes);
   if (options.maxSms) add("max-sms", *options.maxSms);

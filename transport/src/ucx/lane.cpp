@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
 #include "ucx/strand.hpp"
 
 namespace kvferry::detail::ucx {
@@ -14,6 +15,8 @@ using namespace std::chrono_literals;
 
 /// Polling a worker costs a system call, and one that no channel uses has only old connections to clear away.
 constexpr unsigned kTurnsPerUnusedPoll = 64;
+
+constexpr unsigned kMostAnswered = 1024;
 
 /// UCX may go on refusing to sleep, as when a peer has stopped in the middle of writing to shared memory.
 Duration pauseAfter(unsigned refusedSleeps) {
@@ -67,6 +70,21 @@ std::shared_ptr<Worker> Lane::diallingWorker() {
     if (!dialling_) throw;
   }
   return dialling_;
+}
+
+std::shared_ptr<Worker> Lane::freshAnsweringWorker() {
+  // A port of a given range stays in TIME_WAIT, and is better kept for the dialling worker, which cannot do without.
+  bool const isSpent = answered_ != 0 && answering_.use_count() == 1 && !ports_;
+  try {
+    if (isSpent || answered_ >= kMostAnswered) {
+      answering_ = addNetworkWorker(contexts_.answering);
+      answered_ = 0;
+    }
+  } catch (Error const& error) {
+    log(LogLevel::Debug, "keeping an old UCX worker: {}", error.what());
+  }
+  ++answered_;
+  return answering_;
 }
 
 void Lane::retire(Worker const& worker) {

@@ -43,6 +43,10 @@ class Lane {
   /// new channels, and ends with its last one.
   void retire(Worker const& worker);
 
+  /// The answering worker, for one more channel of a node without RDMA. UCX remembers every peer that a worker has had,
+  /// so one that has had many is replaced, and so is one that has none left.
+  std::shared_ptr<Worker> freshAnsweringWorker();
+
   void adopt(std::shared_ptr<Strand> strand);
   bool progress();
   Transport::Sleep prepareSleep();
@@ -70,6 +74,7 @@ class Lane {
   std::shared_ptr<Worker> dialling_;
   std::shared_ptr<Worker> answering_;
   std::weak_ptr<Worker> retired_;
+  unsigned answered_ = 0;  ///< The channels that answering_ has had.
 
   std::vector<std::shared_ptr<Strand>> strands_;
   Completions completions_;

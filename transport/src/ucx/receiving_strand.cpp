@@ -63,7 +63,10 @@ class ReceivingStrand final : public Strand, Inbox {
     bool awaitsSeal = false;
   };
 
-  std::shared_ptr<Worker> networkWorker() override { return lane().answeringWorker(); }
+  std::shared_ptr<Worker> networkWorker() override {
+    // Peers with RDMA try the address in this node's greeting, so its worker must stay.
+    return handshake().own().rdma ? lane().answeringWorker() : lane().freshAnsweringWorker();
+  }
 
   void start() override {
     if (lane().index() == 0 && !dialsBack()) tryWayBack();
