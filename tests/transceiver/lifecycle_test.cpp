@@ -101,6 +101,7 @@ TEST_F(Lifecycle, ClosingEndsEverythingAndHandlesOutliveIt) {
   {
     auto const destroyed = std::move(context.node);
   }
+  // NOLINTNEXTLINE(bugprone-use-after-move)
   EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"moved from"}, [&] { context.node.poll(); }));
   offer.markReady();
   offer.cancel();

@@ -40,6 +40,13 @@ TEST_P(Transfers, ConvertAWholeHybridModelBetweenUnlikeNodesWithChecksums) {
   transfer(5, 1);
 }
 
+TEST_P(Transfers, MoveChunksOfSeveralPiecesBesideThoseOfOne) {
+  contextOptions.chunkBytes = generationOptions.chunkBytes = 1_MiB;
+  generationOptions.checksum = true;
+  start();
+  EXPECT_EQ(transfer(1030).bytes, 2_MiB + 12_KiB);
+}
+
 TEST_P(Transfers, MoveBlockTablesOfManyStretches) {
   spec = {.model = "long",
           .layers = 2,

@@ -5,6 +5,7 @@ import platform
 import re
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,26 @@ LIBRARIES = {"kvferry": "kvferry", "nixl": "NIXL", "mooncake": "Mooncake"}
 LINKS = {"same-host": "Same host", "tcp": "TCP"}
 
 
+def _busy_share() -> float:
+    """Of all cores, right now. The load average would still hold the build that came just before."""
+
+    def ticks() -> tuple[int, int]:
+        user, nice, system, idle, waiting = map(int, Path("/proc/stat").read_text().split()[1:6])
+        return user + nice + system, idle + waiting
+
+    before = ticks()
+    time.sleep(0.3)
+    busy, idle = (now - then for now, then in zip(ticks(), before, strict=True))
+    return busy / max(1, busy + idle)
+
+
 def hardware(gpu: bool) -> dict[str, Any]:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     result = {
         "cpu": model[1] if model else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
         "kernel": platform.release(),
-        "load_at_start": round(os.getloadavg()[0], 2),
+        "busy_share_at_start": round(_busy_share(), 2),
     }
     if gpu and shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -72,7 +86,7 @@ def row_text(row: dict[str, Any]) -> str:
 def footnotes(results: dict[str, Any]) -> Iterator[str]:
     if any(best.get("shortened") for row in results["rows"] for best in row["libraries"].values()):
         yield "* On fewer tokens, to bound the time."
-    if results["hardware"]["load_at_start"] > results["hardware"]["cores"]:
+    if results["hardware"]["busy_share_at_start"] > 0.25:
         yield "The machine was busy, which distorts these figures. Run again when it is idle."
     for name, reason in results["skipped"].items():
         yield f"Skipped {name}: {reason}"

@@ -14,8 +14,8 @@ from .base import READ, WRITE, ListNode, Place, Setup, installed_versions
 
 # Those of transport/src/ucx/settings.cpp that bear on speed.
 _KVFERRY_UCX = {
-    "UCX_TCP_TX_SEG_SIZE": "257k",
-    "UCX_TCP_RX_SEG_SIZE": "257k",
+    "UCX_TCP_TX_SEG_SIZE": "513k",
+    "UCX_TCP_RX_SEG_SIZE": "513k",
     "UCX_TCP_TX_BUFS_GROW": "2",
     "UCX_TCP_RX_BUFS_GROW": "2",
     "UCX_TCP_PUT_ENABLE": "n",
@@ -24,7 +24,12 @@ _KVFERRY_UCX = {
     "UCX_MM_FIFO_SIZE": "16",
     "UCX_MM_RX_BUFS_GROW": "20",
 }
-_KVFERRY_UCX_GPU = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_RNDV_PIPELINE_ERROR_HANDLING": "y"}
+_KVFERRY_UCX_GPU = {
+    "UCX_TCP_TX_SEG_SIZE": "257k",
+    "UCX_TCP_RX_SEG_SIZE": "257k",
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+    "UCX_RNDV_PIPELINE_ERROR_HANDLING": "y",
+}
 
 
 def setups(link: str, gpu: bool) -> list[Setup]:

@@ -23,6 +23,7 @@ ucs_memory_type_t typeOf(Memory memory) { return memory.isCuda() ? UCS_MEMORY_TY
 ucp_context_h createContext(Member const& member, bool tcpOnly) {
   auto settings = detail::ucxSettings({.gpu = member.memory,
                                        .tcpOnly = tcpOnly,
+                                       .hostCache = !member.memory.isCuda(),
                                        .listenHost = member.listenHost,
                                        .dataInterface = member.transceiver.dataInterface});
   // kvferry turns this off for safety, but gets and large sends are faster with it.

@@ -70,6 +70,7 @@ void Engine::startDataPlane(TransceiverOptions const& options) {
                                     .gpu = options.path == Path::UcxTcp ? Memory::host() : memory,
                                     .wake = [this](unsigned lane) { lanes_[lane]->wake(); },
                                     .tcpOnly = options.path == Path::UcxTcp,
+                                    .hostCache = !memory.isCuda(),
                                     .listenHost = control_->address().host,
                                     .dataInterface = options.dataInterface,
                                     .dataPorts = options.dataPorts};

@@ -213,10 +213,30 @@ void Lane::afterCopy(Task& task) {
   }
 }
 
+/// The CPU can unpack from the transport's own buffer, which saves a copy and keeps the slot out of the cache.
+bool Lane::unpackInPlace(Task& task, std::span<std::byte const> chunk) noexcept {
+  auto& job = task.job;
+  if (shared_.layout.memory.isCuda() || chunk.size() != job.bytes) return false;
+  auto& engine = engines_.find(Memory::host().device())->second;
+  if (!engine.copier || !job.access->enter()) return false;
+  auto const now = Clock::now();
+  shared_.recorder.record(job, Stage::Wire, std::exchange(task.since, now), now);
+  ++copying_;
+  try {
+    job.copied = engine.copier->run({job.boxes, Dense{const_cast<std::byte*>(chunk.data())},
+                                     Paged{&shared_.layout, &job.access->blocks}, job.checksum});
+  } catch (Error const& error) {
+    job.copyError = error;
+  }
+  leave(task);
+  return true;
+}
+
 void Lane::onWireDone(Task& task, Bytes bytes, std::optional<Error> const& error) {
   auto& job = task.job;
   job.wireError = error;
-  if (!error && bytes != 0) {
+  bool const unpacked = job.kind == Job::Kind::Receive && (job.copied || job.copyError);
+  if (!error && bytes != 0 && !unpacked) {
     shared_.recorder.record(job, Stage::Wire, task.since, Clock::now());
     if (job.kind == Job::Kind::Receive && bytes == job.bytes) {
       toCopy_.push_back(&task);

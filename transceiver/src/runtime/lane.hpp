@@ -58,6 +58,7 @@ class Lane {
         : lane(lane), job(std::move(job)), channel(std::move(channel)), buffer(buffer) {}
 
     void onWireDone(Bytes bytes, std::optional<Error> const& error) override { lane.onWireDone(*this, bytes, error); }
+    bool takeInPlace(std::span<std::byte const> chunk) noexcept override { return lane.unpackInPlace(*this, chunk); }
 
     Lane& lane;
     Job job;
@@ -81,6 +82,7 @@ class Lane {
   void failCopies(Engine& engine, Error const& error);
   void leave(Task& task);
   void afterCopy(Task& task);
+  bool unpackInPlace(Task& task, std::span<std::byte const> chunk) noexcept;
   void onWireDone(Task& task, Bytes bytes, std::optional<Error> const& error);
   void reportFinished();
   void rest(Duration idle);

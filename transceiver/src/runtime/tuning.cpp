@@ -42,10 +42,9 @@ unsigned defaultLanes(Memory memory, Path path) {
 }
 
 /// A host's chunks in flight should stay in its caches between copy and send. A GPU chunk should outweigh a launch.
-Bytes defaultChunk(unsigned lanes, Memory memory, Path path) {
+Bytes defaultChunk(Memory memory, Path path) {
   if (path == Path::Nccl) return 8_MiB;
-  if (memory.isCuda()) return 2_MiB;
-  return lanes <= 4 ? 1_MiB : 512_KiB;
+  return memory.isCuda() ? 2_MiB : 512_KiB;
 }
 
 /// Chunks in flight that keep one peer's lanes busy.
@@ -55,7 +54,7 @@ std::size_t defaultWindow(unsigned lanes, Memory memory, Path path) {
 
 void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp) {
   auto const given = std::max(options.stagingBytes.value_or(0), options.fallbackBytes.value_or(0));
-  auto chunk = defaultChunk(tuning.lanes, memory, options.path);
+  auto chunk = defaultChunk(memory, options.path);
   if (given != 0) chunk = std::min(chunk, std::max(kSmallestChunk, given / 8 / kSmallestChunk * kSmallestChunk));
   chunk = options.chunkBytes.value_or(std::max(chunk, cell));
   if (chunk < cell) {

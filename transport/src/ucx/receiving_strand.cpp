@@ -139,7 +139,7 @@ class ReceivingStrand final : public Strand, Inbox {
     }
     if (chunk.done != nullptr) {
       checkFits(whole, chunk.buffer);
-      copyIn(chunk.buffer, header.offset, data, size);
+      if (size != whole || !chunk.done->takeInPlace({data, size})) copyIn(chunk.buffer, header.offset, data, size);
     } else if (size > 0) {
       if (chunk.early.empty()) keepEarly(chunk, whole);
       std::memcpy(chunk.early.data() + header.offset, data, size);

@@ -14,7 +14,8 @@ namespace ucx {
 namespace {
 
 // Whole pages of payload, and a little more for headers.
-constexpr Bytes kTcpSegment = 257_KiB;
+constexpr Bytes kGpuTcpSegment = 257_KiB;
+constexpr Bytes kHostTcpSegment = 513_KiB;
 constexpr Bytes kSharedMemorySegment = 61_KiB;
 
 /// UCX takes a larger setting, but keeps the length of a shared-memory message in 16 bits.
@@ -71,11 +72,12 @@ bool modify(ucp_config_t* config, std::string const& name, std::string const& va
 
 }  // namespace
 
-Segments segments() {
+Segments segments(Transport::Options const& options) {
+  Bytes const usual = options.hostCache ? kHostTcpSegment : kGpuTcpSegment;
   auto const send = userSize("TCP_TX_SEG_SIZE");
-  auto const receive = userSize("TCP_RX_SEG_SIZE").value_or(std::max(send.value_or(0), kTcpSegment));
+  auto const receive = userSize("TCP_RX_SEG_SIZE").value_or(std::max(send.value_or(0), usual));
   return {
-      .tcpSend = send.value_or(std::min(receive, kTcpSegment)),
+      .tcpSend = send.value_or(std::min(receive, usual)),
       .tcpReceive = receive,
       .sharedMemory = std::min(userSize("MM_SEG_SIZE").value_or(kSharedMemorySegment), kLargestSharedMemorySegment)};
 }
@@ -87,7 +89,7 @@ void addDefault(UcxSettings& settings, std::string const& name, std::string valu
 }  // namespace ucx
 
 UcxSettings ucxSettings(Transport::Options const& options) {
-  auto const sizes = ucx::segments();
+  auto const sizes = ucx::segments(options);
   UcxSettings defaults{
       {"WARN_INVALID_CONFIG", "n"},  // Our lists name transports and devices that may be absent.
       {"TCP_TX_SEG_SIZE", std::to_string(sizes.tcpSend)},

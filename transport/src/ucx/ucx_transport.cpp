@@ -93,7 +93,7 @@ class UcxTransport final : public Transport {
     bool const cuda = options.gpu.isCuda() && !options.tcpOnly && network_->hasCuda();
     bool const posesAsRdma = options.alwaysRendezvous && !options.tcpOnly;  // For tests.
     own_ = {.version = ucp_get_version_string(),
-            .segments = segments(),
+            .segments = segments(options),
             .tcpOnly = options.tcpOnly,
             .sharedMemory = sameHost_ != nullptr,
             .rdma = network_->hasRdma() || posesAsRdma,

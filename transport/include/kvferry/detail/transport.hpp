@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "kvferry/error.hpp"
@@ -34,6 +35,10 @@ class WireCompletion {
  public:
   /// `bytes` is the size that was sent or arrived.
   virtual void onWireDone(Bytes bytes, std::optional<Error> const& error) = 0;
+
+  /// Offers a whole chunk where it has arrived, for the length of the call, which must not call the transport. If this
+  /// returns true the bytes are not put in the slot. onWireDone follows either way.
+  virtual bool takeInPlace(std::span<std::byte const> /*chunk*/) noexcept { return false; }
 
  protected:
   ~WireCompletion() = default;
@@ -94,6 +99,7 @@ class Transport {
 
     // The rest is for UCX.
     bool tcpOnly = false;
+    bool hostCache = false;  ///< Its chunks then travel over TCP in one piece, which takeInPlace() can use.
     std::string listenHost = "127.0.0.1";  ///< Numeric. TCP uses its interface, or all of them for a wildcard.
     std::string dataInterface;             ///< Overrides that: interface names, separated by commas.
     std::string dataPorts;                 ///< "FIRST-LAST". Any port if empty.
