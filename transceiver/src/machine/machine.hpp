@@ -45,8 +45,9 @@ class Machine {
   void onChannelFailed(ConnectionId connection, Error const& error);
   void onJobDone(Job const& job);
 
-  /// Adds the peers and the transfers.
   bool hasUnsentNotes() { return receiver_.remotes().hasNotes(); }
+
+  /// Adds the peers and the transfers.
   void describe(Status& status) const;
 
  private:
