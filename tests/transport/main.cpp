@@ -1,8 +1,6 @@
 #include <gtest/gtest.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <string_view>
 
 #include "transport/node.hpp"
@@ -10,7 +8,6 @@
 /// With "--node", this program is the other process of a test, and its standard input is the socket.
 int main(int argc, char** argv) {
   if (argc > 1 && std::string_view(argv[1]) == "--node") {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
     kvferry::test::runNode(STDIN_FILENO, {argv + 2, argv + argc});
     return 0;
   }

@@ -1,20 +1,14 @@
 #include "transport/rig.hpp"
 
-#include <fcntl.h>
+#include <fmt/core.h>
 #include <poll.h>
 #include <regex.h>
-#include <spawn.h>
 #include <sys/mman.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 #include <filesystem>
-
-#include "kvferry/detail/fail.hpp"
-#include "support/expect.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -24,85 +18,53 @@ using Kind = Message::Kind;
 
 constexpr auto kPatience = std::chrono::seconds(60);
 
-std::vector<char*> pointersTo(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  for (auto& text : strings) pointers.push_back(text.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
-std::vector<std::string> environmentWith(std::vector<std::string> variables) {
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    std::string_view const inherited = *entry;
-    auto const name = inherited.substr(0, inherited.find('=') + 1);
-    auto const overrides = [&](std::string const& variable) { return variable.starts_with(name); };
-    if (std::ranges::none_of(variables, overrides)) variables.emplace_back(inherited);
-  }
-  return variables;
-}
-
 Error errorIn(Message const& message) { return Error(static_cast<ErrorCode>(message.fields.code), message.text); }
 
 }  // namespace
 
 Peer::Peer(NodeOptions const& options) {
-  std::array<int, 2> pair{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0) detail::failSystem("socketpair");
-  socket_ = detail::FileDescriptor(pair[0]);
-  detail::FileDescriptor nodeSocket(pair[1]);
+  SocketPair pair(SOCK_SEQPACKET);
+  socket_ = std::move(pair.ours);
   if (options.inThisProcess) {
-    thread_ = std::jthread([owned = std::move(nodeSocket), words = options.words] { runNode(owned.get(), words); });
-  } else {
-    spawn(options, nodeSocket.get());
+    thread_ = std::jthread([owned = std::move(pair.theirs), words = options.words] { runNode(owned.get(), words); });
+    return;
   }
-}
-
-void Peer::spawn(NodeOptions const& options, int nodeSocket) {
-  std::vector<std::string> arguments{std::filesystem::read_symlink("/proc/self/exe"), "--node"};
-  arguments.insert(arguments.end(), options.words.begin(), options.words.end());
-  auto environment = environmentWith(options.environment);
   output_ = detail::FileDescriptor(memfd_create("stdout", MFD_CLOEXEC));
-
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, nodeSocket, STDIN_FILENO);
   // NCCL writes to stdout whenever NCCL_DEBUG is set.
   bool const nccl = std::ranges::count(options.words, "nccl") > 0;
-  posix_spawn_file_actions_adddup2(&actions, nccl ? STDERR_FILENO : output_.get(), STDOUT_FILENO);
-  int const problem = posix_spawn(&pid_, arguments[0].c_str(), &actions, nullptr, pointersTo(arguments).data(),
-                                  pointersTo(environment).data());
-  posix_spawn_file_actions_destroy(&actions);
-  if (problem != 0) detail::failSystem("posix_spawn", problem);
+  child_.emplace(
+      Child::Options{.command = Words{std::filesystem::read_symlink("/proc/self/exe"), "--node"} + options.words,
+                     .variables = options.environment,
+                     .input = pair.theirs.get(),
+                     .output = nccl ? STDERR_FILENO : output_.get()});
 }
 
 Peer::~Peer() {
-  hangUp();
-  if (pid_ == 0) return;
-  resume();
-  int status = 0;
-  if (!eventually([&] { return waitpid(pid_, &status, WNOHANG) == pid_; })) {
-    ADD_FAILURE() << "a node did not exit";
-    kill();
+  if (!child_) {
+    hangUp();
+    return;
   }
-  EXPECT_EQ(status, 0) << "a node's wait status";
+  if (stopped_) resume();
+  hangUp();
+  EXPECT_EQ(child_->wait(std::chrono::seconds(30)), 0) << "a node's exit code";
   EXPECT_EQ(lseek(output_.get(), 0, SEEK_END), 0) << "a node wrote to stdout";
 }
 
 void Peer::stop() {
-  ASSERT_GT(pid_, 0);
-  ::kill(pid_, SIGSTOP);
-  waitpid(pid_, nullptr, WUNTRACED);
+  child_.value().suspend();
+  stopped_ = true;
 }
 
 void Peer::resume() {
-  ASSERT_GT(pid_, 0);
-  ::kill(pid_, SIGCONT);
+  // LeakSanitizer stops the threads of a process that exits, and waits for ever if a SIGCONT cancels that. So only a
+  // node that is known to be stopped gets one.
+  ASSERT_TRUE(std::exchange(stopped_, false));
+  child_.value().signal(SIGCONT);
 }
 
 void Peer::kill() {
-  ASSERT_GT(pid_, 0);
-  ::kill(pid_, SIGKILL);
-  waitpid(std::exchange(pid_, 0), nullptr, 0);
+  child_.value().kill();
+  child_.reset();
   hangUp();
 }
 

@@ -11,6 +11,7 @@
 
 #include "kvferry/detail/system.hpp"
 #include "kvferry/detail/transport.hpp"
+#include "support/child.hpp"
 #include "transport/message.hpp"
 #include "transport/node.hpp"
 
@@ -28,7 +29,7 @@ class Peer {
   explicit Peer(NodeOptions const& options);
   ~Peer();
 
-  pid_t pid() const { return pid_; }
+  pid_t pid() const { return child_.value().pid(); }
   int socket() const { return socket_.get(); }
   void stop();
   void resume();
@@ -38,11 +39,10 @@ class Peer {
   std::optional<Message> answer;
 
  private:
-  void spawn(NodeOptions const& options, int nodeSocket);
-
   detail::FileDescriptor socket_;
   detail::FileDescriptor output_;
-  pid_t pid_ = 0;
+  std::optional<Child> child_;
+  bool stopped_ = false;
   std::jthread thread_;
 };
 
