@@ -12,9 +12,9 @@ namespace {
 
 using namespace detail;
 
-constexpr std::uint32_t kBlockSize = 16;
+constexpr std::uint32_t kTokensInBlock = 16;
 constexpr Bytes kChunkBytes = 8_MiB;
-constexpr int kRounds = 9;
+constexpr int kTimings = 9;
 
 Bytes heapBytes() {
   auto const info = mallinfo2();
@@ -25,7 +25,8 @@ struct Fleet {
   /// Nothing is copied, so the pools are only described.
   Fleet(CacheSpec const& spec, Topology const& topology, Tokens tokens) {
     static std::byte nowhere;
-    PoolShape const shape{.blockSize = kBlockSize, .blocks = {static_cast<std::uint32_t>(tokens / kBlockSize + 1)}};
+    PoolShape const shape{.blockSize = kTokensInBlock,
+                          .blocks = {static_cast<std::uint32_t>(tokens / kTokensInBlock + 1)}};
     for (Rank rank = 0; rank < topology.ranks(); ++rank) {
       ranks.push_back(rank);
       layouts.push_back(layOutPool(spec, topology, rank, shape, {}, &nowhere));
@@ -81,8 +82,8 @@ void measure(Topology const& from, Topology const& to, Tokens tokens) {
   Bytes const before = heapBytes();
   Work const work = plan(context, generation);
   Bytes const planBytes = std::max(heapBytes(), before) - before;
-  double const planning = medianSeconds(kRounds, [&] { plan(context, generation); });
-  double const cutting = medianSeconds(kRounds, [&] { cut(work, context); });
+  double const planning = medianSeconds(kTimings, [&] { plan(context, generation); });
+  double const cutting = medianSeconds(kTimings, [&] { cut(work, context); });
   fmt::print("{:>10}{:>12.0f}{:>12.0f}{:>14}{:>16}\n", tokens, planning * 1e6, cutting * 1e6, formatBytes(planBytes),
              formatBytes(context.tableBytes + generation.tableBytes));
 }
@@ -91,7 +92,7 @@ void measure(Topology const& from, Topology const& to, Tokens tokens) {
 
 void planning(Arguments arguments) {
   if (!arguments.empty()) fail(ErrorCode::InvalidArgument, "'planning' takes no arguments");
-  fmt::print("80 layers of 8 heads, {} tokens a block, chunks of {}: totals over all ranks\n", kBlockSize,
+  fmt::print("80 layers of 8 heads, {} tokens a block, chunks of {}: totals over all ranks\n", kTokensInBlock,
              formatBytes(kChunkBytes));
   auto const context = Topology::parse("tp=8,pp=8");
   for (char const* generation : {"tp=16,pp=4", "tp=4,pp=2,cp=8,cp_interleave=1"}) {

@@ -16,7 +16,7 @@ namespace {
 constexpr int kMostSteps = 16;
 constexpr Duration kStartUp = std::chrono::seconds(30);
 
-struct Arguments {
+struct DoctorArguments {
   std::optional<std::string> peer;
   TrialOptions trial;
   std::string secretFile;
@@ -35,7 +35,7 @@ void dropServerVariables() {
   for (auto const& name : names) ::unsetenv(name.c_str());
 }
 
-Diagnosis diagnose(Arguments const& arguments) {
+Diagnosis diagnose(DoctorArguments const& arguments) {
   Diagnosis diagnosis{.inventory = takeInventory()};
   if (arguments.trial.memory) detail::cuda::require(*arguments.trial.memory);
   if (arguments.peer) {
@@ -46,7 +46,7 @@ Diagnosis diagnose(Arguments const& arguments) {
   return diagnosis;
 }
 
-int runDoctor(Arguments const& arguments) {
+int runDoctor(DoctorArguments const& arguments) {
   auto const timeout = arguments.trial.timeout;
   if (timeout <= Duration::zero() || timeout > std::chrono::hours(1)) {
     detail::fail(ErrorCode::InvalidArgument, "--timeout must be longer than 0, and at most an hour");
@@ -74,7 +74,7 @@ void declareDoctor(Command& command) {
   command.footer =
       "With no --peer it moves a request between two servers on loopback, over each path. It exits with 1 if the peer "
       "cannot be used or a path fails.\nExample, on a generation host: kvferry doctor --peer context-0:7400";
-  auto& arguments = command.keep<Arguments>();
+  auto& arguments = command.keep<DoctorArguments>();
   auto& trial = arguments.trial;
   command.option("--peer", arguments.peer, "A running server's --listen address").placeholder = "HOST:PORT";
   command.option("--memory", trial.memory, "Where the cache would be. By default on a GPU, if both ends have one");

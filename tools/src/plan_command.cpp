@@ -18,7 +18,7 @@ using Json = nlohmann::ordered_json;
 /// A wider matrix would wrap, and the list above it says the same.
 constexpr std::size_t kMaxColumns = 16;
 
-struct Arguments {
+struct PlanArguments {
   ModelOptions model;
   Topology context;
   Topology generation;
@@ -47,7 +47,7 @@ std::vector<Rank> ranksOfRequest(Topology const& topology) {
   return ranks;
 }
 
-Routes findRoutes(Arguments const& arguments) {
+Routes findRoutes(PlanArguments const& arguments) {
   Routes routes{.spec = arguments.model.spec(),
                 .contextRanks = ranksOfRequest(arguments.context),
                 .generationRanks = ranksOfRequest(arguments.generation)};
@@ -90,7 +90,7 @@ Json toJson(CacheSpec const& spec, Box const& box) {
           {"bytes", detail::bytesOf(spec, box)}};
 }
 
-void printJson(Arguments const& arguments, Routes const& routes) {
+void printAsJson(PlanArguments const& arguments, Routes const& routes) {
   Json transfers = Json::array();
   for (auto const& [ranks, boxes] : routes.boxes) {
     Json cells = Json::array();
@@ -164,7 +164,7 @@ void printMatrix(Routes const& routes) {
   fmt::print("\n{}", table.toString());
 }
 
-void printTables(Arguments const& arguments, Routes const& routes) {
+void printTables(PlanArguments const& arguments, Routes const& routes) {
   fmt::print("{} tokens from {} to {}: {} in all\n\n", withCommas(arguments.tokens), arguments.context.toString(),
              arguments.generation.toString(), formatBytes(routes.bytes));
   Table table("rrlllllr");
@@ -189,7 +189,7 @@ void declarePlan(Command& command) {
   command.name = "plan";
   command.help = "Show which context rank sends what to which generation rank";
   command.footer = "Example:\n  kvferry plan --model llama-3.1-8b --context tp=4,pp=2 --generation tp=2";
-  auto& arguments = command.keep<Arguments>();
+  auto& arguments = command.keep<PlanArguments>();
   arguments.model.declare(command);
   command.option("--context", arguments.context, "How the context side divides the model");
   command.option("--generation", arguments.generation, "How the generation side divides the model");
@@ -202,7 +202,7 @@ void declarePlan(Command& command) {
   command.flag("--json", arguments.json, "Print JSON");
   command.run = [&arguments] {
     auto const routes = findRoutes(arguments);
-    (arguments.json ? printJson : printTables)(arguments, routes);
+    (arguments.json ? printAsJson : printTables)(arguments, routes);
     return 0;
   };
 }

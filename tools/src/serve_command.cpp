@@ -22,7 +22,7 @@ using detail::LogLevel;
 
 constexpr Bytes kDefaultCacheSize = 1_GiB;
 
-struct Arguments {
+struct ServeArguments {
   std::string config;
   ModelOptions model;
   std::optional<std::string> revision;
@@ -36,7 +36,7 @@ struct Arguments {
 };
 
 /// A budget holds staging too, as it does for `kvferry size`. One too small for the usual staging gets less of it.
-void sizeCache(Arguments const& arguments, detail::ServerOptions& options) {
+void sizeCache(ServeArguments const& arguments, detail::ServerOptions& options) {
   if (arguments.cacheSize.has_value() + arguments.cacheFraction.has_value() + arguments.cacheTokens.has_value() > 1) {
     fail(ErrorCode::InvalidArgument, "give only one of --cache-size, --cache-fraction and --cache-tokens");
   }
@@ -64,7 +64,7 @@ void settleCacheSize(Command& command) {
   for (auto const* name : names) command.find(name)->given = true;
 }
 
-detail::ServerOptions optionsFrom(Command& command, Arguments& arguments) {
+detail::ServerOptions optionsFrom(Command& command, ServeArguments& arguments) {
   bool const secretFileIsFlag = command.given("--secret-file");
   settleCacheSize(command);
   applyEnvironment(command);
@@ -118,7 +118,7 @@ int catchStopSignals() {
   return stop->fd();
 }
 
-int runServe(Command& command, Arguments& arguments) {
+int runServe(Command& command, ServeArguments& arguments) {
   int const stopFd = catchStopSignals();
   auto const options = optionsFrom(command, arguments);
   raiseFileLimit(options.maxRequests);
@@ -156,7 +156,7 @@ Syntax<Value> nameSyntax(std::string_view placeholder, Value (*parse)(std::strin
   return {placeholder, parse, [](Value value) { return std::string(toString(value)); }};
 }
 
-void declareCache(Command& command, Arguments& arguments) {
+void declareCache(Command& command, ServeArguments& arguments) {
   auto& cache = arguments.server.cache;
   // It may also come from the file or the environment.
   arguments.model.declare(command).required = false;
@@ -177,7 +177,7 @@ void declareCache(Command& command, Arguments& arguments) {
   command.option("--step-tokens", cache.stepTokens, "The tokens that one step computes, likewise");
 }
 
-void declareTransfers(Command& command, Arguments& arguments) {
+void declareTransfers(Command& command, ServeArguments& arguments) {
   auto& options = arguments.server.transceiver;
   command.option("--listen", options.listen, "For peers. Port 0 picks a free one", addressSyntax());
   command.option("--advertise", options.advertise, "HOST or HOST:PORT for tickets, if peers cannot dial --listen",
@@ -201,7 +201,7 @@ void declareTransfers(Command& command, Arguments& arguments) {
   command.option("--trace-events", options.traceEvents, "How many events GET /v1/trace keeps");
 }
 
-void declareService(Command& command, Arguments& arguments) {
+void declareService(Command& command, ServeArguments& arguments) {
   auto& options = arguments.server;
   command.option("--http", options.http, "For the API. Port 0 picks a free one", addressSyntax());
   command.option("--secret-file", arguments.secretFile, "Shared secrets, one on each line. Or set KVFERRY_SECRET")
@@ -225,7 +225,7 @@ void declareServe(Command& command) {
   command.footer =
       "Every option is also a key of the --config file, and a variable such as KVFERRY_CACHE_SIZE. Flags win, then "
       "variables.\nExample: kvferry serve --role context --model llama-3.1-8b --memory cuda:0 --cache-size 40GiB";
-  auto& arguments = command.keep<Arguments>();
+  auto& arguments = command.keep<ServeArguments>();
   command.option("--config", arguments.config, "A YAML file of these options").placeholder = "FILE";
   command.option("--role", arguments.server.role, "context, generation or both", nameSyntax("ROLE", detail::parseRole));
   declareCache(command, arguments);

@@ -17,7 +17,7 @@ using detail::DtypeSource;
 
 constexpr std::uint32_t kMaxBlockSize = 65536;
 
-struct Arguments {
+struct SizeArguments {
   ModelOptions model;
   KvCacheOptions cache{.memory = Memory::cuda(0)};
   std::optional<Tokens> crossTokens;
@@ -51,7 +51,7 @@ Tokens tokensOnOneRank(KvCacheOptions const& cache) {
   return std::min(cache.requestTokens, detail::checkedProduct(rounds, run));
 }
 
-Figures figuresOf(CacheSize const& size, Arguments const& arguments, Tokens tokens) {
+Figures figuresOf(CacheSize const& size, SizeArguments const& arguments, Tokens tokens) {
   return {.token = size.bytesPerToken,
           .crossToken = size.crossBytesPerToken,
           .block = detail::checkedProduct(size.bytesPerToken, arguments.cache.blockSize),
@@ -64,7 +64,7 @@ Figures largerOf(Figures const& a, Figures const& b) {
           std::max(a.state, b.state), std::max(a.request, b.request)};
 }
 
-Report reportOn(detail::ModelReading model, Arguments const& arguments) {
+Report reportOn(detail::ModelReading model, SizeArguments const& arguments) {
   Report report{.model = std::move(model)};
   auto const& spec = report.model.spec;
   auto cache = arguments.cache;
@@ -93,7 +93,7 @@ std::string_view nameOf(DtypeSource source) {
   return source == DtypeSource::Config ? "config" : "default";
 }
 
-void printJson(Report const& report, Arguments const& arguments) {
+void printAsJson(Report const& report, SizeArguments const& arguments) {
   auto const& spec = report.model.spec;
   auto const& cache = arguments.cache;
   nlohmann::ordered_json json;
@@ -160,7 +160,7 @@ std::string describeParts(GroupSpec const& group) {
   return text;
 }
 
-void printModel(Report const& report, Arguments const& arguments) {
+void printModel(Report const& report, SizeArguments const& arguments) {
   auto const& spec = report.model.spec;
   Table table;
   table.add({"Model", fmt::format("{}, {} layers", arguments.model.model, spec.layers)});
@@ -178,7 +178,7 @@ void printModel(Report const& report, Arguments const& arguments) {
   groups.print();
 }
 
-void printSizes(Report const& report, Arguments const& arguments) {
+void printSizes(Report const& report, SizeArguments const& arguments) {
   auto const& cache = arguments.cache;
   Table table("lr");
   table.add({"", "Whole model", "(bytes)", cache.topology.pp > 1 ? "Largest rank" : "One rank", "(bytes)"});
@@ -204,7 +204,7 @@ void printSizes(Report const& report, Arguments const& arguments) {
   table.print();
 }
 
-void printFit(Report const& report, Arguments const& arguments) {
+void printFit(Report const& report, SizeArguments const& arguments) {
   if (!report.capacity) {
     fmt::print("Add --cache-size to see how many tokens fit.\n");
     return;
@@ -215,7 +215,7 @@ void printFit(Report const& report, Arguments const& arguments) {
              withCommas(tokens / arguments.cache.requestTokens), withCommas(arguments.cache.requestTokens));
 }
 
-int runSize(Arguments const& arguments) {
+int runSize(SizeArguments const& arguments) {
   if (arguments.cacheSize == Bytes{0}) {
     detail::fail(ErrorCode::InvalidArgument, "--cache-size: a budget of 0 is too small for one block");
   }
@@ -226,7 +226,7 @@ int runSize(Arguments const& arguments) {
   }
   auto const report = reportOn(std::move(model), arguments);
   if (arguments.json) {
-    printJson(report, arguments);
+    printAsJson(report, arguments);
     return 0;
   }
   printModel(report, arguments);
@@ -241,7 +241,7 @@ void declareSize(Command& command) {
   command.name = "size";
   command.help = "Show how much memory a model's KV cache takes, and how many tokens fit in a budget";
   command.footer = "Example: kvferry size --model llama-3.1-70b --parallel tp=4 --tokens 32768 --cache-size 60GiB";
-  auto& arguments = command.keep<Arguments>();
+  auto& arguments = command.keep<SizeArguments>();
   auto& cache = arguments.cache;
   arguments.model.declare(command);
   command.option("--parallel", cache.topology, "How ranks divide the model, such as tp=4,pp=2");

@@ -17,7 +17,7 @@ namespace {
 
 using detail::fail;
 
-struct Arguments {
+struct StatusArguments {
   std::string url;
   bool watch = false;
   bool json = false;
@@ -32,7 +32,8 @@ struct Arguments {
 /// Keeps what it last saw, for rates.
 class Viewer {
  public:
-  explicit Viewer(Arguments const& arguments) : arguments_(arguments), client_(arguments.url, optionsFrom(arguments)) {}
+  explicit Viewer(StatusArguments const& arguments)
+      : arguments_(arguments), client_(arguments.url, optionsFrom(arguments)) {}
 
   std::string view() {
     auto const now = ask();
@@ -44,7 +45,7 @@ class Viewer {
   bool hasSeenServer() const { return last_.has_value(); }
 
  private:
-  static ClientOptions optionsFrom(Arguments const& arguments) {
+  static ClientOptions optionsFrom(StatusArguments const& arguments) {
     return {.token = arguments.tokenFile.empty() ? "" : detail::readSecretFile(arguments.tokenFile).front(),
             .timeout = arguments.timeout};
   }
@@ -62,7 +63,7 @@ class Viewer {
     }
   }
 
-  Arguments const& arguments_;
+  StatusArguments const& arguments_;
   Client client_;
   std::optional<Snapshot> last_;
 };
@@ -82,7 +83,7 @@ std::string redrawn(std::string const& frame) {
   return screen + "\033[J";
 }
 
-int watch(Viewer& viewer, Arguments const& arguments) {
+int watch(Viewer& viewer, StatusArguments const& arguments) {
   bool const terminal = !arguments.json && ::isatty(STDOUT_FILENO) != 0;
   for (std::uint64_t frames = 1;; ++frames) {
     std::string frame;
@@ -103,7 +104,7 @@ int watch(Viewer& viewer, Arguments const& arguments) {
   }
 }
 
-int runStatus(Arguments const& arguments) {
+int runStatus(StatusArguments const& arguments) {
   if (std::min(arguments.interval, arguments.timeout) < std::chrono::milliseconds(10)) {
     fail(ErrorCode::InvalidArgument, "--interval and --timeout must be at least 10 ms");
   }
@@ -120,7 +121,7 @@ void declareStatus(Command& command) {
   command.name = "status";
   command.help = "Show a running server's blocks, transfers, peers and holders";
   command.footer = "Example: kvferry status http://127.0.0.1:8400 --watch";
-  auto& arguments = command.keep<Arguments>();
+  auto& arguments = command.keep<StatusArguments>();
   command.option("url", arguments.url, "The server's --http address").required = true;
   command.flag("--watch", arguments.watch, "Redraw until interrupted, through restarts of the server");
   command.option("--interval", arguments.interval, "Between views");

@@ -45,9 +45,9 @@ void requireValid(KvCacheOptions const& options) {
 }
 
 /// Turns a number of tokens into blocks for each group, and back. Both grow with the tokens.
-class Divider {
+class Apportioner {
  public:
-  Divider(CacheSpec const& spec, KvCacheOptions const& options)
+  Apportioner(CacheSpec const& spec, KvCacheOptions const& options)
       : spec_(spec),
         options_(options),
         size_(sizeOf(spec, options.topology, options.rank)),
@@ -111,15 +111,16 @@ class Divider {
   Tokens tokensInBlock_;
 };
 
-CacheCapacity fromTokens(Divider const& divider, Tokens tokens) {
-  if (tokens > divider.mostTokens()) {
-    fail(ErrorCode::InvalidArgument, "a cache of {} tokens is over the limit of {}", tokens, divider.mostTokens());
+CacheCapacity fromTokens(Apportioner const& apportioner, Tokens tokens) {
+  if (tokens > apportioner.mostTokens()) {
+    fail(ErrorCode::InvalidArgument, "a cache of {} tokens is over the limit of {}", tokens, apportioner.mostTokens());
   }
-  tokens = divideUp(tokens, divider.tokensInBlock()) * divider.tokensInBlock();
-  return {.tokens = tokens, .blocks = divider.blocksFor(tokens)};
+  tokens = divideUp(tokens, apportioner.tokensInBlock()) * apportioner.tokensInBlock();
+  return {.tokens = tokens, .blocks = apportioner.blocksFor(tokens)};
 }
 
-CacheCapacity fromBlocks(Divider const& divider, CacheSpec const& spec, std::vector<std::uint32_t> const& blocks) {
+CacheCapacity fromBlocks(Apportioner const& apportioner, CacheSpec const& spec,
+                         std::vector<std::uint32_t> const& blocks) {
   if (blocks.size() != spec.groups.size()) {
     fail(ErrorCode::InvalidArgument, "{} block counts were given, but the model has {} groups", blocks.size(),
          spec.groups.size());
@@ -129,7 +130,7 @@ CacheCapacity fromBlocks(Divider const& divider, CacheSpec const& spec, std::vec
       fail(ErrorCode::InvalidArgument, "a group has {} blocks, but must have 1 to {}", count, kMaxBlocks);
     }
   }
-  auto const tokens = divider.mostTokensThat([&](std::vector<std::uint32_t> const& needed) {
+  auto const tokens = apportioner.mostTokensThat([&](std::vector<std::uint32_t> const& needed) {
     return std::equal(needed.begin(), needed.end(), blocks.begin(), std::less_equal<>());
   });
   return {.tokens = tokens, .blocks = blocks};
@@ -141,37 +142,37 @@ Bytes budgetOf(KvCacheOptions const& options) {
   return static_cast<Bytes>(options.freeFraction * static_cast<double>(freeBytes(options.memory)));
 }
 
-CacheCapacity fromBudget(Divider const& divider, KvCacheOptions const& options) {
+CacheCapacity fromBudget(Apportioner const& apportioner, KvCacheOptions const& options) {
   Bytes const budget = budgetOf(options);
   Bytes const staging =
       options.stagingBytes.value_or(options.memory.isCuda() ? kDefaultGpuStaging : kDefaultHostStaging);
   Bytes const left = budget - std::min(budget, staging);
-  Tokens const tokens =
-      divider.mostTokensThat([&](std::vector<std::uint32_t> const& blocks) { return divider.fitIn(blocks, left); });
+  Tokens const tokens = apportioner.mostTokensThat(
+      [&](std::vector<std::uint32_t> const& blocks) { return apportioner.fitIn(blocks, left); });
   if (tokens == 0) {
-    Bytes const least = divider.bytesFor(divider.blocksFor(divider.tokensInBlock()));
+    Bytes const least = apportioner.bytesFor(apportioner.blocksFor(apportioner.tokensInBlock()));
     fail(ErrorCode::InvalidArgument,
          "a budget of {} is too small: one block of each group takes {}, and {} is set aside for staging. Give at "
          "least {} bytes, set less aside (stagingBytes), or size the cache in tokens",
          formatBytes(budget), formatBytes(least), formatBytes(staging), checkedSum(least, staging));
   }
-  return {.tokens = tokens, .stagingBytes = staging, .blocks = divider.blocksFor(tokens)};
+  return {.tokens = tokens, .stagingBytes = staging, .blocks = apportioner.blocksFor(tokens)};
 }
 
 }  // namespace
 
 CacheCapacity planCapacity(CacheSpec const& spec, KvCacheOptions const& options) {
   requireValid(options);
-  Divider const divider(spec, options);
+  Apportioner const apportioner(spec, options);
   CacheCapacity capacity;
   if (options.tokens != 0) {
-    capacity = fromTokens(divider, options.tokens);
+    capacity = fromTokens(apportioner, options.tokens);
   } else if (!options.blocks.empty()) {
-    capacity = fromBlocks(divider, spec, options.blocks);
+    capacity = fromBlocks(apportioner, spec, options.blocks);
   } else {
-    capacity = fromBudget(divider, options);
+    capacity = fromBudget(apportioner, options);
   }
-  capacity.poolBytes = divider.bytesFor(capacity.blocks);
+  capacity.poolBytes = apportioner.bytesFor(capacity.blocks);
   return capacity;
 }
 

@@ -20,7 +20,7 @@ namespace {
 namespace http = boost::beast::http;
 using detail::fail;
 
-constexpr std::size_t kReadBytes = 64_KiB;
+constexpr std::size_t kPieceBytes = 64_KiB;
 
 /// Beast writes what it is given, so a line break in a caller's text would start a header of its own.
 std::string requireWord(std::string_view what, std::string_view text) {
@@ -51,7 +51,7 @@ HttpConnection::HttpConnection(detail::Address const& server, Duration timeout)
 HttpConnection::Reply HttpConnection::exchange(Message const& message, Duration silence) {
   keptAlive_ = false;
   auto start = headerOf(message, server_);
-  auto const joined = message.body.first(std::min(message.body.size(), kReadBytes));
+  auto const joined = message.body.first(std::min(message.body.size(), kPieceBytes));
   start.append(reinterpret_cast<char const*>(joined.data()), joined.size());
   bool const sent =
       send(std::as_bytes(std::span(start)), silence) && send(message.body.subspan(joined.size()), silence);
@@ -81,7 +81,7 @@ HttpConnection::Reply HttpConnection::receive(bool firstLineOnly, Duration silen
   boost::beast::flat_buffer buffer;
   while (!parser.is_done() && !(firstLineOnly && !body.empty() && body.back() == std::byte{'\n'})) {
     await(POLLIN, silence);
-    auto const count = ::recv(socket_.get(), buffer.prepare(kReadBytes).data(), kReadBytes, 0);
+    auto const count = ::recv(socket_.get(), buffer.prepare(kPieceBytes).data(), kPieceBytes, 0);
     if (count < 0 && errno == EAGAIN) continue;
     if (count <= 0) fail(ErrorCode::PeerLost, "{} closed the connection before its answer was complete", server_);
     buffer.commit(static_cast<std::size_t>(count));

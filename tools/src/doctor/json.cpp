@@ -11,24 +11,24 @@ using Json = nlohmann::ordered_json;
 Json orNull(std::optional<std::uint64_t> value) { return value ? Json(*value) : Json(); }
 Json orNull(std::string const& text) { return text.empty() ? Json() : Json(text); }
 
-Json describe(Gpu const& gpu) {
+Json objectOf(Gpu const& gpu) {
   auto peers = Json::array();
   for (auto const peer : gpu.peers) peers.push_back(peer.toString());
   return {{"memory", gpu.memory.toString()}, {"name", gpu.info.name},        {"uuid", gpu.info.uuid},
           {"pci_bus_id", gpu.info.pciBusId}, {"bytes", gpu.info.totalBytes}, {"peer_access", peers}};
 }
 
-Json describe(RdmaPort const& port) {
+Json objectOf(RdmaPort const& port) {
   return {{"name", port.name}, {"state", port.state}, {"link_layer", port.linkLayer}, {"rate", port.rate}};
 }
 
-Json describe(Limits const& limits) {
+Json objectOf(Limits const& limits) {
   return {{"available_bytes", limits.availableBytes},   {"cgroup_bytes", orNull(limits.cgroupBytes)},
           {"locked_bytes", orNull(limits.lockedBytes)}, {"dev_shm_bytes", orNull(limits.sharedMemoryBytes)},
           {"open_files", orNull(limits.openFiles)},     {"cores", limits.cores}};
 }
 
-Json describe(Trial const& trial) {
+Json objectOf(Trial const& trial) {
   if (trial.error) {
     return {{"asked", toString(trial.asked)},
             {"error", {{"code", toString(trial.error->code())}, {"message", trial.error->what()}}}};
@@ -40,7 +40,7 @@ Json describe(Trial const& trial) {
           {"reason", trial.route.reason}};
 }
 
-Json describe(PeerCheck const& check) {
+Json objectOf(PeerCheck const& check) {
   Json object{{"address", check.address}};
   if (!check.httpAddress.empty()) object["http"] = check.httpAddress;
   if (auto const& peer = check.description) {
@@ -52,16 +52,16 @@ Json describe(PeerCheck const& check) {
                    {"gpu", peer->gpu}});
   }
   if (!check.advertisingProblem.empty()) object["advertising_problem"] = check.advertisingProblem;
-  object.update(describe(check.trial));
+  object.update(objectOf(check.trial));
   return object;
 }
 
-Json describe(Advice const& advice) { return {{"finding", advice.finding}, {"change", advice.change}}; }
+Json objectOf(Advice const& advice) { return {{"finding", advice.finding}, {"change", advice.change}}; }
 
 template <class Item>
 Json describeEach(std::vector<Item> const& items) {
   auto list = Json::array();
-  for (auto const& item : items) list.push_back(describe(item));
+  for (auto const& item : items) list.push_back(objectOf(item));
   return list;
 }
 
@@ -82,10 +82,10 @@ std::string toJson(Diagnosis const& diagnosis) {
         {"why_unusable", orNull(inventory.whyNoUcx)}}},
       {"rdma", describeEach(inventory.rdmaPorts)},
       {"nccl", {{"version", orNull(inventory.nccl.version)}, {"why_unusable", orNull(inventory.nccl.whyUnavailable)}}},
-      {"limits", describe(inventory.limits)},
+      {"limits", objectOf(inventory.limits)},
       {"variables", inventory.variables}};
   if (diagnosis.peer) {
-    object["peer"] = describe(*diagnosis.peer);
+    object["peer"] = objectOf(*diagnosis.peer);
   } else {
     object["local_pairs"] = describeEach(diagnosis.localPairs);
   }

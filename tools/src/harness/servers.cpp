@@ -9,7 +9,7 @@ namespace kvferry::tools {
 namespace {
 
 using namespace std::chrono_literals;
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 
 std::vector<std::string> argumentsFor(Member const& member, ModelOptions const& model, KvCacheOptions const& cache) {
   auto const& side = member.side();
