@@ -13,6 +13,7 @@
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
+#include "kvferry/detail/rounding.hpp"
 
 namespace kvferry::detail {
 namespace {

@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <thread>
 
+#include "kvferry/detail/cgroups.hpp"
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::detail {
@@ -39,15 +39,9 @@ std::string randomId() { return fmt::format("{:016x}{:016x}", randomWord(), rand
 
 unsigned usableCores() {
   cpu_set_t allowed;
-  auto cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? static_cast<unsigned>(CPU_COUNT(&allowed))
-                                                                     : std::thread::hardware_concurrency();
-  std::ifstream limit("/sys/fs/cgroup/cpu.max");
-  std::uint64_t quota = 0;
-  std::uint64_t period = 0;
-  if (limit >> quota >> period && period > 0) {
-    cores = static_cast<unsigned>(std::min<std::uint64_t>(cores, (quota + period - 1) / period));
-  }
-  return std::max(cores, 1U);
+  auto const cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? static_cast<unsigned>(CPU_COUNT(&allowed))
+                                                                           : std::thread::hardware_concurrency();
+  return std::max(std::min(cores, cgroupCoreQuota().value_or(cores)), 1U);
 }
 
 void nameThread(std::string const& name) { ::pthread_setname_np(::pthread_self(), name.substr(0, 15).c_str()); }

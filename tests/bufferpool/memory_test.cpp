@@ -1,8 +1,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
 
 #include "bufferpool/peer.hpp"
 #include "host/available.hpp"
@@ -11,6 +9,7 @@
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/gate.hpp"
 #include "support/expect.hpp"
+#include "support/files.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -69,39 +68,33 @@ TEST(Allocation, MoreThanTheHostHasIsRefused) {
 
 class AvailableHostBytes : public testing::Test {
  protected:
-  void SetUp() override { write("/proc/meminfo", "MemTotal: 1000 kB\nMemFree: 1 kB\nMemAvailable:   800 kB\n"); }
-  void TearDown() override { std::filesystem::remove_all(root_); }
+  void SetUp() override { root_.write("/proc/meminfo", "MemTotal: 1000 kB\nMemFree: 1 kB\nMemAvailable:   800 kB\n"); }
 
-  void write(std::string const& path, std::string const& text) const {
-    std::filesystem::create_directories(std::filesystem::path(root_ + path).parent_path());
-    std::ofstream(root_ + path) << text;
-  }
-
-  std::string const root_ = testing::TempDir() + "kvferry-" + randomId();
+  ScratchRoot const root_;
 };
 
 TEST_F(AvailableHostBytes, IsTheMachinesWithoutALimit) {
-  write("/proc/self/cgroup", "0::/pod\n");
-  write("/sys/fs/cgroup/pod/memory.max", "max\n");
-  EXPECT_EQ(availableHostBytes(root_), 800_KiB);
+  root_.write("/proc/self/cgroup", "0::/pod\n");
+  root_.write("/sys/fs/cgroup/pod/memory.max", "max\n");
+  EXPECT_EQ(availableHostBytes(root_.path()), 800_KiB);
 }
 
 TEST_F(AvailableHostBytes, HonoursTheTightestAncestorAndCountsThePageCacheAsFree) {
-  write("/proc/self/cgroup", "0::/pod/app\n");
-  write("/sys/fs/cgroup/pod/app/memory.max", "90000\n");
-  write("/sys/fs/cgroup/pod/memory.max", "50000\n");
-  write("/sys/fs/cgroup/pod/memory.current", "45000\n");
-  write("/sys/fs/cgroup/pod/memory.stat", "anon 9\nshmem 20000\ninactive_file 3000\nactive_file 200\n");
-  EXPECT_EQ(availableHostBytes(root_), 8200U);
+  root_.write("/proc/self/cgroup", "0::/pod/app\n");
+  root_.write("/sys/fs/cgroup/pod/app/memory.max", "90000\n");
+  root_.write("/sys/fs/cgroup/pod/memory.max", "50000\n");
+  root_.write("/sys/fs/cgroup/pod/memory.current", "45000\n");
+  root_.write("/sys/fs/cgroup/pod/memory.stat", "anon 9\nshmem 20000\ninactive_file 3000\nactive_file 200\n");
+  EXPECT_EQ(availableHostBytes(root_.path()), 8200U);
 }
 
 TEST_F(AvailableHostBytes, FindsAVersionOneLimitAtAContainersMountPoint) {
-  write("/proc/self/cgroup", "5:cpu,cpuacct:/docker/x\n4:memory:/docker/x\n0::/\n");
-  write("/sys/fs/cgroup/memory/memory.limit_in_bytes", "50000\n");
-  write("/sys/fs/cgroup/memory/memory.usage_in_bytes", "60000\n");
-  EXPECT_EQ(availableHostBytes(root_), 0U);
-  write("/sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 15000\n");
-  EXPECT_EQ(availableHostBytes(root_), 5000U);
+  root_.write("/proc/self/cgroup", "5:cpu,cpuacct:/docker/x\n4:memory:/docker/x\n0::/\n");
+  root_.write("/sys/fs/cgroup/memory/memory.limit_in_bytes", "50000\n");
+  root_.write("/sys/fs/cgroup/memory/memory.usage_in_bytes", "60000\n");
+  EXPECT_EQ(availableHostBytes(root_.path()), 0U);
+  root_.write("/sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 15000\n");
+  EXPECT_EQ(availableHostBytes(root_.path()), 5000U);
 }
 
 TEST(Gate, IsNullForNothing) { EXPECT_EQ(Gate::capture({}, {}), nullptr); }

@@ -1,18 +1,16 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include <fstream>
-
 #include "doctor/report.hpp"
 #include "kvferry/client.hpp"
 #include "ops/program.hpp"
+#include "support/files.hpp"
 #include "support/gpu.hpp"
 
 namespace kvferry::test {
 namespace {
 
 using namespace std::chrono_literals;
-namespace fs = std::filesystem;
 
 Finished doctor(Words const& arguments, Words const& variables = {}) {
   return Finished(kvferry({"doctor", "--json", "--timeout=40s"}) + arguments, variables);
@@ -113,27 +111,17 @@ TEST(Doctor, GivesUpOnASilentPeerAndRefusesBadInput) {
   }
 }
 
-TEST(Doctor, ReadsRdmaPortsAndCgroupsAndAdvisesOnThem) {
-  fs::path const root = testing::TempDir() + "kvferry-" + detail::randomId();
-  auto const write = [&](fs::path const& path, char const* text) {
-    fs::create_directories((root / path).parent_path());
-    std::ofstream(root / path) << text << '\n';
-  };
-  write("sys/class/infiniband/mlx5_1/ports/1/state", "1: DOWN");
-  write("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE");
-  write("sys/class/infiniband/mlx5_0/ports/1/link_layer", "InfiniBand");
-  write("sys/class/infiniband/mlx5_0/ports/1/rate", "400 Gb/sec (4X NDR)");
-  write("proc/self/cgroup", "0::/pod/box");
-  write("sys/fs/cgroup/pod/box/memory.max", "max");
-  EXPECT_EQ(tools::cgroupLimit(root), std::nullopt);
-  write("sys/fs/cgroup/pod/memory.max", "1073741824");
-  EXPECT_EQ(tools::cgroupLimit(root), 1_GiB);
+TEST(Doctor, ReadsRdmaPortsAndAdvisesOnThemAndOnLimits) {
+  ScratchRoot const root;
+  root.write("/sys/class/infiniband/mlx5_1/ports/1/state", "1: DOWN\n");
+  root.write("/sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n");
+  root.write("/sys/class/infiniband/mlx5_0/ports/1/link_layer", "InfiniBand\n");
+  root.write("/sys/class/infiniband/mlx5_0/ports/1/rate", "400 Gb/sec (4X NDR)\n");
 
   tools::Diagnosis diagnosis{.inventory = {.gpus = {{Memory::cuda(0)}, {Memory::cuda(1)}},
                                            .ucx = {.devices = {"tcp/eth0"}},
-                                           .rdmaPorts = tools::rdmaPorts(root),
+                                           .rdmaPorts = tools::rdmaPorts(root.path()),
                                            .limits = {.lockedBytes = 64_KiB, .sharedMemoryBytes = 64_MiB}}};
-  fs::remove_all(root);
   for (auto const* phrase : {"mlx5_0:1: ACTIVE, InfiniBand, 400 Gb/sec", "mlx5_1:1: DOWN", "UCX does not use it",
                              "no peer access", "no CUDA support", "ulimit -l", "shm_size"}) {
     EXPECT_TRUE(mentions(toText(diagnosis), phrase));

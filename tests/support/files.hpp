@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <cstdio>
+#include <filesystem>
 #include <fstream>
 #include <sstream>
 #include <string>
@@ -28,6 +29,26 @@ class ScratchFile {
 
   std::string const& path() const { return path_; }
   std::string read() const { return readFile(path_); }
+
+ private:
+  std::string path_ = testing::TempDir() + "kvferry-" + detail::randomId();
+};
+
+/// A folder that is removed with this object, to stand in for /proc and /sys.
+class ScratchRoot {
+ public:
+  ScratchRoot() = default;
+  ScratchRoot(ScratchRoot const&) = delete;
+  ScratchRoot& operator=(ScratchRoot const&) = delete;
+  ~ScratchRoot() { std::filesystem::remove_all(path_); }
+
+  std::string const& path() const { return path_; }
+
+  /// `file` starts with a slash.
+  void write(std::string const& file, std::string_view contents) const {
+    std::filesystem::create_directories(std::filesystem::path(path_ + file).parent_path());
+    std::ofstream(path_ + file) << contents;
+  }
 
  private:
   std::string path_ = testing::TempDir() + "kvferry-" + detail::randomId();

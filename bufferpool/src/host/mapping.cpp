@@ -8,6 +8,7 @@
 
 #include "host/available.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/rounding.hpp"
 
 namespace kvferry::detail {
 namespace {

@@ -12,8 +12,6 @@ constexpr Bytes kHugePage = 2_MiB;
 
 Bytes pageSize();
 
-constexpr Bytes roundUp(Bytes size, Bytes multiple) { return (size + multiple - 1) / multiple * multiple; }
-
 /// Throws OutOfMemory if the host cannot give `size` more bytes.
 void requireHostBytes(Bytes size);
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "host/mapping.hpp"
+#include "kvferry/detail/rounding.hpp"
 
 namespace kvferry::detail {
 

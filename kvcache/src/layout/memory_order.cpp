@@ -4,6 +4,7 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/pool_layout.hpp"
+#include "kvferry/detail/rounding.hpp"
 #include "layout/sharding.hpp"
 
 namespace kvferry::detail {
@@ -19,7 +20,7 @@ constexpr std::array<std::string_view, kOrders.size()> kOrderNames{
 constexpr Bytes kArrayAlignment = 256;
 constexpr Bytes kMaxPoolBytes = Bytes{1} << 56U;
 
-Bytes alignUp(Bytes size) { return divideUp(size, kArrayAlignment) * kArrayAlignment; }
+Bytes alignUp(Bytes size) { return roundUp(size, kArrayAlignment); }
 
 /// offset + size × count
 Bytes advance(Bytes offset, Bytes size, Bytes count) {

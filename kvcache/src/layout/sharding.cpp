@@ -4,6 +4,7 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/pool_layout.hpp"
+#include "kvferry/detail/rounding.hpp"
 
 namespace kvferry {
 namespace detail {

@@ -28,11 +28,6 @@ inline Range intersect(Range a, Range b) {
   return {begin, std::max(begin, std::min(a.end, b.end))};
 }
 
-template <class Number>
-constexpr Number divideUp(Number value, Number divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
 /// Throws InvalidArgument unless the topology is valid, has the rank, and divides the model's layers and heads.
 void requireFit(CacheSpec const& spec, Topology const& topology, Rank rank);
 

@@ -6,6 +6,7 @@
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/checked.hpp"
 #include "kvferry/detail/cuda.hpp"
+#include "kvferry/detail/rounding.hpp"
 #include "kvferry/sizing.hpp"
 #include "layout/sharding.hpp"
 

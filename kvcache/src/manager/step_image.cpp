@@ -4,6 +4,7 @@
 
 #include "kvferry/detail/cache_access.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/rounding.hpp"
 #include "manager/cache.hpp"
 #include "manager/capacity.hpp"
 
@@ -41,7 +42,7 @@ StepFormat::StepFormat(Layout layout, StepLimits const& limits) : layout_(std::m
 
   Bytes end = sizeof(StepCounts);
   auto const place = [&](Bytes size) {
-    Bytes const offset = divideUp(end, kAlignment) * kAlignment;
+    Bytes const offset = roundUp(end, kAlignment);
     end = offset + size;
     return offset;
   };

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "kvferry/detail/rounding.hpp"
 #include "layout/sharding.hpp"
 
 namespace kvferry::detail {

@@ -1,4 +1,5 @@
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/rounding.hpp"
 #include "model/layer_parts.hpp"
 #include "model/unknown_keys.hpp"
 #include "spec/limits.hpp"
@@ -185,7 +186,7 @@ void addIndexerParts(Parts& parts, Layer const& layer) {
   if (sharesIndexer(layer)) return;
   // The engines keep it in FP8 whatever the KV type is.
   addPart(parts, "index_k", 1, *size, KvDtype::Fp8);
-  addPart(parts, "index_scale", 1, (*size + kIndexerValuesPerScale - 1) / kIndexerValuesPerScale, KvDtype::Fp32);
+  addPart(parts, "index_scale", 1, divideUp(*size, kIndexerValuesPerScale), KvDtype::Fp32);
 }
 
 }  // namespace kvferry::detail

@@ -3,6 +3,7 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/plan.hpp"
+#include "kvferry/detail/rounding.hpp"
 #include "layout/sharding.hpp"
 #include "plan/footprint.hpp"
 
@@ -169,9 +170,9 @@ void checkBoxes(Layout const& layout, Blocks const& blocks, std::span<Box const>
 
 Tokens tokensNeeded(Layout const& layout, Tokens requestTokens, Box const& box) {
   auto const& group = layout.spec.groups.at(box.group);
-  if (group.retention == Retention::State || group.retention == Retention::Cross) return requestTokens;
+  if (!followsTokens(group)) return requestTokens;
   Tokens const unit = group.tiled ? layout.groups[box.group].blockSize : 1;
-  return std::min(requestTokens, divideUp<Tokens>(box.tokens.end, unit) * unit);
+  return std::min(requestTokens, roundUp(box.tokens.end, unit));
 }
 
 }  // namespace kvferry::detail

@@ -56,7 +56,7 @@ std::uint32_t Cutter::readyTokens(Row const& row, Tokens ready) const {
   Whole const& whole = wholes_[row.whole];
   if (ready >= requestTokens_) return whole.tokens;
   auto const& group = receiver_->spec.groups[whole.box.group];
-  if (group.retention == Retention::State || group.retention == Retention::Cross) return 0;
+  if (!followsTokens(group)) return 0;
   if (group.tiled) ready -= ready % receiver_->groups[whole.box.group].blockSize;
   return whole.box.tokens.countBelow(static_cast<std::uint32_t>(ready));
 }

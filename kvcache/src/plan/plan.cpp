@@ -125,7 +125,7 @@ std::array<TokenSet, 2> wantedTokens(Layout const& layout, Blocks const& blocks,
   auto const& spec = layout.spec.groups[group];
   std::uint32_t const blockSize = layout.groups[group].blockSize;
   Tokens const tokens = tokensOfGroup(layout.spec, blocks, group);
-  if (spec.retention == Retention::State || spec.retention == Retention::Cross) {
+  if (!followsTokens(spec)) {
     skip = 0;
   } else if (skip >= tokens) {
     return {};

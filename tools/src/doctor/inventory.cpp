@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/cgroups.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
 
@@ -15,9 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 namespace cuda = detail::cuda;
-
-/// Version 1 of cgroups writes "no limit" as a number near 2^63.
-constexpr Bytes kNoCgroupLimit = Bytes{1} << 62U;
 
 std::string firstLine(fs::path const& path) {
   std::ifstream file(path);
@@ -52,7 +50,7 @@ Limits findLimits() {
   ::getrlimit(RLIMIT_MEMLOCK, &locked);
   ::getrlimit(RLIMIT_NOFILE, &files);
   Limits limits{.availableBytes = detail::freeBytes(Memory::host()),
-                .cgroupBytes = cgroupLimit("/"),
+                .cgroupBytes = detail::cgroupMemoryLimit(),
                 .lockedBytes = finite(locked.rlim_cur),
                 .openFiles = finite(files.rlim_max),
                 .cores = detail::usableCores()};
@@ -89,25 +87,6 @@ std::vector<RdmaPort> rdmaPorts(fs::path const& root) {
   }
   std::ranges::sort(ports, {}, &RdmaPort::name);
   return ports;
-}
-
-std::optional<Bytes> cgroupLimit(fs::path const& root) {
-  Bytes lowest = kNoCgroupLimit;
-  std::ifstream groups(root / "proc/self/cgroup");
-  std::string id;
-  std::string controllers;
-  std::string name;
-  while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, name)) {
-    bool const unified = controllers.empty();
-    if (!unified && controllers.find("memory") == std::string::npos) continue;
-    auto const mount = root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/memory");
-    for (auto group = fs::path(name).relative_path();; group = group.parent_path()) {
-      std::ifstream file(mount / group / (unified ? "memory.max" : "memory.limit_in_bytes"));
-      if (Bytes limit = 0; file >> limit) lowest = std::min(lowest, limit);
-      if (group.empty()) break;
-    }
-  }
-  return lowest < kNoCgroupLimit ? std::optional(lowest) : std::nullopt;
 }
 
 Inventory takeInventory() {

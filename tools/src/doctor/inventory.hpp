@@ -50,10 +50,7 @@ struct Inventory {
 /// Records what cannot be found out, in place of throwing.
 Inventory takeInventory();
 
-/// `root` is where /sys and /proc are.
+/// `root` is where /sys is.
 std::vector<RdmaPort> rdmaPorts(std::filesystem::path const& root);
-
-/// The lowest memory limit of this process's cgroup and its ancestors.
-std::optional<Bytes> cgroupLimit(std::filesystem::path const& root);
 
 }  // namespace kvferry::tools

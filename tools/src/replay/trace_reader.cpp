@@ -7,6 +7,7 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/plan.hpp"
+#include "kvferry/detail/rounding.hpp"
 #include "replay/trace_text.hpp"
 #include "replay/workload.hpp"
 
@@ -153,7 +154,7 @@ class MooncakeJsonl final : public Format {
   std::vector<TokenId> runsFrom(Json const& ids, Tokens tokens) {
     if (!ids.is_array()) refuse("hash_ids is '{}', but must be a list", printable(textOf(ids), 40));
     if (ids.empty()) return {};
-    auto const needed = (tokens + options_.runTokens - 1) / options_.runTokens;
+    auto const needed = detail::divideUp<Tokens>(tokens, options_.runTokens);
     if (ids.size() != needed && ids.size() != tokens / options_.runTokens) {
       refuse("it has {} hash_ids for {} tokens, but needs {} if each stands for {} (see --hash-tokens)", ids.size(),
              tokens, needed, options_.runTokens);

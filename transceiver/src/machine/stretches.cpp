@@ -4,16 +4,13 @@
 #include <limits>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/rounding.hpp"
 
 namespace kvferry::detail {
 namespace {
 
 /// Stretches that double cover the longest request in half as many.
 constexpr std::size_t kMaxStretches = 64;
-
-bool followsTokens(GroupSpec const& group) {
-  return group.retention != Retention::State && group.retention != Retention::Cross;
-}
 
 }  // namespace
 
@@ -38,7 +35,7 @@ std::vector<BlockTable> tablesOfStretch(Layout const& layout, Blocks const& bloc
     if (followsTokens(layout.spec.groups[g])) {
       Tokens const blockSize = layout.groups[g].blockSize;
       first = indexOf(begin / blockSize);
-      last = indexOf((end + blockSize - 1) / blockSize);
+      last = indexOf(divideUp(end, blockSize));
     } else if (end == blocks.tokens) {
       last = table.ids.size();
     }

@@ -188,13 +188,14 @@ ConnectionId Engine::dial(std::string const& address) { return control_->dial(Ad
 /// Keeps awake the threads that a direct transfer is about to need, and that the next one will.
 void Engine::anticipate(wire::Message const& sent) {
   if (tuning_.directSpin == Duration::zero()) return;
-  auto const* fetch = std::get_if<wire::Fetch>(&sent);
-  auto const* grant = std::get_if<wire::Grant>(&sent);
-  if (grant != nullptr) servesDirect_ = !grant->tables.empty();
-  if (fetch != nullptr ? fetch->route.path != Path::Direct : grant == nullptr || !servesDirect_) return;
-  auto const until = Clock::now() + tuning_.directSpin;
-  control_->stayAwake(until);
-  if (fetch != nullptr) lanes_.front()->stayAwake(until);
+  if (auto const* fetch = std::get_if<wire::Fetch>(&sent); fetch != nullptr && fetch->route.path == Path::Direct) {
+    auto const until = Clock::now() + tuning_.directSpin;
+    control_->stayAwake(until);
+    lanes_.front()->stayAwake(until);
+  } else if (auto const* grant = std::get_if<wire::Grant>(&sent)) {
+    servesDirect_ = !grant->tables.empty();
+    if (servesDirect_) control_->stayAwake(Clock::now() + tuning_.directSpin);
+  }
 }
 
 void Engine::send(ConnectionId connection, wire::Message const& message) {

@@ -12,6 +12,11 @@ namespace kvferry::detail {
 
 inline constexpr Tokens kMaxTokens = Tokens{1} << 30U;
 
+/// Whether a group has cells for each of the request's own tokens. The others move whole, once all tokens are computed.
+inline bool followsTokens(GroupSpec const& group) {
+  return group.retention != Retention::State && group.retention != Retention::Cross;
+}
+
 /// The tokens t in [start, end) with (t - phase) mod period < run. A State group has the one token 0.
 struct TokenSet {
   std::uint32_t start = 0;

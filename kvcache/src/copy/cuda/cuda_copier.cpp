@@ -7,8 +7,8 @@
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/cuda_check.hpp"
+#include "kvferry/detail/rounding.hpp"
 #include "kvferry/error.hpp"
-#include "layout/sharding.hpp"
 
 namespace kvferry::detail {
 namespace gpu {

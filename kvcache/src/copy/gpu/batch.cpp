@@ -3,7 +3,7 @@
 #include <cstring>
 #include <functional>
 
-#include "layout/sharding.hpp"
+#include "kvferry/detail/rounding.hpp"
 
 namespace kvferry::detail::gpu {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 /// Words in a row and tiles in a launch stay near this, well within what a Divider takes.
 constexpr std::uint32_t kMaxCount = 1U << 30U;
 
-constexpr std::size_t padded(std::size_t bytes) { return divideUp(bytes, alignof(Job)) * alignof(Job); }
+constexpr std::size_t padded(std::size_t bytes) { return roundUp(bytes, alignof(Job)); }
 
 /// Without a checksum, heads that adjoin on both sides are one long cell, which may allow wider accesses.
 void mergeHeads(RowShape& shape) {
