@@ -70,7 +70,7 @@ class AvailableHostBytes : public testing::Test {
  protected:
   void SetUp() override { root_.write("/proc/meminfo", "MemTotal: 1000 kB\nMemFree: 1 kB\nMemAvailable:   800 kB\n"); }
 
-  ScratchRoot const root_;
+  ScratchFolder const root_;
 };
 
 TEST_F(AvailableHostBytes, IsTheMachinesWithoutALimit) {

@@ -9,7 +9,7 @@ using detail::cgroupCoreQuota;
 using detail::cgroupMemoryLimit;
 
 TEST(Cgroups, TheLowestLimitsOfAllAncestorsHold) {
-  ScratchRoot const root;
+  ScratchFolder const root;
   root.write("/proc/self/cgroup", "0::/pod/box\n");
   root.write("/sys/fs/cgroup/pod/box/memory.max", "max\n");
   root.write("/sys/fs/cgroup/pod/box/cpu.max", "max 100000\n");
@@ -24,7 +24,7 @@ TEST(Cgroups, TheLowestLimitsOfAllAncestorsHold) {
 }
 
 TEST(Cgroups, VersionOneIsReadForTheRightControllerAtAContainersMountPoint) {
-  ScratchRoot const root;
+  ScratchFolder const root;
   root.write("/proc/self/cgroup", "6:cpuset:/other\n5:cpu,cpuacct:/docker/x\n4:memory:/docker/x\n0::/\n");
   root.write("/sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
   root.write("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");

@@ -9,6 +9,7 @@
 #include "control/node.hpp"
 #include "kvferry/detail/socket.hpp"
 #include "support/raw_socket.hpp"
+#include "support/reserved_port.hpp"
 
 using namespace std::chrono_literals;
 using namespace std::string_literals;
@@ -105,7 +106,8 @@ TEST_P(Channel, CloseDeliversWhatWasSentAndSilencesTheHandler) {
 
 TEST_P(Channel, StopSendsTheLastFramesAndFreesThePortAtOnce) {
   Node client(with());
-  Node server(with());
+  ReservedPort const port;
+  Node server(with({.listen = detail::Address::parse(port.address())}));
   ASSERT_FALSE(client.connect(server));
   ASSERT_TRUE(server.hears([](auto& h) { return !h.accepted.empty(); }));
   server.plane->post([&] { server.plane->send(server.heard().accepted[0], Node::bytesOf("goodbye")); });

@@ -10,8 +10,14 @@
 namespace kvferry::test {
 namespace {
 
-constexpr char const* kMpirun =
-    "mpirun --oversubscribe --allow-run-as-root --bind-to none --mca oob_tcp_if_include lo --mca btl_tcp_if_include lo";
+/// The start of an mpirun command. Jobs that share a temporary folder race to make and remove Open MPI's folder in it.
+struct Launcher {
+  ScratchFolder folder;
+  std::string command = fmt::format(
+      "env TMPDIR={} mpirun --oversubscribe --allow-run-as-root --bind-to none --mca oob_tcp_if_include lo "
+      "--mca btl_tcp_if_include lo",
+      folder.path());
+};
 
 constexpr char const* kModel = "--model layers=6,kv_heads=8,head_size=32";
 constexpr Bytes kTokens = 203;
@@ -22,7 +28,7 @@ std::string bench(std::string const& options) {
 }
 
 Finished mpirun(unsigned ranks, std::string const& command) {
-  return runShell(fmt::format("exec {} -n {} {}", kMpirun, ranks, command));
+  return runShell(fmt::format("exec {} -n {} {}", Launcher().command, ranks, command));
 }
 
 void expectVerified(Finished const& finished, std::string const& path, Bytes bytes) {
@@ -94,8 +100,8 @@ TEST_F(Mpirun, ReplaysAHybridModelUnderAttentionDp) {
 }
 
 TEST_F(Mpirun, JobsAtOnceDoNotMeet) {
-  auto const job = fmt::format("{} -n 2 {}", kMpirun, bench(kModel));
-  auto const finished = runShell(fmt::format("{0} & {0} && wait $!", job));
+  auto const finished = runShell(
+      fmt::format("{1} -n 2 {0} & {2} -n 2 {0} && wait $!", bench(kModel), Launcher().command, Launcher().command));
   EXPECT_EQ(finished.exitCode, 0) << finished.err;
   EXPECT_EQ(countOf(finished.out, R"("verified": true)"), 2) << finished.out;
 }
@@ -148,7 +154,7 @@ TEST_F(Mpirun, SidesInDifferentNetworkNamespaces) {
   auto const run = [&](std::string const& secret) {
     return runShell(fmt::format(R"(PATH=$PATH:/usr/sbin:/sbin; export KVFERRY_SECRET={0}
         {1} -n 2 ip netns exec {2} {4} : -n 1 ip netns exec {3} {4})",
-                                secret, kMpirun, networks.context, networks.generation, command));
+                                secret, Launcher().command, networks.context, networks.generation, command));
   };
   expectVerified(run(detail::randomId()), "ucx-tcp", kModelBytes);
 

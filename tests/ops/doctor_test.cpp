@@ -112,7 +112,7 @@ TEST(Doctor, GivesUpOnASilentPeerAndRefusesBadInput) {
 }
 
 TEST(Doctor, ReadsRdmaPortsAndAdvisesOnThemAndOnLimits) {
-  ScratchRoot const root;
+  ScratchFolder const root;
   root.write("/sys/class/infiniband/mlx5_1/ports/1/state", "1: DOWN\n");
   root.write("/sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n");
   root.write("/sys/class/infiniband/mlx5_0/ports/1/link_layer", "InfiniBand\n");

@@ -34,13 +34,13 @@ class ScratchFile {
   std::string path_ = testing::TempDir() + "kvferry-" + detail::randomId();
 };
 
-/// A folder that is removed with this object, to stand in for /proc and /sys.
-class ScratchRoot {
+/// A folder that is removed with this object.
+class ScratchFolder {
  public:
-  ScratchRoot() = default;
-  ScratchRoot(ScratchRoot const&) = delete;
-  ScratchRoot& operator=(ScratchRoot const&) = delete;
-  ~ScratchRoot() { std::filesystem::remove_all(path_); }
+  ScratchFolder() { std::filesystem::create_directory(path_); }
+  ScratchFolder(ScratchFolder const&) = delete;
+  ScratchFolder& operator=(ScratchFolder const&) = delete;
+  ~ScratchFolder() { std::filesystem::remove_all(path_); }
 
   std::string const& path() const { return path_; }
 

@@ -1,6 +1,7 @@
 #include "kvferry/kv_cache_manager.hpp"
 #include "runtime/affinity.hpp"
 #include "support/nodes.hpp"
+#include "support/reserved_port.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -109,11 +110,14 @@ TEST_F(Lifecycle, ClosingEndsEverythingAndHandlesOutliveIt) {
 }
 
 TEST_F(Lifecycle, ASuccessorOnTheSamePortRefusesOldTicketsAndServesNewOnes) {
-  auto const old = context.node.offer("id", context.filled(10, 1)).ticket();
+  ReservedPort const port;
+  TransceiverOptions const options{.listen = port.address(), .path = Path::Direct};
+  TestNode predecessor(smallSpec(), {}, options);
+  auto const old = predecessor.node.offer("id", predecessor.filled(10, 1)).ticket();
   generation.node.probe(old.ranks[0].address, kPatience);
-  context.node.close();
+  predecessor.node.close();
 
-  TestNode successor(smallSpec(), {}, {.listen = old.ranks[0].address, .path = Path::Direct});
+  TestNode successor(smallSpec(), {}, options);
   auto const ticket = successor.node.offer("id", successor.filled(10, 2)).ticket();
   auto const destination = generation.pool.allocate(10);
   EXPECT_TRUE(failsWith(generation.node.fetch(old, destination), ErrorCode::StaleTicket, {"restarted"}));

@@ -46,7 +46,7 @@ struct Setup {
   Storage storage = Storage::Pool;
   detail::MemoryOrder order = detail::MemoryOrder::TokenMajor;
   std::uint32_t blocks = 128;
-  Text listen = "127.0.0.1:0";
+  Text listen;  ///< By default a port on loopback, which a restart keeps.
   Text dataInterface;
   Text secret;
   bool checksum = false;

@@ -37,7 +37,8 @@ void Peer::spawn(Memory memory) {
 
 void Peer::start(Setup const& setup) {
   setup_ = setup;
-  process_->send(setup);
+  if (setup_.listen.str().empty()) setup_.listen = port_.address();
+  process_->send(setup_);
   starting_ = true;
 }
 

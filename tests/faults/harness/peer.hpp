@@ -7,6 +7,7 @@
 
 #include "faults/harness/process.hpp"
 #include "kvferry/ticket.hpp"
+#include "support/reserved_port.hpp"
 
 namespace kvferry::test {
 
@@ -62,6 +63,7 @@ class Peer {
 
   std::vector<std::string> environment_;
   std::unique_ptr<PeerProcess> process_;
+  ReservedPort port_;
   Setup setup_;
   std::string descriptor_;
   bool starting_ = false;
