@@ -154,7 +154,7 @@ void MockPeer::onDialled(ConnectionId connection) {
 void MockPeer::onFrame(ConnectionId connection, std::span<std::uint8_t const> frame) {
   auto message = wire::decode(frame);
   std::scoped_lock const lock(mutex_);
-  if (std::holds_alternative<wire::Ping>(message)) {
+  if (answersPings && std::holds_alternative<wire::Ping>(message)) {
     control_->send(connection, wire::encode(wire::Pong{}));
   } else if (auto const* signal = std::get_if<wire::Signal>(&message)) {
     signals_.push_back(signal->bytes);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -57,6 +58,9 @@ class MockPeer final : private detail::ControlPlane::Handler {
 
   /// Acts as a later release: each map has more fields, and each message follows one of an unknown type.
   bool newer = false;
+
+  /// If not, next() returns them.
+  std::atomic<bool> answersPings = true;
 
  private:
   struct Completion final : detail::WireCompletion {

@@ -124,6 +124,34 @@ TEST_F(MockSender, MustGreetOnceAndUsably) {
   expectRefused("greeted twice", [&] { peer.send(Welcome{1, peer.identity}); });
 }
 
+TEST_F(MockSender, WhosePoolHasVanishedIsAMisconfigurationOnlyIfItStillAnswers) {
+  auto demanding = options(false);
+  demanding.path = Path::Direct;
+  Transceiver direct(destination.layout(), demanding);
+  auto const vanished = detail::exportLayout(source.layout())->reference();
+  peer.answersPings = false;
+  auto const fetchUntilAsked = [&] {
+    auto transfer = direct.fetch({"request", kTokens, {peer.identity.descriptor}},
+                                 received.emplace_back(destination.allocate(kTokens)));
+    peer.expect<Hello>();
+    peer.send(Welcome{1, peer.identity, vanished});
+    peer.expect<Ping>();
+    EXPECT_FALSE(transfer.wait({}));
+    return transfer;
+  };
+
+  auto const fromTheLiving = fetchUntilAsked();
+  peer.send(Pong{});
+  EXPECT_TRUE(failsWith(fromTheLiving, ErrorCode::LinkRefused, "cannot be mapped"));
+  peer.farewell();
+
+  auto const fromTheDying = fetchUntilAsked();
+  peer.send(Goodbye{"peer_lost", "it has died"});
+  peer.expect<Hello>();
+  peer.send(Goodbye{"peer_lost", "it is still dead"});
+  EXPECT_TRUE(failsWith(fromTheDying, ErrorCode::PeerLost, "it is still dead"));
+}
+
 TEST_F(MockSender, CannotPointOutsideItsPool) {
   using Tables = std::vector<BlockTable>;
   for (auto const& tables : {Tables{{{0, 64}}}, Tables{{{0, kNoBlock}}}, Tables{{{0, INT32_MIN}}}, Tables{{{0}}},

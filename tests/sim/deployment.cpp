@@ -48,6 +48,7 @@ Deployment::Deployment(Dice& dice) : wedges(dice.oneIn(25)), peerTimeout(wedges 
   auto const addNode = [&](std::string_view name, bool generates, bool strict) {
     auto const topology = randomTopology(dice, spec.layers, generates);
     auto const blockSize = dice.between(1, 4);
+    auto const usualPath = strict && dice.oneIn(2) ? Path::Direct : Path::Auto;
     std::vector<Host*> node;
     for (Rank rank = 0; rank < topology.ranks(); ++rank) {
       node.push_back(&hosts.emplace_back(
@@ -56,7 +57,7 @@ Deployment::Deployment(Dice& dice) : wedges(dice.oneIn(25)), peerTimeout(wedges 
                .rank = rank,
                .order = dice.among({detail::MemoryOrder::TokenMajor, detail::MemoryOrder::LayersInBlock}),
                .blockSize = blockSize,
-               .path = generates && dice.oneIn(4) ? Path::Ucx : Path::Auto,
+               .path = generates && dice.oneIn(4) ? Path::Ucx : usualPath,
                .exportable = !dice.oneIn(4),
                .strict = strict,
                .checksum = dice.oneIn(3),

@@ -80,7 +80,12 @@ void Network::map(Process& receiver, ConnectionId id) {
   receiver.after(latency(), [this, &receiver, id] {
     auto& connection = at(id);
     auto const& sender = *connection.sides[Sender].process;
-    if (!sender.isAlive() || world_.dice.oneIn(4)) {
+    if (!sender.isAlive()) {
+      world_.note("mapping outlived its sender");
+      receiver.machine().onMapFailed(id, std::string(kExporterHasDied));
+      return;
+    }
+    if (world_.dice.oneIn(4)) {
       world_.note("mapping failed");
       receiver.machine().onMapFailed(id, "it is on another host");
       return;

@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <set>
+#include <string_view>
 #include <vector>
 
 #include "machine/actions.hpp"
@@ -13,6 +14,9 @@ namespace kvferry::sim {
 
 using detail::ConnectionId;
 using detail::Job;
+
+/// Why the pool of a process that was killed after it had greeted cannot be mapped.
+inline constexpr std::string_view kExporterHasDied = "there is no such process";
 
 /// A control connection and its data channel. Both ends know it by the same id.
 struct Connection {

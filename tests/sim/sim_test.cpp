@@ -47,7 +47,8 @@ TEST_F(Sim, KeepsThePromises) {
       "offer streamed", "lease renewed", "gate stayed shut", "copy withheld", "copy failed", "mapping failed",
       "bit flipped", "chunk cut short", "chunk repeated", "chunk declined", "fallback pool could not grow",
       "connection reset", "connection stalled", "connection went silent", "data stalled", "channel failed",
-      "goodbye timeout", "process killed", "process suspended", "process drained", "machine lost"}) {
+      "goodbye timeout", "process killed", "process suspended", "process drained", "machine lost",
+      "mapping outlived its sender"}) {
     EXPECT_TRUE(tally.contains(what)) << "no seed reached: " << what;
   }
   // clang-format on

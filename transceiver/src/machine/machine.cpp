@@ -1,6 +1,7 @@
 #include "machine/machine.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
@@ -65,7 +66,7 @@ void Machine::beat() {
       if (++connection.silentBeats > kBeatsPerTimeout) {
         fail(ErrorCode::Timeout, "the peer has not answered for {}", formatDuration(timeout));
       }
-      if (connection.silentBeats > 1) context_.actions.send(id, wire::Ping{});
+      if (connection.silentBeats > 1) ping(id, connection);
 
       auto const flow = connection.inbound ? sender_.beat(id) : receiver_.remotes().find(id)->peer->beat();
       connection.stuckBeats = flow == Flow::Moving ? 0 : connection.stuckBeats + 1;
@@ -76,6 +77,18 @@ void Machine::beat() {
         fail(ErrorCode::Timeout, "the peer answers, but no chunk has moved for {}", formatDuration(2 * timeout));
       }
     });
+  }
+}
+
+void Machine::ping(ConnectionId id, Connection& connection) {
+  ++connection.unansweredPings;
+  context_.actions.send(id, wire::Ping{});
+}
+
+void Machine::onPong(ConnectionId id, Connection& connection) {
+  if (connection.unansweredPings == 0 || --connection.unansweredPings > 0) return;
+  if (auto const reason = std::exchange(connection.mapFailure, std::nullopt)) {
+    receiver_.update(id, [&](Peer& peer) { peer.onMapFailed(*reason); });
   }
 }
 
@@ -219,9 +232,11 @@ void Machine::onFrame(ConnectionId id, std::span<std::uint8_t const> frame) {
   guarded(id, [&](Connection& connection) {
     connection.silentBeats = 0;
     auto message = wire::decode(frame);
-    if (std::holds_alternative<wire::Unknown>(message) || std::holds_alternative<wire::Pong>(message)) return;
+    if (std::holds_alternative<wire::Unknown>(message)) return;
     if (std::holds_alternative<wire::Ping>(message)) {
       context_.actions.send(id, wire::Pong{});
+    } else if (std::holds_alternative<wire::Pong>(message)) {
+      onPong(id, connection);
     } else if (auto const* goodbye = std::get_if<wire::Goodbye>(&message)) {
       onClosed(id, wire::remoteError(goodbye->code, goodbye->message));
     } else if (connection.inbound) {
@@ -237,7 +252,12 @@ void Machine::onMapped(ConnectionId id, std::shared_ptr<Mapping const> mapping) 
 }
 
 void Machine::onMapFailed(ConnectionId id, std::string const& reason) {
-  guarded(id, [&](Connection&) { receiver_.update(id, [&](Peer& peer) { peer.onMapFailed(reason); }); });
+  // A dying process's pool vanishes before its sockets close. Only a sender that answers afterwards is one whose pool
+  // is out of reach, which a caller who demands the direct path would be told to reconfigure.
+  guarded(id, [&](Connection& connection) {
+    connection.mapFailure = reason;
+    ping(id, connection);
+  });
 }
 
 void Machine::onChannelReady(ConnectionId id, Channel::Ready const& ready) {

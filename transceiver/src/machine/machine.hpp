@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -55,6 +56,8 @@ class Machine {
     bool inbound = false;
     unsigned silentBeats = 0;
     unsigned stuckBeats = 0;
+    unsigned unansweredPings = 0;
+    std::optional<std::string> mapFailure;  ///< Held back until every ping has been answered.
   };
 
   /// Runs an event on a connection that is still open, and closes the connection if it throws.
@@ -62,6 +65,8 @@ class Machine {
   void guarded(ConnectionId connection, Event event);
 
   void drop(ConnectionId connection, Error const& error);
+  void ping(ConnectionId id, Connection& connection);
+  void onPong(ConnectionId id, Connection& connection);
   void wantRoute(std::string const& address);
   void beat();
   void pollGatesSoon();
