@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -43,6 +44,9 @@ class Servant {
 int serveCommands(Memory memory) {
   // A suspended process would not notice that its input has closed.
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  // Left alone, glibc raises this threshold, and then keeps megabytes of free memory at the top of each thread's arena.
+  // malloc_trim() does not reach those, so they would count as resident.
+  ::mallopt(M_TRIM_THRESHOLD, 128_KiB);
   if (memory.isCuda()) detail::freeBytes(memory);
 
   Servant servant;
