@@ -152,6 +152,21 @@ TEST_F(MockSender, WhosePoolHasVanishedIsAMisconfigurationOnlyIfItStillAnswers) 
   EXPECT_TRUE(failsWith(fromTheDying, ErrorCode::PeerLost, "it is still dead"));
 }
 
+TEST_F(MockSender, WhosePoolCannotBeMappedIsStagedThoughLaterPingsAreUnanswered) {
+  auto impatient = options(false);
+  impatient.peerTimeout = 2s;
+  Transceiver node(destination.layout(), impatient);
+  peer.answersPings = false;
+  node.fetch({"request", kTokens, {peer.identity.descriptor}}, received.emplace_back(destination.allocate(kTokens)));
+  peer.expect<Hello>();
+  peer.send(Welcome{1, peer.identity, "nowhere"});
+  peer.expect<Ping>();
+  peer.expect<Ping>();
+  peer.answersPings = true;
+  peer.send(Pong{});
+  EXPECT_EQ(peer.expect<Open>().lanes, 1U);
+}
+
 TEST_F(MockSender, CannotPointOutsideItsPool) {
   using Tables = std::vector<BlockTable>;
   for (auto const& tables : {Tables{{{0, 64}}}, Tables{{{0, kNoBlock}}}, Tables{{{0, INT32_MIN}}}, Tables{{{0}}},

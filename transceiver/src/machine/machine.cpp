@@ -81,15 +81,16 @@ void Machine::beat() {
 }
 
 void Machine::ping(ConnectionId id, Connection& connection) {
-  ++connection.unansweredPings;
+  ++connection.pings;
   context_.actions.send(id, wire::Ping{});
 }
 
 void Machine::onPong(ConnectionId id, Connection& connection) {
-  if (connection.unansweredPings == 0 || --connection.unansweredPings > 0) return;
-  if (auto const reason = std::exchange(connection.mapFailure, std::nullopt)) {
-    receiver_.update(id, [&](Peer& peer) { peer.onMapFailed(*reason); });
-  }
+  ++connection.pongs;
+  if (!connection.mapFailure || connection.pongs < connection.mapFailure->ping) return;
+  auto const reason = std::move(connection.mapFailure->reason);
+  connection.mapFailure.reset();
+  receiver_.update(id, [&](Peer& peer) { peer.onMapFailed(reason); });
 }
 
 void Machine::pollGatesSoon() {
@@ -255,8 +256,8 @@ void Machine::onMapFailed(ConnectionId id, std::string const& reason) {
   // A dying process's pool vanishes before its sockets close. Only a sender that answers afterwards is one whose pool
   // is out of reach, which a caller who demands the direct path would be told to reconfigure.
   guarded(id, [&](Connection& connection) {
-    connection.mapFailure = reason;
     ping(id, connection);
+    connection.mapFailure = {reason, connection.pings};
   });
 }
 

@@ -52,12 +52,18 @@ class Machine {
   void describe(Status& status) const;
 
  private:
+  struct MapFailure {
+    std::string reason;
+    std::uint64_t ping = 0;  ///< It is held back until this one has been answered.
+  };
+
   struct Connection {
     bool inbound = false;
     unsigned silentBeats = 0;
     unsigned stuckBeats = 0;
-    unsigned unansweredPings = 0;
-    std::optional<std::string> mapFailure;  ///< Held back until every ping has been answered.
+    std::uint64_t pings = 0;
+    std::uint64_t pongs = 0;
+    std::optional<MapFailure> mapFailure;
   };
 
   /// Runs an event on a connection that is still open, and closes the connection if it throws.
