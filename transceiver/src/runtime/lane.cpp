@@ -21,6 +21,9 @@ constexpr Duration kPauseAfterError = 100ms;
 /// Copies smaller than this share a launch. A larger one has its own, so that its end is seen as soon as it comes.
 constexpr Bytes kSharedLaunchBytes = 32_MiB;
 
+/// The same for staged chunks, which cross PCIe on a few SMs while the wire or the next chunk waits for their slot.
+constexpr Bytes kSharedChunkBytes = 1_MiB;
+
 }  // namespace
 
 Lane::Lane(unsigned index, Shared const& shared) : index_(index), shared_(shared) {
@@ -117,7 +120,7 @@ bool Lane::admit() {
 
 bool Lane::launchCopies() {
   bool launched = false;
-  for (Bytes batch = 0; !toCopy_.empty() && batch < kSharedLaunchBytes;) {
+  for (Bytes batch = 0; !toCopy_.empty();) {
     auto& task = *toCopy_.front();
     auto const executor = task.job.mapping ? task.job.mapping->executor : shared_.layout.memory;
     auto& engine = engines_[executor.device()];
@@ -133,9 +136,11 @@ bool Lane::launchCopies() {
       afterCopy(task);
       continue;
     }
+    batch += task.job.bytes;
+    bool const full = batch >= (task.buffer.data != nullptr ? kSharedChunkBytes : kSharedLaunchBytes);
     launch(engine, task);
     // The CPU has done the copy by now, and the chunk should go on while it is still in the cache.
-    batch += executor.isCuda() ? task.job.bytes : kSharedLaunchBytes;
+    if (!executor.isCuda() || full) break;
   }
   return launched;
 }
@@ -178,6 +183,8 @@ bool Lane::collectCopies() {
         task.job.copied = done->checksum;
         leave(task);
         afterCopy(task);
+        // Over TCP a send keeps the thread busy, so the GPU is given the chunks that came meanwhile before the next.
+        if (task.job.kind == Job::Kind::Send) break;
       }
     } catch (Error const& error) {
       failCopies(engine, error);

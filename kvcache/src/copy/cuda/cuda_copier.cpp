@@ -23,33 +23,56 @@ static_assert(sizeof(Progress) <= kHeaderBytes && sizeof(Report) <= kHeaderBytes
 constexpr Duration kHealthInterval = std::chrono::milliseconds(1);
 
 /// With no cap, small blocks spread a short copy over more SMs.
-constexpr unsigned kSmallBlock = 256;
+constexpr unsigned kSmallBlock = 128;
+
+unsigned blocksFor(Launch const& launch, unsigned threads) {
+  return std::max(divideUp(launch.tiles, threads / kWarp), 1U);
+}
+
+/// A block fills an SM.
+Grid cappedGrid(Launch const& launch, unsigned sms) {
+  return {std::min(blocksFor(launch, kMaxThreads), sms), kMaxThreads};
+}
+
+/// With a warp for every tile, the GPU deals the tiles in order to whichever SM is free, which is faster than a fixed
+/// share for each. A checksum costs each warp an atomic, so there the warps are few and each takes many tiles.
+Grid wideGrid(Launch const& launch, unsigned sms) {
+  unsigned const all = blocksFor(launch, kSmallBlock);
+  unsigned const resident = sms * (kMaxThreads / kSmallBlock);
+  if (all <= resident || launch.sumCount != 0) return {std::min(all, resident), kSmallBlock};
+  return {.blocks = all, .threads = kSmallBlock, .reportsApart = true};
+}
 
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(Memory gpu)
       : gpu_(gpu),
         stream_(gpu, cuda::Stream::Priority::High),
+        uploads_(gpu, cuda::Stream::Priority::High),
+        uploaded_(gpu),
         host_(Allocation::plain(Memory::host(), kHeaderBytes + kTables * kTableBytes, gpu)),
-        device_(Allocation::plain(gpu, kHeaderBytes + kTableBytes)) {
+        device_(Allocation::plain(gpu, kHeaderBytes + kTables * kTableBytes)) {
     int sms = 0;
     cuda::check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, gpu.device()), "cannot count the SMs");
     sms_ = static_cast<unsigned>(sms);
     std::memset(host_->data(), 0, kHeaderBytes);
-    parameters_.report = reinterpret_cast<Report*>(host_->data());
-    parameters_.progress = reinterpret_cast<Progress*>(device_->data());
+    parameters_.control.report = reinterpret_cast<Report*>(host_->data());
+    parameters_.control.progress = reinterpret_cast<Progress*>(device_->data());
     cuda::copyAsync(device_->data(), host_->data(), kHeaderBytes, gpu_, stream_.get());
 
     // CUDA loads a kernel at its first launch, which may wait for every stream, and later one of them may be stalled.
-    launch({}, tables().data(), 1);
+    cuda::DeviceScope const scope(gpu_);
+    cuda::check(launchKernel(parameters_, {.reportsApart = true}, stream_.get()), "cannot launch a copy");
     stream_.synchronize();
   }
 
   ~CudaDevice() override {
-    try {
-      stream_.synchronize();
-    } catch (Error const&) {
-      // A GPU that has failed no longer touches the tables.
+    for (auto* stream : {&stream_, &uploads_}) {
+      try {
+        stream->synchronize();
+      } catch (Error const&) {
+        // A GPU that has failed no longer touches the tables.
+      }
     }
   }
 
@@ -57,32 +80,41 @@ class CudaDevice final : public Device {
 
   void launch(Launch const& launch, std::byte const* table, unsigned maxSms) override {
     cuda::DeviceScope const scope(gpu_);
-    parameters_.launch = launch;
+    bool const queued = finished_ + 1 < launch.number;
+    bool const capped = maxSms != 0 && maxSms < sms_;
+    parameters_.control.launch = launch;
     if (launch.tableBytes <= kInlineTableBytes) {
       parameters_.table = nullptr;
       std::memcpy(parameters_.inlineTable, table, launch.tableBytes);
     } else {
-      // The stream's order keeps this from overtaking the launch that reads the table before.
-      parameters_.table = device_->data() + kHeaderBytes;
-      cuda::copyAsync(device_->data() + kHeaderBytes, table, launch.tableBytes, gpu_, stream_.get());
+      parameters_.table = upload(table, launch.tableBytes, queued && !capped);
     }
-    bool const capped = maxSms != 0 && maxSms < sms_;
-    unsigned const threads = capped ? kMaxThreads : kSmallBlock;
-    unsigned const most = capped ? maxSms : sms_ * (kMaxThreads / kSmallBlock);
-    unsigned const blocks = std::clamp(divideUp(launch.tiles, threads / kWarp), 1U, most);
-    cuda::check(launchKernel(parameters_, blocks, threads, stream_.get()), "cannot launch a copy");
-    if (finished_ + 1 >= launch.number) nextHealthCheck_ = Clock::now() + kHealthInterval;
+    auto const grid = capped ? cappedGrid(launch, maxSms) : wideGrid(launch, sms_);
+    cuda::check(launchKernel(parameters_, grid, stream_.get()), "cannot launch a copy");
+    if (!queued) nextHealthCheck_ = Clock::now() + kHealthInterval;
   }
 
   std::uint64_t finished() override {
-    std::uint64_t const reported = std::atomic_ref(parameters_.report->finished).load(std::memory_order_acquire);
+    std::uint64_t const reported =
+        std::atomic_ref(parameters_.control.report->finished).load(std::memory_order_acquire);
     if (reported == finished_) checkHealth();
     return finished_ = reported;
   }
 
-  std::uint64_t sum(std::uint32_t slot) override { return parameters_.report->sums[slot]; }
+  std::uint64_t sum(std::uint32_t slot) override { return parameters_.control.report->sums[slot]; }
 
  private:
+  /// Each table has a copy of its own on the GPU, so it can travel `beside` the launch that is running.
+  std::byte const* upload(std::byte const* table, Bytes bytes, bool beside) {
+    auto* const copy = device_->data() + (table - host_->data());
+    cuda::copyAsync(copy, table, bytes, gpu_, (beside ? uploads_ : stream_).get());
+    if (beside) {
+      uploaded_.record(uploads_.get());
+      cuda::waitForEvent(gpu_, stream_.get(), uploaded_.get());
+    }
+    return copy;
+  }
+
   void checkHealth() {
     auto const now = Clock::now();
     if (now < nextHealthCheck_) return;
@@ -95,8 +127,10 @@ class CudaDevice final : public Device {
 
   Memory gpu_;
   cuda::Stream stream_;
+  cuda::Stream uploads_;
+  cuda::Event uploaded_;
   std::shared_ptr<Allocation> host_;    ///< The report, then the tables.
-  std::shared_ptr<Allocation> device_;  ///< The progress, then the table of the launch that is running.
+  std::shared_ptr<Allocation> device_;  ///< The progress, then a copy of each table.
   unsigned sms_ = 0;
   Parameters parameters_{};
   std::uint64_t finished_ = 0;

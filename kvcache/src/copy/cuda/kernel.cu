@@ -62,22 +62,22 @@ __device__ __forceinline__ void addSum(Progress& progress, std::uint32_t slot, u
 
 /// For one warp of each block, after a barrier. The fences are cumulative: when the host sees the report of the last
 /// block, every block's stores are visible to the whole system.
-__device__ __forceinline__ void finishBlock(Parameters const& parameters, unsigned lane) {
+__device__ __forceinline__ void finishBlock(Control const& control, unsigned lane) {
   unsigned earlier = 0;
   if (lane == 0) {
     __threadfence_system();
-    earlier = atomicInc(&parameters.progress->finishedBlocks, gridDim.x - 1);
+    earlier = atomicInc(&control.progress->finishedBlocks, gridDim.x - 1);
   }
   if (__shfl_sync(kAllLanes, earlier, 0) != gridDim.x - 1) return;
 
-  Launch const& launch = parameters.launch;
-  Report volatile& report = *parameters.report;
+  Launch const& launch = control.launch;
+  Report volatile& report = *control.report;
   if (launch.sumCount != 0) {
     __threadfence();
     __syncwarp();
     for (unsigned i = lane; i < launch.sumCount; i += kWarp) {
       unsigned const slot = (launch.firstSum + i) % kSums;
-      report.sums[slot] = atomicExch(&parameters.progress->sums[slot], 0ULL);
+      report.sums[slot] = atomicExch(&control.progress->sums[slot], 0ULL);
     }
     __syncwarp();
   }
@@ -88,29 +88,38 @@ __device__ __forceinline__ void finishBlock(Parameters const& parameters, unsign
 }
 
 /// The warps take the tiles in turn, each keeping its current job in shared memory.
-__global__ void __launch_bounds__(kMaxThreads) copyKernel(__grid_constant__ Parameters const parameters) {
+__global__ void __launch_bounds__(kMaxThreads) copyKernel(__grid_constant__ Parameters const parameters, bool reports) {
   __shared__ Job jobs[kMaxThreads / kWarp];
   unsigned const lane = threadIdx.x % kWarp;
   unsigned const warp = threadIdx.x / kWarp;
   unsigned const warps = blockDim.x / kWarp;
+  Control const& control = parameters.control;
   std::byte const* const table = parameters.table != nullptr ? parameters.table : parameters.inlineTable;
   Job& job = jobs[warp];
 
-  for (std::uint32_t tile = blockIdx.x * warps + warp; tile < parameters.launch.tiles;) {
-    loadJob(job, findJob(parameters.launch, table, tile), lane);
+  for (std::uint32_t tile = blockIdx.x * warps + warp; tile < control.launch.tiles;) {
+    loadJob(job, findJob(control.launch, table, tile), lane);
     std::uint64_t sum = 0;
     for (; tile < job.endTile; tile += gridDim.x * warps) sum += moveTile<Streaming>(job, table, tile, lane);
-    addSum(*parameters.progress, job.sum, sum, lane);
+    addSum(*control.progress, job.sum, sum, lane);
   }
+  if (!reports) return;
   __syncthreads();
-  if (warp == 0) finishBlock(parameters, lane);
+  if (warp == 0) finishBlock(control, lane);
 }
+
+/// For one warp. The stream's order puts every store of the copy before it.
+__global__ void reportKernel(__grid_constant__ Control const control) { finishBlock(control, threadIdx.x); }
 
 }  // namespace
 
-cudaError_t launchKernel(Parameters& parameters, unsigned blocks, unsigned threads, cudaStream_t stream) {
-  void* arguments[] = {&parameters};
-  return cudaLaunchKernel(copyKernel, dim3(blocks), dim3(threads), arguments, 0, stream);
+cudaError_t launchKernel(Parameters& parameters, Grid grid, cudaStream_t stream) {
+  bool reports = !grid.reportsApart;
+  void* arguments[] = {&parameters, &reports};
+  auto const status = cudaLaunchKernel(copyKernel, dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
+  if (status != cudaSuccess || reports) return status;
+  void* control = &parameters.control;
+  return cudaLaunchKernel(reportKernel, dim3(1), dim3(kWarp), &control, 0, stream);
 }
 
 }  // namespace kvferry::detail::gpu

@@ -18,18 +18,27 @@ struct Report {
   std::uint64_t sums[kSums];
 };
 
-struct Parameters {
+struct Control {
   Launch launch;
   Progress* progress;
   Report* report;
+};
+
+struct Parameters {
+  Control control;
   std::byte const* table;  ///< In GPU memory, or null for inlineTable.
   alignas(Job) std::byte inlineTable[kInlineTableBytes];
 };
-static_assert(sizeof(Parameters) <= 4096);
+static_assert(sizeof(Parameters) < 4096);
 
 inline constexpr unsigned kMaxThreads = 1024;
 
-/// `threads` is a multiple of kWarp, up to kMaxThreads.
-cudaError_t launchKernel(Parameters& parameters, unsigned blocks, unsigned threads, cudaStream_t stream);
+struct Grid {
+  unsigned blocks = 1;
+  unsigned threads = kWarp;   ///< A multiple of kWarp, up to kMaxThreads.
+  bool reportsApart = false;  ///< In a second kernel, which costs a launch and saves each block a fence.
+};
+
+cudaError_t launchKernel(Parameters& parameters, Grid grid, cudaStream_t stream);
 
 }  // namespace kvferry::detail::gpu
