@@ -222,6 +222,35 @@ TEST(GpuCopy, SplitsWhatDoesNotFitItsTables) {
   checkLongTables(*Copier::create(kGpu), 1'000'001, kGpu);
 }
 
+/// Each copy has more tiles than the GPU has warps, and a table that travels while the one before it runs.
+TEST(GpuCopy, QueuesMoreWideLaunchesThanItHasTables) {
+  KVFERRY_NEEDS_GPU();
+  constexpr std::uint32_t kCopies = 7;
+  constexpr std::uint32_t kEach = 8'000;
+  PoolOptions const options{.blockSize = 1, .blocks = kCopies * kEach, .memory = kGpu};
+  PoolOptions other = options;
+  other.seed = 2;
+  Pair pair(specWith(4, 1, 256), options, other, kCopies * kEach);
+  auto const copier = Copier::create(kGpu);
+  auto const tokensOf = [](std::uint32_t copy) { return Range{copy * kEach, (copy + 1) * kEach}; };
+  auto const isSummed = [](std::uint32_t copy) { return copy == 3; };
+  for (std::uint32_t copy = 0; copy < kCopies; ++copy) {
+    auto boxes = pair.boxes;
+    for (auto& box : boxes) box.tokens = {tokensOf(copy).begin, tokensOf(copy).end};
+    copier->add({boxes, pair.source(), pair.destination(), isSummed(copy)}, copy);
+    copier->flush();
+  }
+  for (std::uint32_t copy = 0; copy < kCopies; ++copy) {
+    std::optional<Copier::Done> done;
+    eventually([&] { return done || (done = copier->poll()); });
+    ASSERT_EQ(done.value().cookie, copy);
+    Selection const part{.skip = tokensOf(copy).begin, .below = tokensOf(copy).end};
+    EXPECT_EQ(done.value().checksum, isSummed(copy) ? patternChecksum(pair.receiver, pair.wanted, 1, part) : 0);
+  }
+  EXPECT_EQ(copier->launches(), kCopies);
+  EXPECT_TRUE(pair.receiver.holdsOnly(pair.wanted, 1));
+}
+
 TEST(GpuCopy, ReachesPastFourGibibytes) {
   KVFERRY_NEEDS_GPU();
   auto const pool = Allocation::plain(kGpu, kFar + 2_MiB);
