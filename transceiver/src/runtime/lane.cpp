@@ -177,14 +177,16 @@ bool Lane::collectCopies() {
     if (engine.copying.empty()) continue;
     try {
       engine.copier->flush();
+      Bytes sent = 0;
       while (auto const done = engine.copier->poll()) {
         auto& task = *engine.copying.front();
         engine.copying.pop_front();
         task.job.copied = done->checksum;
+        if (task.job.kind == Job::Kind::Send) sent += task.job.bytes;
         leave(task);
         afterCopy(task);
         // Over TCP a send keeps the thread busy, so the GPU is given the chunks that came meanwhile before the next.
-        if (task.job.kind == Job::Kind::Send) break;
+        if (sent >= kSharedChunkBytes) break;
       }
     } catch (Error const& error) {
       failCopies(engine, error);

@@ -39,7 +39,7 @@ Grid cappedGrid(Launch const& launch, unsigned sms) {
 Grid wideGrid(Launch const& launch, unsigned sms) {
   unsigned const all = blocksFor(launch, kSmallBlock);
   unsigned const resident = sms * (kMaxThreads / kSmallBlock);
-  if (all <= resident || launch.sumCount != 0) return {std::min(all, resident), kSmallBlock};
+  if (all <= resident || launch.summed) return {std::min(all, resident), kSmallBlock};
   return {.blocks = all, .threads = kSmallBlock, .reportsApart = true};
 }
 

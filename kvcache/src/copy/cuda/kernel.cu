@@ -119,7 +119,10 @@ cudaError_t launchKernel(Parameters& parameters, Grid grid, cudaStream_t stream)
   auto const status = cudaLaunchKernel(copyKernel, dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
   if (status != cudaSuccess || reports) return status;
   void* control = &parameters.control;
-  return cudaLaunchKernel(reportKernel, dim3(1), dim3(kWarp), &control, 0, stream);
+  auto const reported = cudaLaunchKernel(reportKernel, dim3(1), dim3(kWarp), &control, 0, stream);
+  // After a failed launch the caller takes it that nothing touches the blocks.
+  if (reported != cudaSuccess) cudaStreamSynchronize(stream);
+  return reported;
 }
 
 }  // namespace kvferry::detail::gpu

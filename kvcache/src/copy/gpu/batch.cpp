@@ -1,5 +1,6 @@
 #include "copy/gpu/batch.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <functional>
 
@@ -128,7 +129,11 @@ std::uint32_t Batch::putSlice(std::span<BlockId const> ids) {
 Launch Batch::close() {
   std::uint32_t const jobs = put(std::as_bytes(std::span(jobs_)));
   table_ = {};
-  return {.tableBytes = used_, .jobs = jobs, .jobCount = static_cast<std::uint32_t>(jobs_.size()), .tiles = tiles_};
+  return {.tableBytes = used_,
+          .jobs = jobs,
+          .jobCount = static_cast<std::uint32_t>(jobs_.size()),
+          .tiles = tiles_,
+          .summed = std::ranges::any_of(jobs_, [](Job const& job) { return job.sum != kNoSum; })};
 }
 
 }  // namespace kvferry::detail::gpu

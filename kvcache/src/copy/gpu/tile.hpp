@@ -59,6 +59,7 @@ struct Launch {
   std::uint32_t jobs;  ///< A byte offset into the table.
   std::uint32_t jobCount;
   std::uint32_t tiles;
+  bool summed;  ///< Some job adds to a checksum, which a later launch may be the one to complete.
 
   // The slots, in a ring, whose checksums this launch completes.
   std::uint32_t firstSum;
