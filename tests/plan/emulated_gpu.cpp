@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "copy/gpu/device.hpp"
+#include "kvferry/error.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -35,12 +36,14 @@ struct AlignedAccess {
 
 class EmulatedDevice final : public Device {
  public:
-  explicit EmulatedDevice(Bytes tableBytes) : tableBytes_(tableBytes), tables_(kTables * tableBytes) {}
+  EmulatedDevice(Bytes tableBytes, std::uint64_t refusedLaunch)
+      : tableBytes_(tableBytes), refusedLaunch_(refusedLaunch), tables_(kTables * tableBytes) {}
 
   std::span<std::byte> tables() override { return tables_; }
 
   void launch(Launch const& launch, std::byte const* table, unsigned /*maxSms*/) override {
     EXPECT_LE(launch.tableBytes, tableBytes_);
+    if (launch.number == refusedLaunch_) throw Error(ErrorCode::OutOfMemory, "cannot launch a copy");
     auto& queued = queue_.emplace_back(Queued{.launch = launch, .table = table});
     if (launch.tableBytes > kInlineTableBytes) return;
     queued.parameters.assign(table, table + launch.tableBytes);
@@ -79,6 +82,7 @@ class EmulatedDevice final : public Device {
   }
 
   Bytes tableBytes_;
+  std::uint64_t refusedLaunch_;
   std::vector<std::byte> tables_;
   std::deque<Queued> queue_;
   std::array<std::uint64_t, kSums> sums_{};
@@ -89,8 +93,8 @@ class EmulatedDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<detail::Copier> makeEmulatedGpuCopier(Bytes tableBytes) {
-  return makeCopier(std::make_unique<EmulatedDevice>(tableBytes));
+std::unique_ptr<detail::Copier> makeEmulatedGpuCopier(Bytes tableBytes, std::uint64_t refusedLaunch) {
+  return makeCopier(std::make_unique<EmulatedDevice>(tableBytes, refusedLaunch));
 }
 
 }  // namespace kvferry::test

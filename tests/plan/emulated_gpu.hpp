@@ -7,7 +7,7 @@
 namespace kvferry::test {
 
 /// The GPU copier, with the kernel's threads run one by one on host memory. A launch runs only after some polls, and a
-/// misaligned access fails the test.
-std::unique_ptr<detail::Copier> makeEmulatedGpuCopier(Bytes tableBytes = 64_KiB);
+/// misaligned access fails the test. Launches count from 1, and `refusedLaunch` throws OutOfMemory.
+std::unique_ptr<detail::Copier> makeEmulatedGpuCopier(Bytes tableBytes = 64_KiB, std::uint64_t refusedLaunch = 0);
 
 }  // namespace kvferry::test

@@ -1,3 +1,8 @@
 kvferry_test(server kvferry_server nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp)
 add_dependencies(test_server kvferry_cli)
 target_compile_definitions(test_server PRIVATE KVFERRY_TEST_DOCS="${PROJECT_SOURCE_DIR}/docs")
+
+# To give the bodies' copier a GPU that fails.
+target_sources(test_server PRIVATE ../plan/emulated_gpu.cpp)
+set_source_files_properties(../plan/emulated_gpu.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_include_directories(test_server PRIVATE ${PROJECT_SOURCE_DIR}/server/src ${PROJECT_SOURCE_DIR}/kvcache/src)

@@ -6,8 +6,8 @@
 
 namespace kvferry::server {
 
-PieceCopier::PieceCopier(Reactor& reactor, Layout const& layout)
-    : reactor_(reactor), layout_(layout), copier_(detail::Copier::create(layout.memory)) {
+PieceCopier::PieceCopier(Reactor& reactor, Layout const& layout, MakeCopier makeCopier)
+    : reactor_(reactor), layout_(layout), makeCopier_(std::move(makeCopier)), copier_(makeCopier_(layout.memory)) {
   if (layout.memory.isCuda()) {
     pinned_ = detail::Allocation::plain(Memory::host(), ShardCursor::pieceBytes(layout.spec), layout.memory);
   }
@@ -49,6 +49,8 @@ void PieceCopier::work() {
     } catch (std::exception const& error) {
       failure = Error(ErrorCode::Internal, error.what());
     }
+    // Before the blocks are let go, since a failed copier may still be writing to them.
+    if (failure) copier_.reset();
     job.blocks.reset();
     reactor_.post([done = std::exchange(job.done, nullptr), failure = std::exchange(failure, {})] { done(failure); });
   }
@@ -71,6 +73,7 @@ void PieceCopier::copy(Job const& job) {
 
   detail::Copy copy{boxes, detail::Paged{&layout_, job.blocks.get()}, detail::Dense{dense}};
   if (intoPool) std::swap(copy.source, copy.destination);
+  if (!copier_) copier_ = makeCopier_(layout_.memory);
   copier_->run(copy);
   if (!intoPool && pinned_) std::memcpy(job.piece, dense, size);
 }

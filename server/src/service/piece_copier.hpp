@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <thread>
 
@@ -30,7 +31,9 @@ class PieceCopier {
     std::function<void(std::optional<Error> const&)> done;  ///< Called and destroyed on the reactor's thread.
   };
 
-  PieceCopier(Reactor& reactor, Layout const& layout);
+  using MakeCopier = std::function<std::unique_ptr<detail::Copier>(Memory)>;
+
+  PieceCopier(Reactor& reactor, Layout const& layout, MakeCopier makeCopier = detail::Copier::create);
   ~PieceCopier();
 
   void add(Job job);
@@ -41,7 +44,8 @@ class PieceCopier {
 
   Reactor& reactor_;
   Layout const& layout_;
-  std::unique_ptr<detail::Copier> copier_;
+  MakeCopier makeCopier_;
+  std::unique_ptr<detail::Copier> copier_;      ///< Null from a failure until the next copy.
   std::shared_ptr<detail::Allocation> pinned_;  ///< What a GPU's kernel reads or writes in place of the piece.
 
   std::mutex mutex_;

@@ -40,7 +40,8 @@ struct Copy {
 };
 
 /// Runs copies in order, on the CPU or on one stream of a GPU. For one thread at a time.
-/// Its tables are allocated at construction. Every call throws DeviceFault if the GPU fails.
+/// Its tables are allocated at construction. Any call throws if the GPU fails, and not always DeviceFault. The copier
+/// must then be destroyed, which waits for the launches that still touch the memory.
 class Copier {
  public:
   struct Done {
