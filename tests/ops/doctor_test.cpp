@@ -1,6 +1,8 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <cstdlib>
+
 #include "doctor/report.hpp"
 #include "kvferry/client.hpp"
 #include "ops/program.hpp"
@@ -161,8 +163,10 @@ class Containers : public testing::Test {
     return Words{"unshare", "--pid", "--ipc", "--fork", "--kill-child", "--mount-proc"} + command;
   }
 
-  static Words as(int user, Words const& command) {
-    return Words{"setpriv",
+  Words as(int user, Words const& command) const {
+    return Words{"env",
+                 "LSAN_OPTIONS=" + leakOptions_,
+                 "setpriv",
                  fmt::format("--reuid={}", user),
                  fmt::format("--regid={}", user),
                  "--clear-groups",
@@ -195,6 +199,23 @@ class Containers : public testing::Test {
     EXPECT_TRUE(generation.get(copy.id) == bytes);
     return copy.fetch.value().route;
   }
+
+ private:
+  /// LeakSanitizer's options, with its suppressions in `copy`, since the checkout may be closed to other users.
+  static std::string leakOptionsWith(ScratchFile const& copy) {
+    char const* const given = std::getenv("LSAN_OPTIONS");
+    std::string options = given != nullptr ? given : "";
+    std::string const key = ":suppressions=";
+    auto const at = options.find(key);
+    if (at == std::string::npos) return options;
+    auto const rest = options.substr(at + key.size());
+    std::ofstream(copy.path()) << readFile(rest.substr(0, rest.find(':')));
+    std::filesystem::permissions(copy.path(), std::filesystem::perms::others_read, std::filesystem::perm_options::add);
+    return options + key + copy.path();
+  }
+
+  ScratchFile suppressions_;
+  std::string leakOptions_ = leakOptionsWith(suppressions_);
 };
 
 TEST_F(Containers, SeparatePidNamespacesFallBackWithAReason) {
