@@ -119,6 +119,23 @@ TEST(KilledWhileConnecting, EitherSideLeavesTheOtherWorking) {
   }
 }
 
+/// The delays spread the deaths over the making of a communicator.
+TEST(KilledWhileConnecting, AGpuNcclPeerIsWorthARetryAndItsSuccessorServes) {
+  KVFERRY_NEEDS_GPU();
+  test::Setup const setup{.path = Path::Nccl, .memory = "cuda", .blocks = 16};
+  Peer context(setup);
+  Peer generation(setup);
+  for (Duration delay = 5ms; delay < 1s; delay *= 2) {
+    auto const id = newTransferId();
+    generation.fetch(id, context);
+    std::this_thread::sleep_for(delay);
+    context.restart();
+    EXPECT_TRUE(failedWith(generation.await(id), {PeerLost, Unreachable, StaleTicket}));
+    EXPECT_TRUE(generation.isClean());
+  }
+  EXPECT_TRUE(moves(context, generation));
+}
+
 TEST(KilledGpuPeer, ItsPoolIsFreedOnceItsReaderHasNoticed) {
   KVFERRY_NEEDS_GPU();
   // Far more than the rest of a process takes. Nothing is moved, since checking it would take long.

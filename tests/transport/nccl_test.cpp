@@ -46,6 +46,30 @@ TEST_F(Nccl, RefusesAnOrderThatWasNotAskedFor) {
   }
 }
 
+TEST_F(Nccl, ReportsASystemErrorWhileThePeerLives) {
+  Ends const ends = rig.open(rig.start({.words = {"broken-nccl"}, .inThisProcess = true}), b);
+  EXPECT_TRUE(isError(rig.awaitFailure(ends.sender), ErrorCode::System, {"shared memory"}));
+  EXPECT_TRUE(isError(rig.awaitFailure(ends.receiver), ErrorCode::PeerLost, {"shared memory"}));
+}
+
+TEST_F(Nccl, ReportsThePeersEndInPlaceOfTheSystemErrorThatItCaused) {
+  Ends const ends = rig.open(rig.start({.words = {"broken-nccl"}, .inThisProcess = true}), b);
+  std::vector<std::string> withheld;
+  ends.receiver.tamper = [&](std::string bytes) {
+    withheld.push_back(std::move(bytes));
+    return std::nullopt;
+  };
+  rig.until([&] { return withheld.size() == 1; });
+  ends.receiver.close();
+  rig.until([&] { return withheld.size() == 2; });
+
+  // NCCL meets the absent peer before the news of it arrives.
+  ends.sender.signal(withheld[0]);
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  ends.sender.signal(withheld[1]);
+  EXPECT_TRUE(isError(rig.awaitFailure(ends.sender), ErrorCode::PeerLost, {"closed"}));
+}
+
 TEST(NcclLibrary, SaysWhyItCannotBeUsed) {
   Transport::Options options{.wake = [](unsigned) {}};
   EXPECT_TRUE(throws(ErrorCode::Unsupported, {"NCCL", "GPU"}, [&] { Transport::nccl(options); }));

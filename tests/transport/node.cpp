@@ -141,6 +141,7 @@ class Node {
     }
     if (std::ranges::count(words, "nccl") > 0) transport_ = Transport::nccl(options);
     if (std::ranges::count(words, "socket-nccl") > 0) transport_ = nccl::makeTransport(options, socketNccl());
+    if (std::ranges::count(words, "broken-nccl") > 0) transport_ = nccl::makeTransport(options, brokenNccl());
     if (!transport_) transport_ = Transport::ucx(options);
     for (unsigned i = 0; i < kLanes; ++i) lanes_[i].start(*transport_, i);
   }

@@ -88,7 +88,7 @@ class SocketCommunicator final : public nccl::Communicator {
   bool callable_ = false;
 };
 
-class SocketLibrary final : public nccl::Library {
+class SocketLibrary : public nccl::Library {
  public:
   std::string version() const override { return "2.0.1"; }
 
@@ -105,8 +105,17 @@ class SocketLibrary final : public nccl::Library {
   }
 };
 
+class BrokenLibrary final : public SocketLibrary {
+ public:
+  std::unique_ptr<nccl::Communicator> join(std::string const& /*uniqueId*/, Channel::End /*end*/) override {
+    throw Error(ErrorCode::System, "cannot attach the peer's shared memory");
+  }
+};
+
 }  // namespace
 
 std::shared_ptr<nccl::Library> socketNccl() { return std::make_shared<SocketLibrary>(); }
+
+std::shared_ptr<nccl::Library> brokenNccl() { return std::make_shared<BrokenLibrary>(); }
 
 }  // namespace kvferry::test

@@ -11,4 +11,7 @@ namespace kvferry::test {
 /// peer that has aborted finish with wrong bytes.
 std::shared_ptr<detail::nccl::Library> socketNccl();
 
+/// The same, but joining a communicator fails with a system error.
+std::shared_ptr<detail::nccl::Library> brokenNccl();
+
 }  // namespace kvferry::test

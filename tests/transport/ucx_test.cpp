@@ -291,6 +291,28 @@ TEST(Ucx, DescribesItself) {
   EXPECT_EQ(std::ranges::count(ucx.devices, "tcp/lo"), 1);
 }
 
+TEST(Ucx, APeerOfAnotherReleaseThatDiesBeforeItIsDialledIsNoMismatch) {
+  // The second is a user's setting, with which UCX learns of the refusal while it creates the endpoint.
+  for (char const* variable : {"UCX_TCP_CONN_NB=y", "UCX_TCP_CONN_NB=n"}) {
+    for (auto const& words : {std::vector<std::string>{}, {"tcp"}}) {
+      Rig rig;
+      Peer& survivor = rig.start({words, {variable}});
+      Peer& victim = rig.start({words});
+      Ends const ends = rig.open(survivor, victim);
+      std::optional<std::string> welcome;
+      ends.receiver.tamper = [&](std::string bytes) {
+        if (!welcome) welcome = replacing(R"("ucx":"[^"]*")", R"("ucx":"1.99.0")")(std::move(bytes));
+        return std::nullopt;
+      };
+      rig.until([&] { return welcome.has_value(); });
+      victim.kill();
+      ends.sender.signal(welcome.value());
+      Error const& error = rig.awaitFailure(ends.sender);
+      EXPECT_EQ(error.remedy(), Remedy::Retry) << variable << ": " << error.what();
+    }
+  }
+}
+
 TEST(Ucx, WorksWithAnotherRelease) {
   char const* const folder = std::getenv("KVFERRY_TEST_OTHER_UCX");
   if (folder == nullptr) GTEST_SKIP() << "KVFERRY_TEST_OTHER_UCX does not name another UCX's lib folder";

@@ -12,6 +12,10 @@ using namespace std::chrono_literals;
 /// How often an idle communicator is asked for errors.
 constexpr Duration kIdlePoll = 500ms;
 
+/// To NCCL a peer's death can look like a refusal by the system, as when its shared memory is gone. The control
+/// connection gets this long to end the channel with the real cause.
+constexpr Duration kWaitForNewsOfPeer = 500ms;
+
 class Issuer {
  public:
   explicit Issuer(Conversation& conversation) : conversation_(conversation) {}
@@ -20,6 +24,7 @@ class Issuer {
     try {
       if (connect(library)) serve();
     } catch (Error const& error) {
+      if (error.code() == ErrorCode::System) conversation_.pause(kWaitForNewsOfPeer, /*forWork=*/false);
       conversation_.fail(error);
     }
     if (communicator_) abort();

@@ -30,6 +30,8 @@ class ErrorTrap {
   /// Throws "UCX could not <action>: <cause>" unless `status` is UCS_OK.
   void check(ucs_status_t status, std::string_view action, ErrorCode code = ErrorCode::System) const;
 
+  bool mentions(std::string_view phrase) const { return firstError_.find(phrase) != std::string::npos; }
+
  private:
   std::string firstError_;
   std::string* outer_;

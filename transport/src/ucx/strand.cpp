@@ -61,8 +61,10 @@ ucp_ep_h Strand::dial(Worker const& from, std::string const& address) {
   ucs_status_t const status = ucp_ep_create(from.get(), &parameters, &endpoint);
   auto const& version = handshake_->own().version;
   if (status == UCS_ERR_UNREACHABLE && version != terms().peerVersion) {
+    // A dead peer gives the same status: its port refuses, and on one host its shared memory is no route any more.
+    bool const lasting = trap.mentions(" transport to ") && !terms().sameHost;
     trap.check(status, fmt::format("find a route from release {} to release {}", version, terms().peerVersion),
-               ErrorCode::Mismatch);
+               lasting ? ErrorCode::Mismatch : ErrorCode::Unreachable);
   }
   trap.check(status, "reach the peer", ErrorCode::Unreachable);
   return endpoint;
