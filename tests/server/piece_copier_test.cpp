@@ -11,6 +11,20 @@
 namespace kvferry::test {
 namespace {
 
+/// Fails every copy, and holds `life` until it is destroyed.
+class FailingCopier final : public detail::Copier {
+ public:
+  explicit FailingCopier(std::shared_ptr<void> life) : life_(std::move(life)) {}
+
+  bool hasRoom() override { return true; }
+  void add(detail::Copy const& /*copy*/, std::uint64_t /*cookie*/, unsigned /*maxSms*/) override {}
+  void flush() override { throw Error(ErrorCode::OutOfMemory, "cannot launch a copy"); }
+  std::optional<Done> poll() override { return std::nullopt; }
+
+ private:
+  std::shared_ptr<void> life_;
+};
+
 /// The first copier's second launch is refused, with an error after which the server goes on.
 class RefusedLaunch : public testing::Test {
  protected:
@@ -23,7 +37,9 @@ class RefusedLaunch : public testing::Test {
   }
 
   /// Copies the pattern of `request` into the blocks, as one piece.
-  std::optional<ErrorCode> upload(std::uint64_t request) {
+  std::optional<ErrorCode> upload(std::uint64_t request) { return upload(request, blocks_); }
+
+  std::optional<ErrorCode> upload(std::uint64_t request, std::shared_ptr<Blocks const> blocks) {
     std::vector<std::byte> piece(2 * kCellBytes * kTokens);
     for (std::uint32_t i = 0; i < 2 * kTokens; ++i) {
       writePattern(&piece[i * kCellBytes], kCellBytes, request, {.part = i / kTokens, .token = i % kTokens});
@@ -36,18 +52,20 @@ class RefusedLaunch : public testing::Test {
     auto const done = [code](std::optional<Error> const& failure) {
       code->set_value(failure ? std::optional(failure->code()) : std::nullopt);
     };
-    copier_.add({server::PieceCopier::Direction::IntoPool, blocks_, runs, piece.data(), done});
+    copier_.add({server::PieceCopier::Direction::IntoPool, std::move(blocks), runs, piece.data(), done});
     return result.get();
   }
 
   std::unique_ptr<detail::Copier> makeCopier() {
     ++made_;
+    if (replacement_) return std::move(replacement_);
     if (made_ == refusedCopier_) throw Error(ErrorCode::OutOfMemory, "cannot allocate the tables");
     return makeEmulatedGpuCopier(64_KiB, made_ == 1 ? 2 : 0);
   }
 
   int made_ = 0;
   int refusedCopier_ = 0;
+  std::unique_ptr<detail::Copier> replacement_;
   TestPool pool_{CacheSpec::fromModel("layers=1,kv_heads=1,head_size=8"), {}};
   std::shared_ptr<Blocks const> blocks_ = std::make_shared<Blocks>(pool_.allocate(kTokens));
   server::Reactor reactor_;
@@ -73,6 +91,18 @@ TEST_F(RefusedLaunch, ACopierThatCannotBeReplacedFailsOnlyThatPiece) {
   EXPECT_TRUE(pool_.holdsOnly(*blocks_, 1));
   EXPECT_EQ(upload(4), std::nullopt);
   EXPECT_TRUE(pool_.holdsOnly(*blocks_, 4));
+}
+
+TEST_F(RefusedLaunch, TheFailedCopierIsGoneBeforeItsBlocksAreLetGo) {
+  auto life = std::make_shared<int>();
+  std::optional<bool> wasGone;
+  auto const onRelease = [&wasGone, copier = std::weak_ptr(life)](Blocks const*) { wasGone = copier.expired(); };
+  replacement_ = std::make_unique<FailingCopier>(std::move(life));
+
+  EXPECT_EQ(upload(1), std::nullopt);
+  EXPECT_EQ(upload(2), ErrorCode::OutOfMemory);
+  EXPECT_EQ(upload(3, {blocks_.get(), onRelease}), ErrorCode::OutOfMemory);
+  EXPECT_EQ(wasGone, true);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include "kvferry/detail/ucx_settings.hpp"
 #include "support/expect.hpp"
 #include "transport/rig.hpp"
+#include "transport/socket_nccl.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -64,7 +65,9 @@ TEST_F(Nccl, ReportsThePeersEndInPlaceOfTheSystemErrorThatItCaused) {
   rig.until([&] { return withheld.size() == 2; });
 
   // NCCL meets the absent peer before the news of it arrives.
+  unsigned const joins = brokenNcclJoins();
   ends.sender.signal(withheld[0]);
+  rig.until([&] { return brokenNcclJoins() > joins; });
   std::this_thread::sleep_for(std::chrono::milliseconds(20));
   ends.sender.signal(withheld[1]);
   EXPECT_TRUE(isError(rig.awaitFailure(ends.sender), ErrorCode::PeerLost, {"closed"}));

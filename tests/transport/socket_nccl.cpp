@@ -4,6 +4,7 @@
 #include <sys/un.h>
 
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <deque>
 #include <mutex>
@@ -105,9 +106,12 @@ class SocketLibrary : public nccl::Library {
   }
 };
 
+std::atomic<unsigned> joinsRefused = 0;
+
 class BrokenLibrary final : public SocketLibrary {
  public:
   std::unique_ptr<nccl::Communicator> join(std::string const& /*uniqueId*/, Channel::End /*end*/) override {
+    ++joinsRefused;
     throw Error(ErrorCode::System, "cannot attach the peer's shared memory");
   }
 };
@@ -117,5 +121,7 @@ class BrokenLibrary final : public SocketLibrary {
 std::shared_ptr<nccl::Library> socketNccl() { return std::make_shared<SocketLibrary>(); }
 
 std::shared_ptr<nccl::Library> brokenNccl() { return std::make_shared<BrokenLibrary>(); }
+
+unsigned brokenNcclJoins() { return joinsRefused; }
 
 }  // namespace kvferry::test

@@ -14,4 +14,7 @@ std::shared_ptr<detail::nccl::Library> socketNccl();
 /// The same, but joining a communicator fails with a system error.
 std::shared_ptr<detail::nccl::Library> brokenNccl();
 
+/// How many joins have failed that way in this process.
+unsigned brokenNcclJoins();
+
 }  // namespace kvferry::test

@@ -4,6 +4,8 @@
 #include <future>
 #include <thread>
 
+#include "kvferry/detail/log.hpp"
+
 namespace kvferry::detail::nccl {
 namespace {
 
@@ -24,7 +26,11 @@ class Issuer {
     try {
       if (connect(library)) serve();
     } catch (Error const& error) {
-      if (error.code() == ErrorCode::System) conversation_.pause(kWaitForNewsOfPeer, /*forWork=*/false);
+      if (error.code() == ErrorCode::System) {
+        // No outcome names this cause if the channel ends during the wait.
+        log(LogLevel::Warning, "an NCCL channel met a system error: {}", error.what());
+        conversation_.pause(kWaitForNewsOfPeer, /*forWork=*/false);
+      }
       conversation_.fail(error);
     }
     if (communicator_) abort();

@@ -17,7 +17,7 @@ inline constexpr std::uint32_t kInlineTableBytes = 4000;
 /// The copies that may be unfinished at once, each with a slot for its checksum.
 inline constexpr std::uint32_t kSums = 256;
 
-/// Runs launches in order. Calls throw DeviceFault.
+/// Runs launches in order. Calls throw if the GPU fails, and not always DeviceFault.
 class Device {
  public:
   virtual ~Device() = default;
