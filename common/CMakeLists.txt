@@ -1,2 +1,2 @@
-kvferry_module(common PUBLIC Threads::Threads PRIVATE spdlog::spdlog)
+kvferry_module(common PUBLIC Threads::Threads PRIVATE spdlog::spdlog OpenSSL::Crypto)
 set_source_files_properties(src/version.cpp PROPERTIES COMPILE_DEFINITIONS KVFERRY_VERSION="${PROJECT_VERSION}")

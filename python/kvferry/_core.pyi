@@ -227,6 +227,11 @@ def hash_tokens(tokens: object) -> int:
     For Blocks.token_hash. It is the same on every machine and in every release.
     """
 
+def digest_tokens(tokens: object) -> bytes:
+    """
+    For Blocks.token_digest: SHA-256 of the ids as little-endian 32-bit words.
+    """
+
 class BlockTable:
     """The blocks of one group, in token order."""
 
@@ -244,7 +249,7 @@ class BlockTable:
 class Blocks:
     """One request's cache on one rank."""
 
-    def __init__(self, tokens: int, tables: Iterable[object], *, cached_tokens: int = 0, salt: str = '', token_hash: int | None = None) -> None:
+    def __init__(self, tokens: int, tables: Iterable[object], *, cached_tokens: int = 0, salt: str = '', token_hash: int | None = None, token_digest: bytes | None = None, input_key: str = '') -> None:
         """`tables` has, for each group, a BlockTable or its ids."""
 
     @property
@@ -261,6 +266,12 @@ class Blocks:
 
     @property
     def token_hash(self) -> int | None: ...
+
+    @property
+    def token_digest(self) -> bytes | None: ...
+
+    @property
+    def input_key(self) -> str: ...
 
 class CacheCapacity:
     @property
@@ -499,6 +510,9 @@ class Outcome:
 
     @property
     def skipped_bytes(self) -> int: ...
+
+    @property
+    def vouched(self) -> bool: ...
 
     @property
     def payload(self, /) -> kvferry._options.Payload: ...

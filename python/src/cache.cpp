@@ -1,4 +1,7 @@
+#include <cstring>
+
 #include "arguments.hpp"
+#include "kvferry/detail/fail.hpp"
 #include "kvferry/kv_cache_manager.hpp"
 #include "lifetime.hpp"
 
@@ -85,11 +88,26 @@ class SequenceHandle {
   std::optional<ProcessLocal<Sequence>> sequence_;
 };
 
+nb::bytes fromDigest(TokenDigest const& digest) { return nb::bytes(digest.data(), digest.size()); }
+
+TokenDigest toDigest(nb::bytes const& bytes) {
+  TokenDigest digest{};
+  if (bytes.size() != digest.size()) {
+    detail::fail(ErrorCode::InvalidArgument, "token_digest has {} bytes, where digest_tokens() gives {}", bytes.size(),
+                 digest.size());
+  }
+  std::memcpy(digest.data(), bytes.data(), digest.size());
+  return digest;
+}
+
 void bindBlocks(nb::module_& module) {
   module.attr("NO_BLOCK") = kNoBlock;
   module.def(
       "hash_tokens", [](nb::handle tokens) { return hashTokens(toTokens(tokens)); }, "tokens"_a,
       "For Blocks.token_hash. It is the same on every machine and in every release.");
+  module.def(
+      "digest_tokens", [](nb::handle tokens) { return fromDigest(digestTokens(toTokens(tokens))); }, "tokens"_a,
+      "For Blocks.token_digest: SHA-256 of the ids as little-endian 32-bit words.");
 
   nb::class_<BlockTable>(module, "BlockTable", "The blocks of one group, in token order.")
       .def(nb::init<std::vector<BlockId>, std::uint32_t, Tokens>(), "ids"_a, nb::kw_only(), "first_block"_a = 0,
@@ -102,9 +120,14 @@ void bindBlocks(nb::module_& module) {
       .def(
           "__init__",
           [](Blocks* self, Tokens tokens, nb::typed<nb::iterable, nb::object> const& tables, Tokens cachedTokens,
-             std::string salt, std::optional<std::uint64_t> tokenHash) {
-            Blocks blocks{
-                .tokens = tokens, .cachedTokens = cachedTokens, .salt = std::move(salt), .tokenHash = tokenHash};
+             std::string salt, std::optional<std::uint64_t> tokenHash, std::optional<nb::bytes> const& tokenDigest,
+             std::string inputKey) {
+            Blocks blocks{.tokens = tokens,
+                          .cachedTokens = cachedTokens,
+                          .salt = std::move(salt),
+                          .tokenHash = tokenHash,
+                          .inputKey = std::move(inputKey)};
+            if (tokenDigest) blocks.tokenDigest = toDigest(*tokenDigest);
             for (auto const table : tables) {
               blocks.tables.push_back(nb::isinstance<BlockTable>(table) ? nb::cast<BlockTable>(table)
                                                                         : BlockTable{toIds(table, "a block table")});
@@ -112,12 +135,17 @@ void bindBlocks(nb::module_& module) {
             new (self) Blocks(std::move(blocks));
           },
           "tokens"_a, "tables"_a, nb::kw_only(), "cached_tokens"_a = 0, "salt"_a = "", "token_hash"_a = nb::none(),
-          "`tables` has, for each group, a BlockTable or its ids.")
+          "token_digest"_a = nb::none(), "input_key"_a = "", "`tables` has, for each group, a BlockTable or its ids.")
       .def_ro("tokens", &Blocks::tokens)
       .def_ro("tables", &Blocks::tables)
       .def_ro("cached_tokens", &Blocks::cachedTokens)
       .def_ro("salt", &Blocks::salt)
-      .def_ro("token_hash", &Blocks::tokenHash);
+      .def_ro("token_hash", &Blocks::tokenHash)
+      .def_prop_ro("token_digest",
+                   [](Blocks const& self) {
+                     return self.tokenDigest ? std::optional(fromDigest(*self.tokenDigest)) : std::nullopt;
+                   })
+      .def_ro("input_key", &Blocks::inputKey);
 }
 
 void bindStats(nb::module_& module) {

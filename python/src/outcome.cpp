@@ -75,6 +75,7 @@ void bindResults(nb::module_& module) {
       .def_ro("route", &Outcome::route)
       .def_ro("bytes", &Outcome::bytes)
       .def_ro("skipped_bytes", &Outcome::skippedBytes)
+      .def_ro("vouched", &Outcome::vouched)
       .def_prop_ro(
           "payload", [](Outcome const& self) { return nb::bytes(self.payload.data(), self.payload.size()); },
           nb::sig("def payload(self, /) -> kvferry._options.Payload"))

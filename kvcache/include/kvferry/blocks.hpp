@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -17,6 +18,9 @@ inline constexpr BlockId kNoBlock = -1;
 
 inline constexpr std::size_t kMaxSaltBytes = 1024;
 
+/// A SHA-256 value.
+using TokenDigest = std::array<std::uint8_t, 32>;
+
 /// The blocks of one group, in token order. Under CP they hold this rank's tokens only, packed.
 /// Entries whose tokens do not move (a skipped prefix, tokens outside a window) are never looked at.
 struct BlockTable {
@@ -29,6 +33,10 @@ struct BlockTable {
 class BlockPin {
  public:
   virtual ~BlockPin() = default;
+
+  /// Every sender has vouched for Blocks::tokenDigest and Blocks::inputKey, so these blocks may serve other requests
+  /// with the same prefix. Called just before fetched(), or never.
+  virtual void vouched() noexcept {}
 
   /// A fetch into these blocks has succeeded. Called before its outcome can be seen.
   virtual void fetched() noexcept {}
@@ -45,11 +53,19 @@ struct Blocks {
   /// The tenant or adapter. A fetch fails unless its salt equals the offer's.
   std::string salt;
 
-  /// Of the token ids. A fetch fails if both sides give one and they differ.
+  /// Any number of the caller's, such as hashTokens(). A fetch fails if both sides give one and they differ. It catches
+  /// accidents only, and vouches for nothing: see `tokenDigest`.
   std::optional<std::uint64_t> tokenHash;
 
   /// A transfer keeps this until just before its outcome.
   std::shared_ptr<BlockPin> pin;
+
+  /// digestTokens() of the token ids. A fetch fails if both sides give one and they differ. Only if both give it is the
+  /// fetch vouched for, and fit to be reused as a prefix.
+  std::optional<TokenDigest> tokenDigest;
+
+  /// Whatever else the cache depends on, such as a digest of images. A fetch fails unless its key equals the offer's.
+  std::string inputKey;
 };
 
 }  // namespace kvferry

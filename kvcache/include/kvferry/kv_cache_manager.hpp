@@ -22,6 +22,9 @@ using TokenId = std::int32_t;
 /// For Blocks::tokenHash. It is the same on every machine and in every release.
 std::uint64_t hashTokens(std::span<TokenId const> tokens) noexcept;
 
+/// For Blocks::tokenDigest: SHA-256 of the ids as little-endian 32-bit words.
+TokenDigest digestTokens(std::span<TokenId const> tokens);
+
 /// Give exactly one of `capacity`, `freeFraction`, `tokens` and `blocks`.
 struct KvCacheOptions {
   Memory memory;
@@ -136,7 +139,7 @@ class Sequence {
 
   /// For an offer or a fetch; Blocks::cachedTokens is computedTokens(). While its pin lives these blocks are not
   /// evicted, given to another sequence or appended to in place, even if the sequence and the manager are gone.
-  /// A fetch that succeeds calls markFilled().
+  /// A fetch that succeeds makes the sequence computed, and reusable if its senders vouched for the tokens.
   Blocks blocks() const;
 
   /// Says that the model has run over the leading `tokens` (all by default), or is queued on the manager's stream to do

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -55,12 +56,16 @@ struct GroupSpec {
   friend bool operator==(GroupSpec const&, GroupSpec const&) = default;
 };
 
-/// A model's whole cache, whatever its sharding and memory layout. Two nodes transfer only if their specs are equal.
+/// A model's whole cache, whatever its sharding and memory layout. Two nodes transfer only if their specs agree.
 struct CacheSpec {
   std::string model;         ///< Tells apart models of the same geometry. The same for a built-in name and its config.
   std::string revision;      ///< Of the weights, as the operator names it.
   std::uint32_t layers = 0;  ///< All the model's layers, with a cache or not. PP divides these.
   std::vector<GroupSpec> groups;
+
+  /// What decides the cache's values, by name: a sample of the weights, RoPE, quantisation and so on. Two nodes must
+  /// agree on each entry that both have. Where both name a revision, that stands in for the entries about weights.
+  std::map<std::string, std::string> identity;
 
   /// From a built-in name, a Hugging Face config.json, a folder that holds one, a file written from toJson(), or
   /// explicit geometry such as "layers=32,kv_heads=8,head_size=128". With no `dtype` it takes the config's.

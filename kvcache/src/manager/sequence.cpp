@@ -1,5 +1,8 @@
+#include <bit>
+
 #include "kvferry/detail/cache_access.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/sha256.hpp"
 #include "manager/cache.hpp"
 
 namespace kvferry {
@@ -50,6 +53,11 @@ std::uint64_t hashTokens(std::span<TokenId const> tokens) noexcept {
     }
   }
   return hash;
+}
+
+TokenDigest digestTokens(std::span<TokenId const> tokens) {
+  static_assert(std::endian::native == std::endian::little);
+  return detail::Sha256().add(std::as_bytes(tokens)).finish();
 }
 
 Sequence::Sequence() noexcept = default;

@@ -52,6 +52,10 @@ struct Outcome {
   Duration waiting{};  ///< From the call until bytes began to move.
   Duration elapsed{};  ///< From the call until the end.
 
+  /// For a fetch that succeeded: every sender vouched for its Blocks::tokenDigest and Blocks::inputKey. Let the blocks
+  /// serve other requests only if this is set.
+  bool vouched = false;
+
   bool ok() const { return !error; }
 };
 
