@@ -19,3 +19,9 @@ kvferry_require(yaml-cpp libyaml-cpp-dev yaml-cpp)
 if(NOT TARGET yaml-cpp::yaml-cpp)
   add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
 endif()
+
+# Headers only, for its text encodings. Its CMake package differs from one distribution to the next.
+find_path(KVFERRY_RAPIDJSON_DIR rapidjson/encodedstream.h)
+if(NOT KVFERRY_RAPIDJSON_DIR)
+  message(FATAL_ERROR "kvferry needs RapidJSON. Install rapidjson-dev (Debian, Ubuntu) or rapidjson (conda-forge).")
+endif()

@@ -21,7 +21,7 @@ wanted=()
 for set in "$@"; do
   case $set in
     build) wanted+=(g++ cmake ninja-build ccache "$boost" libucx-dev libssl-dev libfmt-dev libspdlog-dev libcli11-dev
-                    nlohmann-json3-dev libyaml-cpp-dev) ;;
+                    nlohmann-json3-dev rapidjson-dev libyaml-cpp-dev) ;;
     runtime) wanted+=(libucx0 libfmt9 "${libraries[@]}" curl) ;;
     test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 curl jq python3) ;;
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
