@@ -2,6 +2,7 @@
 
 #include "kvferry/sizing.hpp"
 #include "support/expect.hpp"
+#include "support/files.hpp"
 
 namespace kvferry {
 namespace {
@@ -16,7 +17,8 @@ CacheSpec hybridSpec() {
           .groups = {{"full", {0, 2}, {{"k", 4, 32, "bf16"}, {"v", 4, 16, "bf16"}}, Retention::All, 0, 0, true},
                      {"local", {1}, {{"k", 2, 10, "fp8"}}, Retention::Window, 100, 4},
                      {"state", {3}, {{"ssm", 8, 1000, "fp32"}}, Retention::State},
-                     {"cross", {0, 1}, {{"k", 2, 7, "int8"}}, Retention::Cross}}};
+                     {"cross", {0, 1}, {{"k", 2, 7, "int8"}}, Retention::Cross}},
+          .identity = {{"rope theta", "10000"}}};
 }
 
 Bytes perToken(CacheSpec const& spec, std::string_view topology = "tp=1", Rank rank = 0) {
@@ -92,6 +94,13 @@ TEST(Spec, ValidationNamesTheField) {
            {"groups", [](CacheSpec& s) { s.groups.clear(); }},
            {"revision", [](CacheSpec& s) { s.revision = "a\nb"; }},
            {"model", [](CacheSpec& s) { s.model.resize(1000, 'x'); }},
+           {"identity entry 'rope theta'", [](CacheSpec& s) { s.identity["rope theta"] = "a\nb"; }},
+           {"name of an identity entry", [](CacheSpec& s) { s.identity[std::string(257, 'x')] = ""; }},
+           {"has no name", [](CacheSpec& s) { s.identity[""] = "x"; }},
+           {"number of identity entries",
+            [](CacheSpec& s) {
+              for (int i = 0; i < 256; ++i) s.identity[std::to_string(i)] = "x";
+            }},
            {"number of layers", [](CacheSpec& s) { s.groups[0].layers.clear(); }},
            {"ascending", [](CacheSpec& s) { s.groups[0].layers[0] = 2; }},
            {"layer number", [](CacheSpec& s) { s.groups[0].layers[1] = 4; }},
@@ -143,6 +152,30 @@ TEST(Spec, ReadsVersionOneAndIgnoresUnknownKeys) {
   EXPECT_EQ(spec, CacheSpec::attention(2, 2, 8, KvDtype::Bf16));
 }
 
+// Both texts are as release 0.1.0 wrote them. Never change them.
+TEST(Spec, ReadsAndWritesTheFilesOfRelease010) {
+  constexpr std::string_view kAttention =
+      R"({"groups":[{"layers":[0,1],"name":"attention","parts":[{"cell_bytes":16,"format":"bf16","heads":2,)"
+      R"("name":"k"},{"cell_bytes":16,"format":"bf16","heads":2,"name":"v"}],"retention":"all"}],)"
+      R"("kvferry_spec":1,"layers":2,"model":"","revision":""})";
+  constexpr std::string_view kHybrid =
+      R"({"groups":[{"layers":[0,2],"name":"full","parts":[{"cell_bytes":32,"format":"bf16","heads":4,)"
+      R"("name":"k"},{"cell_bytes":16,"format":"bf16","heads":4,"name":"v"}],"retention":"all","tiled":true},)"
+      R"({"layers":[1],"name":"local","parts":[{"cell_bytes":10,"format":"fp8","heads":2,"name":"k"}],)"
+      R"("retention":"window","sink_tokens":4,"window":100},{"layers":[3],"name":"state",)"
+      R"("parts":[{"cell_bytes":1000,"format":"fp32","heads":8,"name":"ssm"}],"retention":"state"},{"layers":[0,)"
+      R"(1],"name":"cross","parts":[{"cell_bytes":7,"format":"int8","heads":2,"name":"k"}],)"
+      R"("retention":"cross"}],"kvferry_spec":1,"layers":4,"model":"hybrid","revision":"r1"})";
+  auto hybrid = hybridSpec();
+  hybrid.identity.clear();
+  for (auto const& [text, spec] :
+       {std::pair{kAttention, CacheSpec::attention(2, 2, 8, KvDtype::Bf16)}, std::pair{kHybrid, hybrid}}) {
+    test::ScratchFile const file(text);
+    EXPECT_EQ(CacheSpec::fromModel(file.path()), spec);
+    EXPECT_EQ(spec.toJson(), text);
+  }
+}
+
 TEST(Spec, RefusesBadJson) {
   auto const readWith = [](std::string_view from, std::string_view to) {
     auto text = hybridSpec().toJson();
@@ -154,6 +187,7 @@ TEST(Spec, RefusesBadJson) {
   }
   EXPECT_TRUE(throws(kInvalid, {"'cell_bytes' is missing"}, [&] { readWith("cell_bytes", "bytes"); }));
   EXPECT_TRUE(throws(kInvalid, {"retention", "some"}, [&] { readWith(R"("all")", R"("some")"); }));
+  EXPECT_TRUE(throws(kInvalid, {"'identity'", "strings"}, [&] { readWith(R"("10000")", "10000"); }));
   EXPECT_TRUE(throws(kInvalid, {"nests"}, [] { CacheSpec::fromJson(std::string(100000, '[')); }));
   EXPECT_TRUE(throws(kInvalid, {"not an object"}, [] { CacheSpec::fromJson("[]"); }));
   EXPECT_TRUE(throws(kInvalid, {"NUL"}, [] { CacheSpec::fromJson(hybridSpec().toJson() + '\0' + "rest"); }));

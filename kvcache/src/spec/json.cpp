@@ -1,5 +1,7 @@
 #include "spec/json.hpp"
 
+#include <algorithm>
+#include <array>
 #include <limits>
 
 #include "kvferry/detail/fail.hpp"
@@ -109,6 +111,15 @@ GroupSpec readGroup(json const& object) {
   return group;
 }
 
+std::map<std::string, std::string> readIdentity(json const& object) {
+  if (!object.contains("identity")) return {};
+  auto const& entries = member(object, "identity");
+  if (!entries.is_object() || !std::ranges::all_of(entries, &json::is_string)) {
+    failType("identity", "an object whose values are strings", entries);
+  }
+  return entries.get<std::map<std::string, std::string>>();
+}
+
 json writeGroup(GroupSpec const& group) {
   json object;
   object["name"] = group.name;
@@ -136,10 +147,8 @@ std::size_t detail::endOfJsonString(std::string_view text, std::size_t openingQu
   return i;
 }
 
-json detail::parseJsonObject(std::string_view text, std::string_view what) {
-  if (text.size() > kMaxJsonBytes) {
-    fail(ErrorCode::InvalidArgument, "{} is larger than {}", what, formatBytes(kMaxJsonBytes));
-  }
+json detail::parseJsonObject(std::string_view text, std::string_view what, Bytes limit) {
+  if (text.size() > limit) fail(ErrorCode::InvalidArgument, "{} is larger than {}", what, formatBytes(limit));
   // The parser would take a NUL for the end of the text, and accept whatever follows.
   if (text.find('\0') != std::string_view::npos) {
     fail(ErrorCode::InvalidArgument, "{} is not valid JSON: it has NUL bytes, so it is binary or not UTF-8", what);
@@ -156,6 +165,19 @@ json detail::parseJsonObject(std::string_view text, std::string_view what) {
   return value;
 }
 
+json detail::parsePythonJson(std::string_view text, std::string_view what) {
+  constexpr std::array<std::string_view, 3> kNonFinite{"-Infinity", "Infinity", "NaN"};
+  std::string strict;
+  while (!text.empty()) {
+    auto const word = std::ranges::find_if(kNonFinite, [&](std::string_view w) { return text.starts_with(w); });
+    bool const isWord = word != kNonFinite.end();
+    auto const piece = isWord ? *word : text.substr(0, text.front() == '"' ? endOfJsonString(text, 0) + 1 : 1);
+    strict += isWord ? fmt::format("\"{}\"", piece) : std::string(piece);
+    text.remove_prefix(piece.size());
+  }
+  return parseJsonObject(strict, what);
+}
+
 std::string CacheSpec::toJson() const {
   json object;
   object[detail::kSpecVersionKey] = kSpecVersion;
@@ -164,6 +186,7 @@ std::string CacheSpec::toJson() const {
   object["layers"] = layers;
   object["groups"] = json::array();
   for (auto const& group : groups) object["groups"].push_back(writeGroup(group));
+  if (!identity.empty()) object["identity"] = identity;
   return object.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
@@ -178,6 +201,7 @@ CacheSpec CacheSpec::fromJson(std::string_view json) {
   spec.revision = readOptionalText(object, "revision");
   spec.layers = readCount(object, "layers");
   for (auto const& group : readList(object, "groups")) spec.groups.push_back(readGroup(group));
+  spec.identity = readIdentity(object);
   spec.validate();
   return spec;
 }

@@ -20,6 +20,7 @@ inline constexpr Tokens kMaxWindow = Tokens{1} << 40U;
 inline constexpr std::size_t kMaxGroups = 256;
 inline constexpr std::size_t kMaxParts = 32;
 inline constexpr std::size_t kMaxNameLength = 256;
+inline constexpr std::size_t kMaxIdentityEntries = 256;
 inline constexpr Bytes kMaxJsonBytes = 16_MiB;
 
 }  // namespace kvferry::detail

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "kvferry/detail/checked.hpp"
+#include "kvferry/detail/identity.hpp"
 #include "spec/limits.hpp"
 #include "spec/parts.hpp"
 
@@ -68,6 +69,15 @@ Bytes validateParts(std::string_view where, GroupSpec const& group) {
   return bytes;
 }
 
+void validateIdentity(std::string_view where, detail::ModelIdentity const& identity) {
+  requireRange(where, "the number of identity entries", identity.size(), 0, detail::kMaxIdentityEntries);
+  for (auto const& [name, value] : identity) {
+    if (name.empty()) fail(ErrorCode::InvalidArgument, "{}: an identity entry has no name", where);
+    requireName(where, "the name of an identity entry", name);
+    requireName(where, fmt::format("the identity entry '{}'", name), value);
+  }
+}
+
 template <class Value>
 void requireSame(std::string_view field, Value const& context, Value const& generation) {
   if (context == generation) return;
@@ -125,6 +135,7 @@ void CacheSpec::validate() const {
   requireName(kWhere, "revision", revision);
   requireRange(kWhere, "layers", layers, 1, detail::kMaxLayers);
   requireRange(kWhere, "the number of groups", groups.size(), 1, detail::kMaxGroups);
+  validateIdentity(kWhere, identity);
 
   Bytes entryBytes = 0;
   for (auto const& group : groups) {
@@ -145,6 +156,7 @@ void detail::requireSameSpec(CacheSpec const& context, CacheSpec const& generati
   requireSame("the number of layers", context.layers, generation.layers);
   requireSame("the number of groups", context.groups.size(), generation.groups.size());
   for (std::size_t g = 0; g < context.groups.size(); ++g) requireSameGroup(g, context.groups[g], generation.groups[g]);
+  requireSameIdentity(context, generation);
 }
 
 }  // namespace kvferry
