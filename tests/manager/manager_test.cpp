@@ -176,7 +176,9 @@ TEST(Windows, AFetchGetsAndPublishesOnlyWhatIsKept) {
   auto cache = toyCache({All, Window}, 16);
   Sequence sequence = cache.allocate(promptOf(20), {.forFetch = true});
   EXPECT_EQ(presentIn(sequence.tables()[1]), (std::vector{false, false, false, true, true}));
-  sequence.blocks().pin->fetched();
+  auto const pin = sequence.blocks().pin;
+  pin->vouched();
+  pin->fetched();
   // Tokens 12 and 13 were not fetched, so their block serves nobody.
   EXPECT_EQ(cache.cachedTokens(promptOf(21)), 0U);
   EXPECT_EQ(cache.cachedTokens(promptOf(21), {.forFetch = true}), 12U);
@@ -225,10 +227,12 @@ TEST(Pins, MakeFetchedBlocksReusableOnlyAfterSuccess) {
   EXPECT_EQ(cache.cachedTokens(promptOf(9)), 0U);
   EXPECT_TRUE(throws(ErrorCode::Busy, {"append", "pinned"}, [&] { sequence.append(1); }));
   EXPECT_TRUE(throws(ErrorCode::Busy, {"truncate", "pinned"}, [&] { sequence.truncate(1); }));
+  blocks.pin->vouched();
   blocks.pin->fetched();
   EXPECT_EQ(cache.cachedTokens(promptOf(9)), 8U);
   EXPECT_EQ(sequence.computedTokens(), 9U);
   sequence.append(1);
+  blocks.pin->vouched();
   blocks.pin->fetched();
   EXPECT_EQ(sequence.computedTokens(), 9U);
 }
@@ -332,7 +336,7 @@ TEST(Misuse, IsRefusedAndChangesNothing) {
 TEST(Capacity, IsTheBudgetLessStaging) {
   auto const spec = CacheSpec::attention(32, 8, 128, KvDtype::Bf16);
   auto const gpu = KvCacheManager::capacityFor(spec, {.memory = "cuda:0", .capacity = 40_GiB});
-  EXPECT_EQ(gpu.tokens, (40_GiB - 64_MiB) / 131072);
+  EXPECT_EQ(gpu.tokens, (40_GiB - 80_MiB) / 131072);
   EXPECT_EQ(gpu.poolBytes + gpu.stagingBytes, 40_GiB);
   EXPECT_EQ(KvCacheManager::capacityFor(spec, {.capacity = 1_GiB + 1_MiB}).tokens, (1_GiB - 24_MiB) / 131072);
   EXPECT_EQ(KvCacheManager::capacityFor(spec, {.capacity = 2_MiB, .stagingBytes = 0}).tokens, 16U);

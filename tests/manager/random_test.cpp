@@ -185,6 +185,7 @@ class Client {
       return;
     }
     ToyModel(cache_).write(live.request, blocks.tables, blocks.cachedTokens, blocks.tokens, true);
+    blocks.pin->vouched();
     blocks.pin->fetched();
     live.computed = blocks.tokens;
     live.filled = true;
@@ -297,7 +298,10 @@ TEST(Threads, APinEndsOnAnotherThreadWhileItsSequenceIsReadAndReleased) {
   for (TokenId first = 0; first < 200; ++first) {
     Prompt const prompt = promptOf(9, first);
     Sequence sequence = cache.allocate(prompt, {.forFetch = true});
-    std::thread transfer([pin = sequence.blocks().pin]() mutable { std::exchange(pin, nullptr)->fetched(); });
+    std::thread transfer([pin = sequence.blocks().pin]() mutable {
+      pin->vouched();
+      std::exchange(pin, nullptr)->fetched();
+    });
     EXPECT_EQ(sequence.tables()[0].ids.size(), 3U);
     sequence.release();
     transfer.join();

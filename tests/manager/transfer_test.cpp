@@ -96,6 +96,96 @@ TEST_P(Transfers, ThatFailLeaveNoPrefix) {
   }
 }
 
+TEST_P(Transfers, CompareInputKeysWithOrWithoutTokenIds) {
+  Node context(toySpec(), GetParam());
+  Node generation(toySpec(), GetParam());
+  auto const allocate = [](Node& node, bool withIds, char const* key) {
+    SequenceOptions const options{.forFetch = true, .inputKey = key};
+    return withIds ? node.cache.allocate(promptOf(9), options) : node.cache.allocate(9, options);
+  };
+  for (int const ids : {0, 1, 2, 3}) {
+    for (auto const& [offered, wanted] : {std::pair{"cat", "dog"}, {"cat", ""}, {"", "dog"}, {"cat", "cat"}}) {
+      auto const offer =
+          context.transceiver.offer(newTransferId(), allocate(context, (ids & 1) != 0, offered).blocks());
+      auto const outcome =
+          generation.transceiver.fetch(offer.ticket(), allocate(generation, (ids & 2) != 0, wanted).blocks())
+              .wait(kPatience)
+              .value();
+      if (std::string_view(offered) == wanted) {
+        EXPECT_EQ(std::pair(outcome.ok(), outcome.vouched), std::pair(true, ids == 3));
+      } else {
+        EXPECT_TRUE(isError(outcome.error.value(), ErrorCode::Mismatch, {"input key"})) << ids;
+      }
+      offer.cancel();
+      EXPECT_TRUE(offer.wait(kPatience));
+    }
+  }
+}
+
+TEST_P(Transfers, ThatNobodyVouchedForNeverBecomeAPrefix) {
+  Node context(toySpec(), GetParam());
+  Node generation(toySpec(), GetParam());
+  Node third(toySpec(), GetParam());
+  Request const request{promptOf(16)};
+
+  // Another prompt's cache, offered without its ids.
+  Sequence unnamed = context.cache.allocate(16);
+  ToyModel(context.cache).run({promptOf(16, 100)}, unnamed);
+  auto const mixedUp = context.transceiver.offer(newTransferId(), unnamed.blocks());
+  Sequence poisoned = generation.cache.allocate(request.tokens, {.forFetch = true});
+  auto const outcome = generation.transceiver.fetch(mixedUp.ticket(), poisoned.blocks()).wait(kPatience).value();
+  EXPECT_EQ(std::pair(outcome.ok(), outcome.vouched), std::pair(true, false));
+
+  // Nor does what is computed from it, forked from it or passed on.
+  auto const passedOn = generation.transceiver.offer(newTransferId(), poisoned.blocks());
+  Sequence const relayed = third.cache.allocate(request.tokens, {.forFetch = true});
+  EXPECT_TRUE(third.transceiver.fetch(passedOn.ticket(), relayed.blocks()).wait(kPatience).value().ok());
+  EXPECT_EQ(third.cache.cachedTokens(promptOf(21)), 0U);
+  Sequence child = poisoned.fork();
+  child.append(promptOf(4, 16));
+  child.markComputed();
+  EXPECT_EQ(generation.cache.cachedTokens(promptOf(21)), 0U);
+
+  auto const correct = generation.fetch(context.offer(request).ticket(), request);
+  EXPECT_EQ(std::tuple(correct.ok(), correct.vouched, correct.skippedBytes), std::tuple(true, true, 0U));
+  EXPECT_EQ(generation.cache.cachedTokens(promptOf(21)), 16U);
+}
+
+TEST_P(Transfers, ThatSkipUnwrittenTokensLeaveNoPrefix) {
+  Node context(toySpec(), GetParam());
+  Node generation(toySpec(), GetParam());
+  auto const offer = context.offer({promptOf(16)});
+  Sequence const sequence = generation.cache.allocate(promptOf(16), {.forFetch = true});
+  EXPECT_TRUE(generation.transceiver.fetch(offer.ticket(), sequence.blocks(), {.skipTokens = 8}).wait(kPatience)->ok());
+  EXPECT_EQ(generation.cache.cachedTokens(promptOf(17)), 0U);
+}
+
+TEST_P(Transfers, AreRefusedWhenOnlyTheWeakHashAgrees) {
+  Node context(toySpec(), GetParam());
+  Node generation(toySpec(), GetParam());
+  auto const offer = context.offer({promptOf(16)});
+  auto colliding = generation.cache.allocate(promptOf(16, 1), {.forFetch = true}).blocks();
+  colliding.tokenHash = hashTokens(promptOf(16));
+  auto const outcome = generation.transceiver.fetch(offer.ticket(), colliding).wait(kPatience).value();
+  EXPECT_TRUE(isError(outcome.error.value(), ErrorCode::Mismatch, {"tokens are not the same"}));
+}
+
+TEST_P(Transfers, OfBlocksThatNobodyWroteShowNothingOfAnotherSalt) {
+  Node context(toySpec(), GetParam());
+  Node generation(toySpec(), GetParam());
+  {
+    Request const secret{promptOf(48), {.salt = "a"}};
+    Sequence sequence = context.cache.allocate(secret.tokens, secret.options);
+    ToyModel(context.cache).run(secret, sequence);
+  }
+  auto const offer = context.transceiver.offer(newTransferId(), context.cache.allocate(48, {.salt = "b"}).blocks());
+  Sequence const sequence = generation.cache.allocate(48, {.salt = "b", .forFetch = true});
+  EXPECT_EQ(generation.transceiver.fetch(offer.ticket(), sequence.blocks()).wait(kPatience)->bytes, 48 * 2 * 3 * 8U);
+  std::span const pool(static_cast<char const*>(generation.cache.layout().groups[0].regions[0].base),
+                       generation.cache.capacity().poolBytes);
+  EXPECT_EQ(static_cast<std::size_t>(std::ranges::count(pool, 0)), pool.size());
+}
+
 TEST_P(Transfers, FillEachCpRanksOwnTokens) {
   auto const spec = toySpec({All, Window});
   Node context(spec, GetParam());

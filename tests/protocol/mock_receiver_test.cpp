@@ -1,5 +1,10 @@
+#include <numeric>
+
 #include "kvferry/detail/address.hpp"
+#include "kvferry/kv_cache_manager.hpp"
 #include "protocol/fixture.hpp"
+#include "protocol/release_0_1_0.hpp"
+#include "protocol/samples.hpp"
 #include "support/raw_socket.hpp"
 
 namespace kvferry::test {
@@ -48,6 +53,23 @@ class MockReceiver : public WithBystander {
     EXPECT_TRUE(isError(peer.farewell(), ErrorCode::Protocol, {phrase}));
   }
 
+  /// Once it has been granted, over an open channel.
+  void readTheOffer() {
+    // The chunk format, by the reference alone: box by box, and in each by layer, token and head.
+    for (std::uint32_t part = 0; part < 2; ++part) {
+      peer.send(Credit{kAttempt, part, 0, {{0, part, {0, 2}, {0, 2}, {0, kTokens}}}});
+      std::vector<std::byte> expected(MockPeer::kChunkBytes);
+      for (std::uint32_t cell = 0; cell < 128; ++cell) {
+        writePattern(&expected[std::size_t{cell} * 32], 32, kPattern, {0, cell / 64, part, cell % 2, cell / 2 % 32});
+      }
+      EXPECT_EQ(peer.receiveChunk(part), expected);
+    }
+    peer.send(Check{kAttempt});
+    EXPECT_EQ(peer.expect<Confirm>().payload, "token");
+    peer.send(Finish{kAttempt, true, 8_KiB});
+    EXPECT_TRUE(succeeds(offer));
+  }
+
   /// Whether the offer has survived, and serves a real node.
   void expectFetchable() {
     EXPECT_TRUE(succeeds(generation.fetch(offer.ticket(), received.emplace_back(destination.allocate(kTokens)))));
@@ -66,19 +88,38 @@ TEST_F(MockReceiver, OfALaterReleaseIsServed) {
   peer.send(fetchOf("offer"));
   EXPECT_EQ(peer.expect<Grant>().ready, std::vector<Tokens>(2, kTokens));
 
-  // The chunk format, by the reference alone: box by box, and in each by layer, token and head.
-  for (std::uint32_t part = 0; part < 2; ++part) {
-    peer.send(Credit{kAttempt, part, 0, {{0, part, {0, 2}, {0, 2}, {0, kTokens}}}});
-    std::vector<std::byte> expected(MockPeer::kChunkBytes);
-    for (std::uint32_t cell = 0; cell < 128; ++cell) {
-      writePattern(&expected[std::size_t{cell} * 32], 32, kPattern, {0, cell / 64, part, cell % 2, cell / 2 % 32});
-    }
-    EXPECT_EQ(peer.receiveChunk(part), expected);
+  readTheOffer();
+}
+
+TEST_F(MockReceiver, OfRelease010IsServed) {
+  peer.dial(context.descriptor().address);
+  peer.sendFrame(fromHex(release_0_1_0::kHello));
+  EXPECT_EQ(peer.expect<Welcome>().version, 1U);
+  peer.send(Open{1});
+  peer.openChannel(detail::Channel::End::Receiving);
+  peer.sendFrame(fromHex(release_0_1_0::kFetch));
+  EXPECT_EQ(peer.expect<Grant>().ready, std::vector<Tokens>(2, kTokens));
+  readTheOffer();
+}
+
+TEST_F(MockReceiver, OfRelease010GetsAnOfferWithAnInputKeyOnlyIfItShowsThatKey) {
+  auto keyed = spec();
+  keyed.identity = {{"weights", "a sample"}};
+  KvCacheManager cache(keyed, {.tokens = kTokens});
+  Transceiver node(cache.layout(), options(false));
+  std::vector<TokenId> prompt(kTokens);
+  std::iota(prompt.begin(), prompt.end(), 0);
+  node.offer("offer", cache.allocate(prompt, {.inputKey = "cat"}).blocks());
+
+  peer.dial(node.descriptor().address);
+  peer.sendFrame(fromHex(release_0_1_0::kHello));
+  peer.expect<Welcome>();
+  for (auto const frame : {release_0_1_0::kFetch, release_0_1_0::kFetchWithoutIds}) {
+    peer.sendFrame(fromHex(frame));
+    EXPECT_EQ(peer.expect<Refuse>().code, "mismatch");
   }
-  peer.send(Check{kAttempt});
-  EXPECT_EQ(peer.expect<Confirm>().payload, "token");
-  peer.send(Finish{kAttempt, true, 8_KiB});
-  EXPECT_TRUE(succeeds(offer));
+  peer.sendFrame(fromHex(release_0_1_0::kFetchWithKey));
+  peer.expect<Grant>();
 }
 
 TEST_F(MockReceiver, WithNoVersionInCommonIsRefusedByName) {

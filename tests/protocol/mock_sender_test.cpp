@@ -1,4 +1,6 @@
 #include "protocol/fixture.hpp"
+#include "protocol/release_0_1_0.hpp"
+#include "protocol/samples.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -91,6 +93,27 @@ TEST_F(MockSender, OfALaterReleaseIsFetchedFrom) {
   serveStaged();
   sendChunks([](auto&) {});
   confirmAndExpectSuccess(transfer);
+}
+
+TEST_F(MockSender, OfRelease010IsFetchedFromButVouchesForNothing) {
+  auto& blocks = received.emplace_back(destination.allocate(kTokens));
+  blocks.tokenDigest.emplace();
+  auto const transfer = generation.fetch({"request", kTokens, {peer.identity.descriptor}}, blocks);
+  peer.expect<Hello>();
+  peer.sendFrame(fromHex(release_0_1_0::kWelcome));
+  peer.expect<Open>();
+  peer.openChannel(detail::Channel::End::Sending);
+  attempt = peer.expect<Fetch>().attempt;
+  sendChunks([](auto&) {});
+  confirmAndExpectSuccess(transfer);
+  EXPECT_FALSE(peer.outcomeOf(transfer).vouched);
+
+  auto& keyed = received.emplace_back(destination.allocate(kTokens));
+  keyed.inputKey = "cat";
+  auto const second = generation.fetch({"second", kTokens, {peer.identity.descriptor}}, keyed);
+  attempt = peer.expect<Fetch>().attempt;
+  peer.send(grant());
+  EXPECT_TRUE(failsWith(second, ErrorCode::Mismatch, "upgrade the context side"));
 }
 
 TEST_F(MockSender, WithNoVersionInCommonIsRefusedByName) {

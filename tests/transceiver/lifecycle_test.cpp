@@ -216,11 +216,24 @@ TEST(Defaults, StagingIsBoundedOnEveryPath) {
     for (unsigned const lanes : {1, 8, 64}) {
       auto const limit = stagingLimit(spec, "cuda", {.path = path, .lanes = lanes});
       EXPECT_LE(limit.hostBytes, 256_MiB);
-      EXPECT_LE(limit.gpuBytes, path == Path::Nccl ? 256_MiB : 64_MiB);
+      // Block tables count too: 9 MiB for the lane that makes direct copies, and 388 KiB for any other.
+      Bytes const tables = lanes * 388_KiB + (path == Path::Auto || path == Path::Direct ? 9_MiB - 384_KiB : 0);
+      EXPECT_GE(limit.gpuBytes, tables);
+      EXPECT_LE(limit.gpuBytes, path == Path::Nccl ? 256_MiB : 64_MiB + tables);
     }
   }
   TestNode node(smallSpec(), {}, {});
   EXPECT_EQ(node.node.status().staging.limitBytes, stagingLimit(smallSpec(), "host").hostBytes);
+}
+
+TEST(Defaults, ACapOnTheFallbackChangesOnlyTheFallback) {
+  auto const usual = TestNode(smallSpec(), {}, {}).node.status().staging;
+  for (Bytes const cap : {0_MiB, 1_MiB, 3_MiB}) {
+    auto const capped = TestNode(smallSpec(), {}, {.fallbackBytes = cap}).node.status().staging;
+    EXPECT_EQ(capped.chunkBytes, usual.chunkBytes);
+    EXPECT_EQ(capped.allocatedBytes, usual.allocatedBytes);
+    EXPECT_EQ(capped.limitBytes, usual.allocatedBytes + cap);
+  }
 }
 
 TEST(Defaults, CoreListsRead) {

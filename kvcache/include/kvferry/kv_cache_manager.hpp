@@ -35,7 +35,7 @@ struct KvCacheOptions {
   std::vector<std::uint32_t> blocks;  ///< This many blocks for each of the spec's groups.
 
   /// The part of a budget that is left for a transceiver: see stagingLimit(). By default it is what one with default
-  /// options needs, 64 MiB on a GPU and 24 MiB on the host.
+  /// options needs, 78 MiB on a GPU and 24 MiB on the host. A GPU's budget also pays for the manager's own 2 MiB.
   std::optional<Bytes> stagingBytes;
 
   std::uint32_t blockSize = 16;  ///< Tokens in a block.
@@ -54,7 +54,8 @@ struct KvCacheOptions {
   Bytes hostTierBytes = 0;
 
   /// Where the caller's kernels run, if the pool is on a GPU. A call that has to copy blocks (on write, or to or from
-  /// the host tier) first waits for the work queued there, and returns when the copies are complete.
+  /// the host tier), or to zero those that another salt had, first waits for the work queued there, and returns when
+  /// the copies are complete.
   CudaStream stream = nullptr;
 };
 
@@ -94,7 +95,8 @@ struct CacheStats {
 };
 
 struct SequenceOptions {
-  /// The tenant or adapter. Only sequences with equal salts share blocks.
+  /// The tenant or adapter. Only sequences with equal salts share blocks, and a block is zeroed when it passes to
+  /// another.
   std::string salt;
 
   /// The cache will be fetched, not computed here. Window groups then get blocks only for the tokens that they keep,
@@ -109,7 +111,7 @@ struct SequenceOptions {
   Tokens crossTokens = 0;
 
   /// Identifies whatever else the cache depends on, such as a digest of an encoder's input or of images. Only sequences
-  /// with equal keys share blocks, and one with `crossTokens` but no key shares none.
+  /// with equal keys share blocks or are fetched from each other, and one with `crossTokens` but no key shares none.
   std::string inputKey;
 };
 

@@ -1,11 +1,16 @@
 #include <thread>
 
 #include "copy/copiers.hpp"
+#include "copy/gpu/device.hpp"
 
 namespace kvferry::detail {
 
-std::unique_ptr<Copier> Copier::create(Memory executor) {
-  return executor.isCuda() ? makeCudaCopier(executor) : makeCpuCopier(instructionSets().back());
+std::unique_ptr<Copier> Copier::create(Memory executor, Tables tables) {
+  return executor.isCuda() ? makeCudaCopier(executor, bytesOnGpu(tables)) : makeCpuCopier(instructionSets().back());
+}
+
+Bytes Copier::bytesOnGpu(Tables tables) {
+  return gpu::kHeaderBytes + gpu::kTables * (tables == Tables::Long ? 3_MiB : 128_KiB);
 }
 
 std::uint64_t Copier::run(Copy const& copy, unsigned maxSms) {

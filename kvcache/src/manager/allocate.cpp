@@ -1,7 +1,10 @@
 // Starting a sequence: finding its prefix, and taking its blocks.
 
+#include <cstring>
+
 #include "kvferry/detail/cache_access.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/sha256.hpp"
 #include "manager/cache.hpp"
 #include "manager/capacity.hpp"
 
@@ -13,19 +16,20 @@ std::string rootKey(SequenceOptions const& options) {
   return fmt::format("{}:{}:{}{}", options.crossTokens, options.salt.size(), options.salt, options.inputKey);
 }
 
-/// It crosses the wire inside Blocks::tokenHash, so it is fixed: the hash of the key's bytes, each taken as a token.
-std::uint64_t hashOfKey(std::string const& key) {
-  std::vector<TokenId> bytes;
-  for (unsigned char const byte : key) bytes.push_back(byte);
-  return key.empty() ? 0 : hashTokens(bytes);
-}
-
 /// Computing needs the window that ends with the prefix. A fetch needs only what is left of it in the last window.
 Tokens firstNeeded(GroupSpec const& group, Tokens reused, Tokens tokens, SequenceOptions const& options) {
   return windowStart(group, options.forFetch ? tokens : reused);
 }
 
 }  // namespace
+
+SaltTag Cache::tagOf(std::string const& salt) const {
+  if (salt.empty()) return 1;
+  auto const digest = Sha256().add(saltKey_).add(salt).finish();
+  SaltTag tag = 0;
+  std::memcpy(&tag, digest.data(), sizeof tag);
+  return tag | 2U;
+}
 
 bool Cache::mayShare(std::span<TokenId const> ids, SequenceOptions const& options) const {
   return tokensInNode_ != 0 && !ids.empty() && (options.crossTokens == 0 || !options.inputKey.empty());
@@ -90,11 +94,11 @@ void Cache::fillTable(Contents& sequence, std::uint32_t group, EntrySet const& e
   auto& ids = sequence.tables[group].ids;
   entries.forEachBelow(ids.size(), [&](std::uint32_t i) {
     if (i >= prefix.size()) {
-      ids[i] = store_.take(group);
+      ids[i] = store_.take(group, sequence.saltTag);
       return;
     }
     Place const place = index.place(prefix[i], group);
-    ids[i] = place.tier == Tier::Pool ? place.block : store_.restore(group, prefix[i]);
+    ids[i] = place.tier == Tier::Pool ? place.block : store_.restore(group, prefix[i], sequence.saltTag);
   });
 }
 
@@ -110,7 +114,8 @@ Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOp
                     .promptTokens = tokens,
                     .ids = {ids.begin(), ids.end()},
                     .salt = options.salt,
-                    .inputHash = hashOfKey(options.inputKey),
+                    .saltTag = tagOf(options.salt),
+                    .inputKey = options.inputKey,
                     .tables = std::vector<BlockTable>(groups()),
                     .validFrom = std::vector<Tokens>(groups())};
 

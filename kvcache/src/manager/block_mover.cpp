@@ -40,6 +40,15 @@ Layout allocateHostTier(Layout const& pool, PoolShape shape) {
   return flattened(std::move(layout));
 }
 
+/// A pool whose strides are all 0, so that each of its cells is the same cell of zeros.
+Layout allocateZeros(Layout layout) {
+  auto cell = Allocation::plain(layout.memory, largestCell(layout.spec));
+  fillBytes(cell->data(), layout.memory, std::byte{0}, cell->size());
+  for (auto& group : layout.groups) std::ranges::fill(group.regions, Region{.base = cell->data()});
+  layout.owner = std::move(cell);
+  return layout;
+}
+
 void waitFor(After const& after, Memory memory, Duration patience) {
   auto const gate = Gate::capture(after, memory);
   for (auto const start = Clock::now(); gate && !gate->isOpen();) {
@@ -64,14 +73,16 @@ void tidy(std::vector<Move>& moves) {
 BlockMover::BlockMover(Layout const& pool, PoolShape hostTier)
     : pool_(flattened(pool)),
       hostTier_(allocateHostTier(pool, std::move(hostTier))),
+      zeros_(allocateZeros(pool_)),
       shard_(Shard::of(pool.spec, pool.topology, pool.rank)),
-      copier_(Copier::create(pool.memory)) {}
+      copier_(Copier::create(pool.memory, Copier::Tables::Short)) {}
 
 void BlockMover::run(Moves moves, After const& after, Duration patience) {
   waitFor(after, pool_.memory, patience);
   copy(moves.evictions, pool_, hostTier_);
   copy(moves.restores, hostTier_, pool_);
   copy(moves.clones, pool_, pool_);
+  copy(moves.zeroings, zeros_, pool_);
 }
 
 void BlockMover::copy(std::vector<Move>& moves, Layout const& from, Layout const& to) {

@@ -20,8 +20,10 @@ struct Moves {
   std::vector<Move> evictions;  ///< From the pool to the host tier. A later one to the same block replaces an earlier.
   std::vector<Move> restores;   ///< From the host tier to the pool.
   std::vector<Move> clones;     ///< Within the pool.
+  std::vector<Move>
+      zeroings;  ///< Of blocks that pass to another salt. Each is from block 0 of an endless pool of zeros.
 
-  bool empty() const { return evictions.empty() && restores.empty() && clones.empty(); }
+  bool empty() const { return evictions.empty() && restores.empty() && clones.empty() && zeroings.empty(); }
 };
 
 /// Owns the host tier's memory, and copies whole blocks. For one thread at a time.
@@ -39,6 +41,7 @@ class BlockMover {
 
   Layout pool_;
   Layout hostTier_;
+  Layout zeros_;
   Shard shard_;
   std::unique_ptr<Copier> copier_;
 };

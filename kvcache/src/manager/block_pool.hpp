@@ -10,6 +10,12 @@
 
 namespace kvferry::detail {
 
+/// Stands for a salt. It is keyed at random, so that no tenant can choose a salt with another's tag.
+using SaltTag = std::uint64_t;
+
+/// Of a block that still has the zeros it started with. No salt has it.
+inline constexpr SaltTag kNeverUsed = 0;
+
 /// The accounts of one group's blocks in one tier. Every call takes constant time, and none allocates.
 class BlockPool {
  public:
@@ -42,6 +48,9 @@ class BlockPool {
   /// The prefix whose last block this is, or kNoNode. A block that has one is never written again.
   NodeId node(BlockId id) const { return at(id).node; }
   void setNode(BlockId id, NodeId node) { at(id).node = node; }
+
+  /// Records which salt may write to the block from now on, and returns the one that could until now.
+  SaltTag exchangeSalt(BlockId id, SaltTag salt) { return std::exchange(at(id).salt, salt); }
 
   /// A free block, held once.
   BlockId takeFree() {
@@ -88,6 +97,7 @@ class BlockPool {
     BlockId older = kNoBlock;
     BlockId newer = kNoBlock;
     BlockId ahead = kNoBlock;
+    SaltTag salt = kNeverUsed;
   };
 
   Record& at(BlockId id) { return records_[static_cast<std::size_t>(id)]; }

@@ -28,20 +28,29 @@ BlockStore::BlockStore(std::span<std::uint32_t const> poolBlocks, std::span<std:
   }
 }
 
-BlockId BlockStore::take(std::uint32_t group) {
+BlockId BlockStore::takeAsItIs(std::uint32_t group) {
   if (!pool(group).hasFree()) evictOldest(group);
   return tier(group, Tier::Pool).takeFree();
 }
 
-BlockId BlockStore::clone(std::uint32_t group, BlockId source) {
-  BlockId const block = take(group);
+BlockId BlockStore::take(std::uint32_t group, SaltTag salt) {
+  BlockId const block = takeAsItIs(group);
+  SaltTag const last = tier(group, Tier::Pool).exchangeSalt(block, salt);
+  if (last != salt && last != kNeverUsed) moves_.zeroings.push_back({group, 0, block});
+  return block;
+}
+
+BlockId BlockStore::clone(std::uint32_t group, BlockId source, SaltTag salt) {
+  BlockId const block = takeAsItIs(group);
+  tier(group, Tier::Pool).exchangeSalt(block, salt);
   moves_.clones.push_back({group, source, block});
   ++cloned_;
   return block;
 }
 
-BlockId BlockStore::restore(std::uint32_t group, NodeId node) {
-  BlockId const block = take(group);
+BlockId BlockStore::restore(std::uint32_t group, NodeId node, SaltTag salt) {
+  BlockId const block = takeAsItIs(group);
+  tier(group, Tier::Pool).exchangeSalt(block, salt);
   moves_.restores.push_back({group, index_.place(node, group).block, block});
   publish(group, block, node);
   ++restored_;

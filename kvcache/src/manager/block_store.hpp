@@ -23,13 +23,14 @@ class BlockStore {
   BlockPool const& pool(std::uint32_t group) const { return tier(group, Tier::Pool); }
 
   /// An empty block, held once, for which the oldest cached one may be evicted. One must be available.
-  BlockId take(std::uint32_t group);
+  /// If another salt had it last, it is to be zeroed.
+  BlockId take(std::uint32_t group, SaltTag salt);
 
   /// The same, to become a copy of `source`.
-  BlockId clone(std::uint32_t group, BlockId source);
+  BlockId clone(std::uint32_t group, BlockId source, SaltTag salt);
 
   /// The same, to become a copy of the node's block in the host tier. The caller holds that until finishMoves().
-  BlockId restore(std::uint32_t group, NodeId node);
+  BlockId restore(std::uint32_t group, NodeId node, SaltTag salt);
 
   /// The copies that the calls since the last one need.
   Moves finishMoves();
@@ -62,6 +63,7 @@ class BlockStore {
     return tiers_[group][static_cast<std::size_t>(which)];
   }
 
+  BlockId takeAsItIs(std::uint32_t group);
   void evictOldest(std::uint32_t group);
   void demote(std::uint32_t group, BlockId block);
   void offer(std::uint32_t group, BlockId block) noexcept;

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "kvferry/detail/system.hpp"
 #include "kvferry/error.hpp"
 #include "kvferry/kv_cache_manager.hpp"
 #include "manager/block_mover.hpp"
@@ -23,7 +24,8 @@ struct Contents {
   Tokens promptTokens = 0;   ///< At allocation.
   std::vector<TokenId> ids;  ///< Of the leading tokens, as far as they are known.
   std::string salt;
-  std::uint64_t inputHash = 0;  ///< Of the input key, if there is one.
+  SaltTag saltTag = kNeverUsed;
+  std::string inputKey;
   std::vector<BlockTable> tables;
 
   /// For each group: its window has nothing of use from the end of the sinks up to this token.
@@ -31,6 +33,10 @@ struct Contents {
 
   NodeId tip = kNoNode;     ///< The last node of the computed prefix, held. None if the sequence shares nothing.
   std::size_t chained = 0;  ///< That node's depth.
+
+  /// Set by a fetch that no sender vouched for: the tokens from here on may have another prompt's cache, as may all
+  /// that are computed from them. They never become a prefix, and an offer does not vouch for them.
+  std::optional<Tokens> unvouchedFrom;
 
   bool awaitsFill = false;  ///< It was allocated for a fetch, and is not complete.
   bool hasRun = false;      ///< Its Cross blocks are filled.
@@ -108,6 +114,7 @@ class Cache : public std::enable_shared_from_this<Cache> {
   void requireAvailable(std::uint32_t group, std::uint64_t blocks) const;
   std::shared_ptr<SequenceState> newSequence(Contents contents);
 
+  SaltTag tagOf(std::string const& salt) const;
   bool mayShare(std::span<TokenId const> ids, SequenceOptions const& options) const;
   std::vector<NodeId> match(std::span<TokenId const> ids, SequenceOptions const& options) const;
   EntrySet entriesAtStart(Contents const& sequence, std::uint32_t group, SequenceOptions const& options) const;
@@ -129,6 +136,7 @@ class Cache : public std::enable_shared_from_this<Cache> {
   CacheCapacity const capacity_;
   Layout const layout_;
   Tokens const tokensInNode_;  ///< The request's tokens for each of this rank's blocks. 0 if nothing is reused.
+  std::string const saltKey_ = randomId();
   std::atomic<CudaStream> stream_;
 
   std::mutex taking_;

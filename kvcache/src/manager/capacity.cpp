@@ -5,6 +5,7 @@
 
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/checked.hpp"
+#include "kvferry/detail/copy.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/rounding.hpp"
 #include "kvferry/sizing.hpp"
@@ -19,8 +20,8 @@ constexpr std::uint64_t kMaxBlocks = std::uint64_t{1} << 28U;
 /// For a PP stage with no cache, whose budget sets no limit although each block takes bookkeeping.
 constexpr std::uint64_t kMaxEmptyBlocks = std::uint64_t{1} << 20U;
 
-/// What stagingLimit() gives for default options, which this folder cannot call.
-constexpr Bytes kDefaultGpuStaging = 64_MiB;
+/// At least what stagingLimit() gives for default options, which this folder cannot call.
+constexpr Bytes kDefaultGpuStaging = 78_MiB;
 constexpr Bytes kDefaultHostStaging = 24_MiB;
 
 void requireValid(KvCacheOptions const& options) {
@@ -143,10 +144,17 @@ Bytes budgetOf(KvCacheOptions const& options) {
   return static_cast<Bytes>(options.freeFraction * static_cast<double>(freeBytes(options.memory)));
 }
 
-CacheCapacity fromBudget(Apportioner const& apportioner, KvCacheOptions const& options) {
+/// A transceiver's share of a budget and, on a GPU, the manager's own buffers.
+Bytes setAside(CacheSpec const& spec, KvCacheOptions const& options) {
+  if (!options.memory.isCuda()) return options.stagingBytes.value_or(kDefaultHostStaging);
+  // CUDA takes device memory in pages of 2 MiB, which also leaves room for a server's copier of request bodies.
+  Bytes const own = roundUp(2 * Copier::bytesOnGpu(Copier::Tables::Short) + largestCell(spec), 2_MiB);
+  return checkedSum(options.stagingBytes.value_or(kDefaultGpuStaging), own);
+}
+
+CacheCapacity fromBudget(Apportioner const& apportioner, CacheSpec const& spec, KvCacheOptions const& options) {
   Bytes const budget = budgetOf(options);
-  Bytes const staging =
-      options.stagingBytes.value_or(options.memory.isCuda() ? kDefaultGpuStaging : kDefaultHostStaging);
+  Bytes const staging = setAside(spec, options);
   Bytes const left = budget - std::min(budget, staging);
   Tokens const tokens = apportioner.mostTokensThat(
       [&](std::vector<std::uint32_t> const& blocks) { return apportioner.fitIn(blocks, left); });
@@ -171,7 +179,7 @@ CacheCapacity planCapacity(CacheSpec const& spec, KvCacheOptions const& options)
   } else if (!options.blocks.empty()) {
     capacity = fromBlocks(apportioner, spec, options.blocks);
   } else {
-    capacity = fromBudget(apportioner, options);
+    capacity = fromBudget(apportioner, spec, options);
   }
   capacity.poolBytes = apportioner.bytesFor(capacity.blocks);
   return capacity;

@@ -5,6 +5,16 @@
 #include "manager/capacity.hpp"
 
 namespace kvferry::detail {
+namespace {
+
+/// It crosses the wire inside Blocks::tokenHash, so it is fixed: the hash of the key's bytes, each taken as a token.
+std::uint64_t hashOfKey(std::string const& key) {
+  std::vector<TokenId> bytes;
+  for (unsigned char const byte : key) bytes.push_back(byte);
+  return key.empty() ? 0 : hashTokens(bytes);
+}
+
+}  // namespace
 
 class Cache::Pin final : public BlockPin {
  public:
@@ -25,11 +35,20 @@ class Cache::Pin final : public BlockPin {
     if (isCurrent() && --sequence_->currentPins == 0 && sequence_->abandoned) cache.dropBlocks(*sequence_);
   }
 
+  void vouched() noexcept override {
+    std::scoped_lock const lock(sequence_->cache->accounts_);
+    vouched_ = true;
+  }
+
   void fetched() noexcept override {
     Cache& cache = *sequence_->cache;
     std::scoped_lock const lock(cache.accounts_);
     // A sequence changes under a pin only once it is complete, and then there is nothing to add.
-    if (isCurrent()) cache.fill(*sequence_, sequence_->tokens);
+    if (!isCurrent()) return;
+    if (!std::exchange(vouched_, false) && !sequence_->isComplete() && !sequence_->unvouchedFrom) {
+      sequence_->unvouchedFrom = sequence_->computed;
+    }
+    cache.fill(*sequence_, sequence_->tokens);
   }
 
  private:
@@ -38,6 +57,7 @@ class Cache::Pin final : public BlockPin {
   std::shared_ptr<SequenceState> sequence_;
   std::vector<BlockTable> tables_;
   std::uint64_t version_;
+  bool vouched_ = false;
 };
 
 Blocks Cache::pin(std::shared_ptr<SequenceState> const& sequence) {
@@ -47,10 +67,14 @@ Blocks Cache::pin(std::shared_ptr<SequenceState> const& sequence) {
          "CP without interleaving divided this sequence at {} tokens, so it cannot be transferred at {}",
          sequence->promptTokens, sequence->tokens);
   }
-  Blocks blocks{.tokens = sequence->tokens, .salt = sequence->salt};
-  if (sequence->ids.size() == sequence->tokens) blocks.tokenHash = hashTokens(sequence->ids) ^ sequence->inputHash;
+  Blocks blocks{.tokens = sequence->tokens, .salt = sequence->salt, .inputKey = sequence->inputKey};
+  if (sequence->ids.size() == sequence->tokens) {
+    blocks.tokenHash = hashTokens(sequence->ids) ^ hashOfKey(sequence->inputKey);
+    blocks.tokenDigest = digestTokens(sequence->ids);
+  }
 
   std::scoped_lock const lock(accounts_);
+  if (sequence->unvouchedFrom) blocks.tokenDigest.reset();
   blocks.tables = sequence->tables;
   blocks.cachedTokens = sequence->computed;
   blocks.pin = std::make_shared<Pin>(sequence);
@@ -107,7 +131,8 @@ void Cache::advance(Contents& sequence, Tokens tokens) {
 void Cache::publish(Contents& sequence) {
   if (sequence.tip == kNoNode) return;
   std::size_t const first = sequence.chained;
-  std::size_t const last = std::min<Tokens>(sequence.computed, sequence.ids.size()) / tokensInNode_;
+  Tokens const known = std::min<Tokens>(sequence.ids.size(), sequence.unvouchedFrom.value_or(kMaxTokens));
+  std::size_t const last = std::min(sequence.computed, known) / tokensInNode_;
   if (last <= first) return;
   store_.index().extend(sequence.tip,
                         std::span(sequence.ids).subspan(first * tokensInNode_, (last - first) * tokensInNode_), path_);

@@ -34,7 +34,7 @@ std::uint64_t Cache::countMissing(Contents const& sequence, std::uint32_t group,
 void Cache::takeMissing(Contents& sequence, std::uint32_t group, EntrySet const& entries) {
   auto& ids = sequence.tables[group].ids;
   entries.forEachBelow(ids.size(), [&](std::uint32_t i) {
-    if (ids[i] == kNoBlock) ids[i] = store_.take(group);
+    if (ids[i] == kNoBlock) ids[i] = store_.take(group, sequence.saltTag);
   });
 }
 
@@ -98,7 +98,7 @@ void Cache::append(SequenceState& sequence, Tokens count, std::span<TokenId cons
   for (std::uint32_t g = 0; g < groups(); ++g) {
     auto& table = sequence.tables[g].ids;
     if (auto const entry = entryToClone(sequence, g, count)) {
-      BlockId const copy = store_.clone(g, table[*entry]);
+      BlockId const copy = store_.clone(g, table[*entry], sequence.saltTag);
       store_.drop(g, std::exchange(table[*entry], copy));
     }
     if (holdsPrefixes(spec(g))) table.resize(mapOf(sequence, g).entriesFor(tokens), kNoBlock);
@@ -184,7 +184,7 @@ Sequence Cache::fork(SequenceState const& parent) {
       if (i < shared) {
         store_.hold(g, {table[i]});
       } else {
-        table[i] = store_.clone(g, table[i]);
+        table[i] = store_.clone(g, table[i], child->saltTag);
       }
     }
   }

@@ -175,4 +175,12 @@ Tokens tokensNeeded(Layout const& layout, Tokens requestTokens, Box const& box) 
   return std::min(requestTokens, roundUp(box.tokens.end, unit));
 }
 
+Bytes largestCell(CacheSpec const& spec) {
+  Bytes largest = 0;
+  for (auto const& group : spec.groups) {
+    for (auto const& part : group.parts) largest = std::max<Bytes>(largest, part.cellBytes);
+  }
+  return largest;
+}
+
 }  // namespace kvferry::detail

@@ -33,7 +33,10 @@ class PieceCopier {
 
   using MakeCopier = std::function<std::unique_ptr<detail::Copier>(Memory)>;
 
-  PieceCopier(Reactor& reactor, Layout const& layout, MakeCopier makeCopier = detail::Copier::create);
+  PieceCopier(
+      Reactor& reactor, Layout const& layout, MakeCopier makeCopier = [](Memory memory) {
+        return detail::Copier::create(memory, detail::Copier::Tables::Short);
+      });
   ~PieceCopier();
 
   void add(Job job);

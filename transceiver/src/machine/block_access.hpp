@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kvferry/blocks.hpp"
+#include "kvferry/detail/sha256.hpp"
 #include "kvferry/outcome.hpp"
 
 namespace kvferry::detail {
@@ -15,7 +16,11 @@ namespace kvferry::detail {
 class BlockAccess {
  public:
   BlockAccess(std::string id, TransferKind kind, Blocks blocks, TimePoint created)
-      : id(std::move(id)), kind(kind), blocks(std::move(blocks)), created(created) {}
+      : id(std::move(id)),
+        kind(kind),
+        blocks(std::move(blocks)),
+        inputDigest(digestOf(this->blocks.inputKey)),
+        created(created) {}
 
   [[nodiscard]] bool enter() {
     auto state = state_.load();
@@ -34,9 +39,16 @@ class BlockAccess {
   std::string const id;
   TransferKind const kind;
   Blocks const blocks;
+  std::string const inputDigest;  ///< SHA-256 of the blocks' input key, or empty if there is no key.
   TimePoint const created;
 
  private:
+  static std::string digestOf(std::string const& key) {
+    if (key.empty()) return {};
+    auto const digest = Sha256().add(key).finish();
+    return {digest.begin(), digest.end()};
+  }
+
   static constexpr std::uint32_t kClosed = 1U << 31U;
   std::atomic<std::uint32_t> state_ = 0;
 };

@@ -56,6 +56,7 @@ struct Leg {
 
   State state = State::Unasked;
   bool redialled = false;
+  bool vouched = false;
   bool queued = false;    ///< For a turn at the peer's slots.
   bool checking = false;  ///< A Check is unanswered.
   std::vector<Tokens> ready;

@@ -43,20 +43,4 @@ wire::Identity identityOf(Layout const& layout) {
   return identity;
 }
 
-Bytes largestCell(CacheSpec const& spec) {
-  Bytes largest = 0;
-  for (auto const& group : spec.groups) {
-    for (auto const& part : group.parts) largest = std::max<Bytes>(largest, part.cellBytes);
-  }
-  return largest;
-}
-
-std::vector<Tokens> crossTokensOf(CacheSpec const& spec, Blocks const& blocks) {
-  std::vector<Tokens> tokens;
-  for (std::size_t i = 0; i < spec.groups.size(); ++i) {
-    if (spec.groups[i].retention == Retention::Cross) tokens.push_back(blocks.tables[i].tokens);
-  }
-  return tokens;
-}
-
 }  // namespace kvferry::detail

@@ -1,12 +1,10 @@
 #include "machine/offers.hpp"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
-#include "machine/handshake.hpp"
+#include "machine/request_check.hpp"
 #include "machine/stretches.hpp"
 
 namespace kvferry::detail {
@@ -18,25 +16,6 @@ constexpr std::size_t kMaxEarlyReleases = 4096;
 Error endedError(std::string const& id, ErrorCode code) {
   return makeError(code, "the offer '{}' has ended: {}", id,
                    code == ErrorCode::OfferEnded ? "it was fetched or released" : toString(code));
-}
-
-/// How a fetch differs from the offer, if it does.
-std::optional<Error> mismatch(CacheSpec const& spec, Blocks const& offered, wire::Fetch const& fetch) {
-  auto const differs = [&](std::string const& how) {
-    return makeError(ErrorCode::Mismatch, "the fetch of '{}' differs from its offer: {}", fetch.id, how);
-  };
-  if (fetch.tokens != offered.tokens) {
-    return differs(fmt::format("{} tokens were offered, and {} asked for", offered.tokens, fetch.tokens));
-  }
-  if (auto const cross = crossTokensOf(spec, offered); cross != fetch.crossTokens) {
-    return differs(fmt::format("{} cross-attention tokens were offered, and {} asked for", fmt::join(cross, ", "),
-                               printable(fmt::format("{}", fmt::join(fetch.crossTokens, ", ")))));
-  }
-  if (fetch.salt != offered.salt) return differs("the salts are not equal");
-  if (fetch.tokenHash && offered.tokenHash && fetch.tokenHash != offered.tokenHash) {
-    return differs("the tokens are not the same");
-  }
-  return std::nullopt;
 }
 
 }  // namespace
@@ -137,7 +116,7 @@ void Offers::join(Read& read) {
 
 void Offers::grant(Offer& offer, Read& read) {
   auto const& blocks = offer.access->blocks;
-  if (auto const error = mismatch(context_.settings.layout->spec, blocks, read.request)) {
+  if (auto const error = compareRequest(context_.settings.layout->spec, *offer.access, read.request)) {
     refuse(read, *error);
     return;
   }
@@ -148,6 +127,7 @@ void Offers::grant(Offer& offer, Read& read) {
   if (!offer.started) offer.started = context_.now;
 
   wire::Grant grant{read.request.attempt, offer.ready};
+  grant.vouched = vouchesFor(*offer.access, read.request);
   read.tabled = blocks.tokens;
   if (read.request.route.path == Path::Direct) {
     // A receiver finishes every layer of one stretch before the next, which would hold up layers that come early.

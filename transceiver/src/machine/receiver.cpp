@@ -5,7 +5,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
 #include "kvferry/transceiver.hpp"
-#include "machine/handshake.hpp"
+#include "machine/request_check.hpp"
 #include "machine/turns.hpp"
 
 namespace kvferry::detail {
@@ -74,13 +74,11 @@ void Receiver::update(ConnectionId connection, std::function<void(Peer&)> const&
 }
 
 void Receiver::ask(Leg& leg, Peer const& peer) {
-  auto const& access = *leg.fetch.request.access;
-  auto const& blocks = access.blocks;
   leg.state = Leg::State::Asked;
   keepSlower(leg.fetch.route, peer.route());
-  context_.actions.send(peer.connection(), wire::Fetch{leg.attempt, access.id, leg.stop.sender, blocks.tokens,
-                                                       crossTokensOf(context_.settings.layout->spec, blocks),
-                                                       blocks.salt, blocks.tokenHash, peer.route()});
+  wire::Fetch message{.attempt = leg.attempt, .sender = leg.stop.sender, .route = peer.route()};
+  describeRequest(context_.settings.layout->spec, *leg.fetch.request.access, message);
+  context_.actions.send(peer.connection(), std::move(message));
 }
 
 void Receiver::onMessage(ConnectionId connection, wire::Message& message) {
@@ -111,6 +109,11 @@ void Receiver::handle(Leg& leg, Peer const& peer, wire::Grant& grant) {
   if (grant.ready.size() != context_.settings.layout->spec.layers) {
     fail(ErrorCode::Protocol, "the grant of '{}' is for {} layers", access.id, grant.ready.size());
   }
+  if (auto const error = checkGrant(access, grant)) {
+    end(leg.fetch, blame(leg, *error));
+    return;
+  }
+  leg.vouched = grant.vouched.value_or(false);
   if (peer.mapping() != nullptr) {
     leg.stretches.emplace(leg.cutter);
     addStretch(leg, peer, std::move(grant.tables), grant.stretchEnd.value_or(access.blocks.tokens));
@@ -318,6 +321,7 @@ void Receiver::endAll(Error const& error) {
 void Receiver::end(Fetch& fetch, std::optional<Error> const& error) {
   auto const access = fetch.request.access;
   Outcome outcome{.error = error, .route = std::move(fetch.route), .skippedBytes = fetch.request.skippedBytes};
+  outcome.vouched = !error && access->blocks.tokenDigest && std::ranges::all_of(fetch.legs, &Leg::vouched);
   for (auto& leg : fetch.legs) {
     outcome.bytes += leg.moved;
     if (!error && !leg.payload.empty()) outcome.payload = std::move(leg.payload);

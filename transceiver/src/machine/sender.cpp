@@ -70,7 +70,9 @@ void Sender::handle(Session& session, wire::Fetch& fetch) {
   auto const attempt = fetch.attempt;
   if (session.reads.contains(attempt)) fail(ErrorCode::Protocol, "attempt {} was begun twice", attempt);
   wire::checkTransferId(fetch.id);
-  if (fetch.salt.size() > kMaxSaltBytes || fetch.crossTokens.size() > context_.settings.layout->groups.size()) {
+  auto const isTooLong = [](auto const& digest) { return digest && digest->size() > sizeof(TokenDigest); };
+  if (isTooLong(fetch.tokenDigest) || isTooLong(fetch.inputDigest) || fetch.salt.size() > kMaxSaltBytes ||
+      fetch.crossTokens.size() > context_.settings.layout->groups.size()) {
     fail(ErrorCode::Protocol, "the fetch of '{}' is oversized", fetch.id);
   }
   fetch.route.reason = printable(fetch.route.reason, 1000);

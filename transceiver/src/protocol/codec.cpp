@@ -67,7 +67,7 @@ KVFERRY_SCHEMA(Open, "open", field("lanes", m.lanes));
 KVFERRY_SCHEMA(Fetch, "fetch",
   field("attempt", m.attempt); field("id", m.id); field("sender", m.sender); field("tokens", m.tokens);
   field("cross_tokens", m.crossTokens); field.binary("salt", m.salt); field("token_hash", m.tokenHash);
-  field("route", m.route));
+  field("route", m.route); field.binary("token_digest", m.tokenDigest); field.binary("input_digest", m.inputDigest));
 KVFERRY_SCHEMA(Credit, "credit",
   field("attempt", m.attempt); field("tag", m.tag); field("lane", m.lane); field.binary("boxes", m.boxes);
   field("checksum", m.checksum));
@@ -81,7 +81,8 @@ KVFERRY_SCHEMA(Welcome, "welcome",
   field("version", m.version); field("identity", m.identity); field("pool", m.pool);
   field("pool_problem", m.poolProblem));
 KVFERRY_SCHEMA(Grant, "grant",
-  field("attempt", m.attempt); field("ready", m.ready); field("tables", m.tables); field("stretch_end", m.stretchEnd));
+  field("attempt", m.attempt); field("ready", m.ready); field("tables", m.tables); field("stretch_end", m.stretchEnd);
+  field("vouched", m.vouched));
 KVFERRY_SCHEMA(Stretch, "stretch", field("attempt", m.attempt); field("end", m.end); field("tables", m.tables));
 KVFERRY_SCHEMA(Ready, "ready",
   field("attempt", m.attempt); field("begin", m.layers.begin); field("end", m.layers.end); field("tokens", m.tokens));

@@ -76,6 +76,10 @@ struct Fetch {
   std::string salt;
   std::optional<std::uint64_t> tokenHash;
   Route route;
+  std::optional<std::string> tokenDigest;
+
+  /// Of Blocks::inputKey, or empty if there is no key. Release 0.1.0 leaves it out.
+  std::optional<std::string> inputDigest;
 };
 
 /// A chunk that the receiver has a slot for. It is answered on the data channel whatever becomes of the attempt.
@@ -133,6 +137,9 @@ struct Grant {
 
   /// If set, the tables are for this many leading tokens only, and Stretch messages bring the rest.
   std::optional<Tokens> stretchEnd;
+
+  /// Whether both sides gave a digest of the tokens. Release 0.1.0, which compares neither digest, leaves it out.
+  std::optional<bool> vouched;
 };
 
 /// The block tables for the tokens from the end of the last stretch to `end`.

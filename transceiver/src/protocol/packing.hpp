@@ -80,6 +80,10 @@ struct FieldWriter {
     map[key] = Json::binary({bytes.begin(), bytes.end()});
   }
 
+  void binary(char const* key, std::optional<std::string> const& bytes) {
+    if (bytes) binary(key, *bytes);
+  }
+
   /// In the map it is [how far before the document's end it starts, its size].
   void bulk(char const* key, auto const& items) {
     auto const size = tail.pieces.emplace_back(bytesIn(items)).size();
@@ -116,6 +120,10 @@ struct FieldReader {
     auto const& json = at(key);
     if (!json.is_binary()) fail(ErrorCode::Protocol, "'{}' is not binary", key);
     assign(key, items, json.get_binary());
+  }
+
+  void binary(char const* key, std::optional<std::string>& bytes) {
+    if (map.contains(key)) binary(key, bytes.emplace());
   }
 
   void bulk(char const* key, auto& items) {

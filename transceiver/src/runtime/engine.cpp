@@ -176,6 +176,7 @@ void Engine::describe(Status& status) {
   recorder_.describe(status);
   status.staging.chunkBytes = tuning_.chunkBytes;
   status.staging.lanes = tuning_.lanes;
+  status.staging.allocatedBytes = status.staging.limitBytes = 2 * tuning_.tableBytes;
   std::lock_guard const lock(mutex_);
   if (staging_) staging_->describe(status.staging);
   if (!machine_) return;

@@ -27,7 +27,7 @@ constexpr Bytes kSharedChunkBytes = 1_MiB;
 }  // namespace
 
 Lane::Lane(unsigned index, Shared const& shared) : index_(index), shared_(shared) {
-  engines_[shared.layout.memory.device()].copier = Copier::create(shared.layout.memory);
+  engines_[shared.layout.memory.device()].copier = Copier::create(shared.layout.memory, shared.tuning.tablesOf(index));
 }
 
 Lane::~Lane() { stop(); }
@@ -125,7 +125,7 @@ bool Lane::launchCopies() {
     auto const executor = task.job.mapping ? task.job.mapping->executor : shared_.layout.memory;
     auto& engine = engines_[executor.device()];
     try {
-      if (!engine.copier) engine.copier = Copier::create(executor);
+      if (!engine.copier) engine.copier = Copier::create(executor, shared_.tuning.tablesOf(index_));
       if (!engine.copier->hasRoom()) break;
     } catch (Error const& error) {
       task.job.copyError = error;

@@ -71,6 +71,7 @@ void Ledger::finish(BlockAccess const& transfer, Outcome outcome) {
   auto pin = std::move(state->pin);
   lock.unlock();
 
+  if (pin && outcome.vouched && !state->leavesGap) pin->vouched();
   if (pin && outcome.ok() && outcome.kind == TransferKind::Fetch) pin->fetched();
   if (lost) abandon(pin);
   pin.reset();

@@ -29,6 +29,7 @@ struct TransferState {
   std::vector<BlockClaims::Run> written;
   Range layers;  ///< This rank's.
   bool streaming = false;
+  bool leavesGap = false;  ///< A fetch that skips more than Blocks::cachedTokens, which nobody may have written.
 
   std::atomic<bool> byLayer = false;
   std::atomic<bool> ended = false;

@@ -85,8 +85,9 @@ std::shared_ptr<Mapping const> Mapper::open(wire::Welcome const& welcome) {
   auto imported = importLayout(welcome.pool, {.user = layout_.memory});
   auto const& claimed = welcome.identity;
   auto const actual = identityOf(imported.layout);
-  if (imported.layout.spec != layout_.spec || actual.blockSizes != claimed.blockSizes ||
-      actual.descriptor.topology != claimed.descriptor.topology || actual.descriptor.rank != claimed.descriptor.rank) {
+  requireSameSpec(imported.layout.spec, layout_.spec);
+  if (actual.blockSizes != claimed.blockSizes || actual.descriptor.topology != claimed.descriptor.topology ||
+      actual.descriptor.rank != claimed.descriptor.rank) {
     fail(ErrorCode::Protocol, "it is not the pool that the sender described");
   }
 

@@ -119,6 +119,7 @@ std::shared_ptr<TransferState> Node::fetch(Ticket ticket, Blocks blocks, FetchOp
   request.gate = Gate::capture(options.after, layout_->memory);
 
   auto state = newTransfer(TransferKind::Fetch, std::move(ticket), std::move(blocks));
+  state->leavesGap = skip > state->access->blocks.cachedTokens;
   state->written = BlockClaims::writtenBy(*layout_, state->access->blocks, request.itinerary);
   request.access = state->access;
   ledger_->admit(state);

@@ -53,7 +53,8 @@ std::size_t defaultWindow(unsigned lanes, Memory memory, Path path) {
 }
 
 void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp) {
-  auto const given = std::max(options.stagingBytes.value_or(0), options.fallbackBytes.value_or(0));
+  // Chunks shrink to fit staging that the caller has sized. A cap on the fallback alone leaves the default slots.
+  auto const given = options.stagingBytes ? std::max(*options.stagingBytes, options.fallbackBytes.value_or(0)) : 0;
   auto chunk = defaultChunk(memory, options.path);
   if (given != 0) chunk = std::min(chunk, std::max(kSmallestChunk, given / 8 / kSmallestChunk * kSmallestChunk));
   chunk = options.chunkBytes.value_or(std::max(chunk, cell));
@@ -68,7 +69,8 @@ void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions
   auto const pair = 2 * chunk;
   auto wanted = defaultWindow(tuning.lanes, memory, options.path) * 3 / 2;
   if (both) wanted += wanted / 3;
-  wanted = std::clamp<std::size_t>(wanted, 1, std::max<Bytes>(1, kDefaultLimit / pair));
+  auto const room = kDefaultLimit - (both ? 0 : tuning.tableBytes);
+  wanted = std::clamp<std::size_t>(wanted, 1, std::max<Bytes>(1, room / pair));
 
   SlotCounts all;
   all.preallocated = options.stagingBytes ? *options.stagingBytes / pair : wanted - wanted / 3;
@@ -96,6 +98,10 @@ Tuning Tuning::choose(CacheSpec const& spec, Memory memory, TransceiverOptions c
   validate(memory, options);
   Tuning tuning;
   tuning.lanes = options.lanes.value_or(defaultLanes(memory, options.path));
+  tuning.mapsPools = options.path == Path::Auto || options.path == Path::Direct;
+  for (unsigned lane = 0; lane < tuning.lanes && memory.isCuda(); ++lane) {
+    tuning.tableBytes += Copier::bytesOnGpu(tuning.tablesOf(lane));
+  }
   if (options.path != Path::Direct)
     chooseStaging(tuning, largestCell(spec), memory, options, gpuSlotsHelp && memory.isCuda());
 
@@ -120,8 +126,8 @@ StagingLimit stagingLimit(CacheSpec const& spec, Memory memory, TransceiverOptio
   StagingLimit limit;
   for (bool const gpuSlotsHelp : {false, options.path != Path::UcxTcp}) {
     auto const tuning = detail::Tuning::choose(spec, memory, options, gpuSlotsHelp);
-    limit.hostBytes = std::max(limit.hostBytes, 2 * tuning.chunkBytes * tuning.hostSlots.total());
-    limit.gpuBytes = std::max(limit.gpuBytes, 2 * tuning.chunkBytes * tuning.gpuSlots.total());
+    limit.hostBytes = std::max(limit.hostBytes, tuning.tableBytes + 2 * tuning.chunkBytes * tuning.hostSlots.total());
+    limit.gpuBytes = std::max(limit.gpuBytes, tuning.tableBytes + 2 * tuning.chunkBytes * tuning.gpuSlots.total());
   }
   return limit;
 }

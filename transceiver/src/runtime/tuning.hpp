@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "kvferry/detail/copy.hpp"
 #include "kvferry/transceiver_options.hpp"
 
 namespace kvferry::detail {
@@ -20,6 +21,16 @@ struct Tuning {
   Bytes chunkBytes = 0;
   SlotCounts hostSlots;
   SlotCounts gpuSlots;
+
+  bool mapsPools = false;  ///< The direct path is allowed.
+
+  /// What the lanes of a GPU cache hold for block tables, on the GPU and again in pinned memory.
+  Bytes tableBytes = 0;
+
+  /// The first lane makes all of a GPU's direct copies, which are far longer than chunks.
+  Copier::Tables tablesOf(unsigned lane) const {
+    return mapsPools && lane == 0 ? Copier::Tables::Long : Copier::Tables::Short;
+  }
 
   /// The most SMs for a copy, by what limits it. 0 is all of them.
   unsigned hostSlotSms = 0;

@@ -49,8 +49,17 @@ class Copier {
     std::uint64_t checksum = 0;
   };
 
+  /// How much of a block table one launch on a GPU takes. A copy with more is split into several launches.
+  enum class Tables {
+    Short,  ///< Enough for a staging chunk.
+    Long,   ///< Enough for both sides of 256K tokens at one token a block.
+  };
+
   /// `executor` must be able to address both sides of every copy.
-  static std::unique_ptr<Copier> create(Memory executor);
+  static std::unique_ptr<Copier> create(Memory executor, Tables tables = Tables::Long);
+
+  /// What a copier for a GPU holds on that GPU, and again in pinned memory. One for the CPU holds nothing.
+  static Bytes bytesOnGpu(Tables tables);
 
   virtual ~Copier() = default;
 

@@ -51,6 +51,8 @@ struct Box {
 Bytes bytesOf(CacheSpec const& spec, Box const& box);
 Bytes bytesOf(CacheSpec const& spec, std::span<Box const> boxes);
 
+Bytes largestCell(CacheSpec const& spec);
+
 /// What one generation rank takes from one context rank.
 struct Source {
   Rank rank = 0;

@@ -14,9 +14,6 @@ namespace kvferry::detail {
 namespace gpu {
 namespace {
 
-/// Enough for both sides' block tables of 256K tokens at one token a block.
-constexpr Bytes kTableBytes = 3_MiB;
-constexpr Bytes kHeaderBytes = 4_KiB;
 static_assert(sizeof(Progress) <= kHeaderBytes && sizeof(Report) <= kHeaderBytes);
 
 /// A kernel that faults never reports, so the driver is asked too, but seldom: its lock is shared with the engine.
@@ -45,13 +42,13 @@ Grid wideGrid(Launch const& launch, unsigned sms) {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(Memory gpu)
+  CudaDevice(Memory gpu, Bytes bytes)
       : gpu_(gpu),
         stream_(gpu, cuda::Stream::Priority::High),
         uploads_(gpu, cuda::Stream::Priority::High),
         uploaded_(gpu),
-        host_(Allocation::plain(Memory::host(), kHeaderBytes + kTables * kTableBytes, gpu)),
-        device_(Allocation::plain(gpu, kHeaderBytes + kTables * kTableBytes)) {
+        host_(Allocation::plain(Memory::host(), bytes, gpu)),
+        device_(Allocation::plain(gpu, bytes)) {
     int sms = 0;
     cuda::check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, gpu.device()), "cannot count the SMs");
     sms_ = static_cast<unsigned>(sms);
@@ -76,7 +73,7 @@ class CudaDevice final : public Device {
     }
   }
 
-  std::span<std::byte> tables() override { return {host_->data() + kHeaderBytes, kTables * kTableBytes}; }
+  std::span<std::byte> tables() override { return {host_->data() + kHeaderBytes, host_->size() - kHeaderBytes}; }
 
   void launch(Launch const& launch, std::byte const* table, unsigned maxSms) override {
     cuda::DeviceScope const scope(gpu_);
@@ -140,9 +137,9 @@ class CudaDevice final : public Device {
 }  // namespace
 }  // namespace gpu
 
-std::unique_ptr<Copier> makeCudaCopier(Memory gpu) {
+std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Bytes bytes) {
   cuda::require(gpu);
-  return gpu::makeCopier(std::make_unique<gpu::CudaDevice>(gpu));
+  return gpu::makeCopier(std::make_unique<gpu::CudaDevice>(gpu, bytes));
 }
 
 }  // namespace kvferry::detail

@@ -11,6 +11,9 @@ namespace kvferry::detail::gpu {
 /// One for the launch that runs, one for the next, and one to fill.
 inline constexpr std::size_t kTables = 3;
 
+/// A device's memory starts with this much for its progress or report, and the tables follow.
+inline constexpr Bytes kHeaderBytes = 4_KiB;
+
 /// A table up to this size travels in the kernel's parameters, which hold 4 KiB in all.
 inline constexpr std::uint32_t kInlineTableBytes = 4000;
 

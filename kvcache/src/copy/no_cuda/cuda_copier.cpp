@@ -4,7 +4,7 @@
 
 namespace kvferry::detail {
 
-std::unique_ptr<Copier> makeCudaCopier(Memory gpu) {
+std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Bytes /*bytes*/) {
   fail(ErrorCode::Unsupported, "cannot copy on {}: {}", gpu.toString(), cuda::whyUnavailable());
 }
 
