@@ -40,6 +40,7 @@ from kvferry._core import (
     size_of,
     staging_limit,
 )
+from kvferry._identity import model_identity
 from kvferry._transceiver import Transceiver, Transfer
 from kvferry.errors import Error
 
@@ -74,9 +75,10 @@ __all__ = [
     "Transfer",
     "TransferCounters",
     "TransferStatus",
-    "errors",
     "digest_tokens",
+    "errors",
     "hash_tokens",
+    "model_identity",
     "new_transfer_id",
     "size_of",
     "staging_limit",

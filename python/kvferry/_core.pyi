@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence as _Sequence
+from collections.abc import Iterable, Mapping, Sequence as _Sequence
 from typing import Any
 
 from typing_extensions import Unpack
@@ -65,11 +65,9 @@ class GroupSpec:
     def __eq__(self, other: object, /) -> bool: ...
 
 class CacheSpec:
-    """
-    A model's whole cache. Two nodes transfer only if their specs are equal.
-    """
+    """A model's whole cache. Two nodes transfer only if their specs agree."""
 
-    def __init__(self, layers: int, groups: _Sequence[GroupSpec], *, model: str = '', revision: str = '') -> None: ...
+    def __init__(self, layers: int, groups: _Sequence[GroupSpec], *, model: str = '', revision: str = '', identity: Mapping[str, str] | None = None) -> None: ...
 
     @staticmethod
     def from_model(model: object, dtype: object | None = None, *, revision: str = '') -> CacheSpec:
@@ -98,11 +96,17 @@ class CacheSpec:
     @property
     def groups(self) -> list[GroupSpec]: ...
 
+    @property
+    def identity(self) -> dict[str, str]:
+        """What decides the cache's values. Peers compare what both have."""
+
     def __repr__(self) -> str: ...
 
     def __hash__(self) -> int: ...
 
     def __eq__(self, other: object, /) -> bool: ...
+
+def identify(folder: bytes | None, config: str | None) -> dict[str, str]: ...
 
 class Topology:
     """How one side divides a model over its ranks."""

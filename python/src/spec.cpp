@@ -1,9 +1,11 @@
 #include <nanobind/operators.h>
+#include <nanobind/stl/map.h>
 
 #include <array>
 
 #include "arguments.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/identity.hpp"
 #include "kvferry/sizing.hpp"
 
 namespace kvferry::python {
@@ -66,21 +68,24 @@ void bindGroups(nb::module_& module) {
 }
 
 void bindCacheSpec(nb::module_& module) {
-  nb::class_<CacheSpec>(module, "CacheSpec", "A model's whole cache. Two nodes transfer only if their specs are equal.")
+  nb::class_<CacheSpec>(module, "CacheSpec", "A model's whole cache. Two nodes transfer only if their specs agree.")
       .def(
           "__init__",
           [](CacheSpec* self, std::uint32_t layers, std::vector<GroupSpec> groups, std::string model,
-             std::string revision) {
-            CacheSpec spec{std::move(model), std::move(revision), layers, std::move(groups)};
+             std::string revision, std::optional<detail::ModelIdentity> const& identity) {
+            CacheSpec spec{std::move(model), std::move(revision), layers, std::move(groups),
+                           identity.value_or(detail::ModelIdentity())};
             spec.validate();
             new (self) CacheSpec(std::move(spec));
           },
-          "layers"_a, "groups"_a, nb::kw_only(), "model"_a = "", "revision"_a = "")
+          "layers"_a, "groups"_a, nb::kw_only(), "model"_a = "", "revision"_a = "", "identity"_a = nb::none())
       .def_static(
           "from_model",
           [](nb::handle model, nb::handle dtype, std::string revision) {
-            auto spec = CacheSpec::fromModel(nb::str(model).c_str(),
-                                             dtype.is_none() ? std::nullopt : std::optional(toDtype(dtype)));
+            std::string const name = nb::str(model).c_str();
+            auto const type = dtype.is_none() ? std::nullopt : std::optional(toDtype(dtype));
+            ReleasedGil const released;
+            auto spec = CacheSpec::fromModel(name, type);
             if (!revision.empty()) spec.revision = std::move(revision);
             return spec;
           },
@@ -98,10 +103,22 @@ void bindCacheSpec(nb::module_& module) {
       .def_ro("revision", &CacheSpec::revision)
       .def_ro("layers", &CacheSpec::layers)
       .def_ro("groups", &CacheSpec::groups)
+      .def_ro("identity", &CacheSpec::identity, "What decides the cache's values. Peers compare what both have.")
       .def("__repr__", [](CacheSpec const& self) { return "CacheSpec(" + self.toJson() + ")"; })
       .def("__hash__", [](CacheSpec const& self) { return std::hash<std::string>()(self.model); })
       // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
+}
+
+void bindIdentity(nb::module_& module) {
+  module.def(
+      "identify",
+      [](std::optional<nb::bytes> const& folder, std::optional<std::string> const& config) {
+        std::string const path = folder ? std::string(folder->c_str(), folder->size()) : "";
+        ReleasedGil const released;
+        return detail::identifyCheckpoint(path, config);
+      },
+      "folder"_a.none(), "config"_a.none());
 }
 
 void bindTopology(nb::module_& module) {
@@ -167,6 +184,7 @@ std::string_view nameOf(Retention retention) { return kRetentions[static_cast<st
 void bindSpec(nb::module_& module) {
   bindGroups(module);
   bindCacheSpec(module);
+  bindIdentity(module);
   bindTopology(module);
   bindSizing(module);
 }
