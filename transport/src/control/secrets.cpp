@@ -1,10 +1,11 @@
-#include <array>
-#include <cstdio>
+#include <algorithm>
 #include <cstdlib>
 
 #include "control/tls.hpp"
 #include "kvferry/detail/control.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
+#include "kvferry/detail/text_file.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -12,24 +13,31 @@ namespace {
 constexpr std::size_t kShortestSecret = 16;
 constexpr std::size_t kLargestFile = 16_KiB;
 
-std::vector<std::string> parseSecrets(std::string_view text, std::string const& source) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+std::vector<std::string> secretLines(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-
   std::vector<std::string> secrets;
   while (text.find_first_not_of(kSpace) != std::string_view::npos) {
     text.remove_prefix(text.find_first_not_of(kSpace));
     auto const line = text.substr(0, text.find_first_of("\r\n"));
-    secrets.emplace_back(line.substr(0, line.find_last_not_of(kSpace) + 1));
+    secrets.emplace_back(trim(line, kSpace));
     text.remove_prefix(line.size());
   }
-  if (secrets.empty()) fail(ErrorCode::InvalidArgument, "{} holds no secret", source);
+  return secrets;
+}
+
+bool isTooShort(std::string const& secret) { return secret.size() < kShortestSecret; }
+
+/// A secret may be random bytes, which must not be taken for some encoding. So lines that are usable secrets stay as
+/// they are. Those of a UTF-16 file from Windows are not, since each line end leaves a line of one byte.
+std::vector<std::string> parseSecrets(std::string_view bytes, std::string const& source) {
+  auto secrets = secretLines(withoutUtf8Mark(bytes));
   try {
+    if (std::ranges::any_of(secrets, isTooShort)) secrets = secretLines(decodeText(bytes));
     checkSecrets(secrets);
   } catch (Error const& error) {
     fail(error.code(), "{}: {}", source, error.what());
   }
+  if (secrets.empty()) fail(ErrorCode::InvalidArgument, "{} holds no secret", source);
   return secrets;
 }
 
@@ -46,7 +54,7 @@ void checkSecrets(std::vector<std::string> const& secrets) {
          TlsContext::kMaxSecrets);
   }
   for (auto const& secret : secrets) {
-    if (secret.size() < kShortestSecret) {
+    if (isTooShort(secret)) {
       fail(ErrorCode::InvalidArgument, "a secret needs at least {} bytes; make one with `openssl rand -hex 32`",
            kShortestSecret);
     }
@@ -54,15 +62,13 @@ void checkSecrets(std::vector<std::string> const& secrets) {
 }
 
 std::vector<std::string> readSecretFile(std::string const& path) {
-  auto const source = fmt::format("the secret file '{}'", printable(path));
-  auto const action = "cannot read " + source;
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> const file(std::fopen(path.c_str(), "re"), std::fclose);
-  if (!file) failSystem(action);
-  std::array<char, kLargestFile + 1> text{};
-  auto const size = std::fread(text.data(), 1, text.size(), file.get());
-  if (std::ferror(file.get()) != 0) failSystem(action);
-  if (size > kLargestFile) fail(ErrorCode::InvalidArgument, "{} is larger than {}", source, formatBytes(kLargestFile));
-  return parseSecrets({text.data(), size}, source);
+  std::string bytes;
+  try {
+    bytes = readFileBytes(path, kLargestFile);
+  } catch (Error const& error) {
+    fail(error.code(), "the secret file: {}", error.what());
+  }
+  return parseSecrets(bytes, fmt::format("the secret file '{}'", printable(path)));
 }
 
 std::vector<std::string> secretsFromEnvironment() {
