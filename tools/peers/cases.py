@@ -141,9 +141,17 @@ def _trace_blocks(trace: Path, block_size: int, wanted: int) -> tuple[int, ...]:
             try:
                 row = json.loads(line)
                 tokens = int(row["input_length"])
-                whole = [int(each) for each in row.get("hash_ids", [])][: tokens // HASH_TOKENS]
+                hashes = [int(each) for each in row.get("hash_ids") or []]
             except (ValueError, KeyError, TypeError) as error:
                 raise ValueError(f"{trace}, line {number}: not a row of a Mooncake trace ({error!r})") from None
+            if tokens == 0:
+                continue
+            if hashes and len(hashes) not in (tokens // HASH_TOKENS, -(-tokens // HASH_TOKENS)):
+                raise ValueError(
+                    f"{trace}, line {number}: {len(hashes)} hash_ids for {tokens} tokens, "
+                    f"but in a Mooncake trace each stands for {HASH_TOKENS}"
+                )
+            whole = hashes[: tokens // HASH_TOKENS]
             known = next((i for i, each in enumerate(whole) if each not in cached), len(whole))
             cached.update(whole)
             counts.append(max(1, -(-(tokens - known * HASH_TOKENS) // block_size)))

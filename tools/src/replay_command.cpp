@@ -15,10 +15,18 @@ constexpr std::size_t kBuiltInRequests = 48;
 constexpr std::size_t kMostRequests = 100'000'000;
 
 Workload loadWorkload(ReplayOptions const& options) {
-  auto workload = options.trace.empty() ? Workload::builtIn(options.requests.value_or(kBuiltInRequests))
-                                        : readTrace(options.trace, {.limit = options.requests.value_or(kMostRequests),
-                                                                    .runTokens = options.hashTokens,
-                                                                    .needsTimes = options.paced()});
+  if (!options.trace.empty()) {
+    return readTrace(options.trace, {.limit = options.requests.value_or(kMostRequests),
+                                     .columns = options.columns.value_or(TraceColumns{}),
+                                     .timeUnit = options.timeUnit,
+                                     .hashTokens = options.hashTokens,
+                                     .needsTimes = options.paced(),
+                                     .needsHashes = options.prefixReuse});
+  }
+  if (options.columns || options.timeUnit) {
+    detail::fail(ErrorCode::InvalidArgument, "--columns and --time-unit describe a trace, but none is given");
+  }
+  auto workload = Workload::builtIn(options.requests.value_or(kBuiltInRequests));
   if (!options.prefixReuse) {
     for (auto& request : workload.requests) request.runs.clear();
   }
@@ -29,6 +37,7 @@ ReplayResult play(Member const& member, ReplayOptions const& options, Workload c
                   CacheSpec const& spec, std::unique_ptr<RankCache> cache) {
   ReplayResult result{.setting = Setting::gather(member, std::move(model), spec),
                       .workload = options.trace.empty() ? "built-in" : options.trace,
+                      .source = workload.source,
                       .throughServers = options.servers || !options.contextServers.empty(),
                       .tokens = workload.totalTokens()};
   runWorkload(member, options, workload, spec.layers, *cache, result);
@@ -67,10 +76,10 @@ ReplayResult playOnRunningServers(Job& job, ReplayOptions const& options, Worklo
 
 /// What running servers have decided already must not seem to be settable.
 void refuseServerSettings(Command& command) {
-  constexpr std::array<std::string_view, 13> kStillApply{
-      "trace",          "--requests",    "--stream", "--in-flight", "--pace",           "--speed",
-      "--prefix-reuse", "--hash-tokens", "--json",   "--trace-out", "--context-server", "--generation-server",
-      "--attach"};
+  constexpr std::array<std::string_view, 15> kStillApply{
+      "trace",          "--requests",    "--stream",   "--in-flight", "--pace",           "--speed",
+      "--prefix-reuse", "--hash-tokens", "--json",     "--trace-out", "--context-server", "--generation-server",
+      "--attach",       "--columns",     "--time-unit"};
   for (auto const& option : command.options()) {
     if (!option.given || std::ranges::count(kStillApply, option.name) != 0) continue;
     detail::fail(ErrorCode::InvalidArgument, "{} does not apply to running servers, which have their own settings",
@@ -114,13 +123,20 @@ void declareReplay(Command& command) {
       "Examples:\n"
       "  kvferry replay --servers\n"
       "  kvferry replay AzureLLMInferenceTrace_conv.csv --model llama-3.1-8b --requests 200\n"
-      "  kvferry replay conversation_trace.jsonl --memory cuda --context tp=2 --generation tp=4 --speed 10";
+      "  kvferry replay conversation_trace.jsonl --memory cuda --context tp=2 --generation tp=4 --speed 10\n"
+      "  kvferry replay requests.csv --columns tokens=prompt_len,time=arrival --time-unit ms --pace";
 
   auto& options = command.keep<ReplayOptions>();
   options.pair.model.model = "llama-3.1-8b";
-  command.option("trace", options.trace, "An Azure CSV or a Mooncake JSONL trace, or - for standard input")
+  command
+      .option("trace", options.trace,
+              "CSV or JSON lines (Azure, Mooncake, Bailian, BurstGPT...), or - for standard input")
       .placeholder = "FILE";
   command.option("--requests", options.requests, "Plays only this many", numberSyntax<std::size_t>(1, kMostRequests));
+  command.option("--columns", options.columns, "A trace's own columns: tokens=NAME,time=NAME,hashes=NAME",
+                 Syntax<TraceColumns>{.placeholder = "LIST", .parse = TraceColumns::parse});
+  command.option("--time-unit", options.timeUnit, "Of a trace's times: s, ms, us or ns. By default its shape's",
+                 Syntax<Duration>{.placeholder = "UNIT", .parse = parseTimeUnit});
   options.pair.declare(command);
   command.flag("--stream", options.pair.stream, "Offers each request first, then writes it a layer at a time");
   command.option("--cache-size", options.cacheBytes, "Each rank's pool. By default from the trace and the free memory",
@@ -130,7 +146,8 @@ void declareReplay(Command& command) {
   command.flag("--pace", options.pace, "Keeps the trace's times, instead of running as fast as it can");
   command.option("--speed", options.speed, "Keeps the trace's times, this many times faster");
   command.flag("--prefix-reuse", options.prefixReuse, "Reuses prefixes by the trace's hash_ids, unless =false");
-  command.option("--hash-tokens", options.hashTokens, "The tokens that one of hash_ids stands for",
+  command.option("--hash-tokens", options.hashTokens,
+                 "The tokens that one of hash_ids stands for. By default 512, or Bailian's 16",
                  numberSyntax<Tokens>(1, detail::kMaxTokens));
   command.flag("--servers", options.servers, "Starts a real 'kvferry serve' for each rank, and drives those");
   command.option("--context-server", options.contextServers, "Drives a running server. Give one for each rank")

@@ -45,6 +45,7 @@ constexpr std::array<std::pair<char const*, double>, 4> kPercentiles{
 void printAsJson(ReplayResult const& result, Totals const& totals) {
   nlohmann::ordered_json json{{"requests", result.requests.size()},
                               {"failed", totals.failed},
+                              {"skipped", result.source.skipped},
                               {"verified", totals.verified()},
                               {"gb_per_s", gbPerSecond(totals.bytes, totals.fetching)},
                               {"overall_gb_per_s", gbPerSecond(totals.bytes, result.elapsed)},
@@ -57,6 +58,9 @@ void printAsJson(ReplayResult const& result, Totals const& totals) {
     json["latency_us"][name] = inMicroseconds(percentile(totals.latencies, share));
   }
   json["workload"] = result.workload;
+  if (!result.source.shape.empty()) json["trace_shape"] = result.source.shape;
+  if (result.source.timeUnit) json["time_unit"] = nameOfTimeUnit(*result.source.timeUnit);
+  if (result.source.hashTokens) json["hash_tokens"] = *result.source.hashTokens;
   json["servers"] = result.throughServers;
   describeRun(json, result.setting, result.route, result.staging);
   if (totals.wrongBytes != 0) json["wrong_bytes"] = totals.wrongBytes;
@@ -64,13 +68,24 @@ void printAsJson(ReplayResult const& result, Totals const& totals) {
   printJson(json);
 }
 
+std::string describeSource(TraceSource const& source) {
+  auto text = source.shape;
+  if (source.timeUnit) text += ", times in " + nameOfTimeUnit(*source.timeUnit);
+  if (source.hashTokens) text += fmt::format(", {} tokens to a hash id", *source.hashTokens);
+  return text;
+}
+
 void printAsTable(ReplayResult const& result, Totals const& totals) {
   auto table = settingTable(result.setting, result.route, result.staging);
   table.add({"Workload", fmt::format("{}{}", result.workload, result.throughServers ? ", through servers" : "")});
+  if (!result.source.shape.empty()) table.add({"Trace shape", describeSource(result.source)});
   table.add({});
   table.add({"Requests", fmt::format("{} with {} tokens in {}, up to {} in flight, {} failed",
                                      withCommas(result.requests.size()), withCommas(result.tokens),
                                      formatDuration(result.elapsed), totals.mostInFlight, totals.failed)});
+  if (result.source.skipped != 0) {
+    table.add({"Skipped", fmt::format("{} with no prompt tokens", withCommas(result.source.skipped))});
+  }
   table.add({"Moved", formatBytes(totals.bytes)});
   if (totals.savedBytes != 0) {
     table.add({"Saved", fmt::format("{} ({:.0f}%) by prefixes that the generation side had",

@@ -8,6 +8,7 @@
 #include "harness/pair_options.hpp"
 #include "harness/report.hpp"
 #include "replay/rank_cache.hpp"
+#include "replay/workload.hpp"
 
 namespace kvferry::tools {
 
@@ -16,7 +17,9 @@ struct ReplayOptions {
   bool modelGiven = false;
   std::string trace;
   std::optional<std::size_t> requests;
-  Tokens hashTokens = 512;
+  std::optional<TraceColumns> columns;
+  std::optional<Duration> timeUnit;
+  std::optional<Tokens> hashTokens;
   bool prefixReuse = true;
   std::optional<Bytes> cacheBytes;
   unsigned inFlight = 16;
@@ -47,6 +50,7 @@ struct ReplayResult {
   Route route;
   Staging staging;
   std::string workload;
+  TraceSource source;
   bool throughServers = false;
   Tokens tokens = 0;
   Duration elapsed{};

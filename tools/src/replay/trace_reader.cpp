@@ -1,13 +1,11 @@
 #include <algorithm>
-#include <boost/tokenizer.hpp>
-#include <cctype>
-#include <functional>
-#include <nlohmann/json.hpp>
 #include <unordered_map>
+#include <utility>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/plan.hpp"
 #include "kvferry/detail/rounding.hpp"
+#include "replay/trace_shape.hpp"
 #include "replay/trace_text.hpp"
 #include "replay/workload.hpp"
 
@@ -16,193 +14,149 @@ namespace {
 
 using detail::printable;
 
-template <class... Args>
-[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
-  detail::fail(ErrorCode::InvalidArgument, format, std::forward<Args>(args)...);
-}
-
-Tokens countFrom(std::string_view name, std::string const& text, Tokens least) {
-  auto const count = parseCount(text);
-  if (!count || *count < least || *count > detail::kMaxTokens) {
-    refuse("{} is '{}', but must be a whole number from {} to {}, in plain digits", name, printable(text, 40), least,
-           detail::kMaxTokens);
-  }
-  return *count;
-}
-
-/// Turns lines into requests, whose `arrival` is on the trace's own clock.
-class Format {
+/// Turns rows into requests, whose `arrival` is on the trace's own clock.
+class RequestReader {
  public:
-  virtual ~Format() = default;
+  RequestReader(TraceRows const& rows, TraceOptions const& options)
+      : rows_(rows), shape_(shapeOf(rows, options)), needsTimes_(options.needsTimes) {}
 
-  /// Nothing for a line that is not a request.
-  virtual std::optional<TraceRequest> read(std::string const& line) = 0;
-};
-
-class AzureCsv final : public Format {
- public:
-  explicit AzureCsv(TraceOptions const& options) : needsTimes_(options.needsTimes) {}
-
-  std::optional<TraceRequest> read(std::string const& line) override {
-    if (header_.empty()) {
-      findHeader(line);
-      return std::nullopt;
-    }
-    auto const fields = split(line, delimiter_);
-    if (fields.empty() || keysOf(fields) == header_) return std::nullopt;
-    if (fields.size() > header_.size()) {
-      refuse("the row has {} fields, but the header has {}: {}", fields.size(), header_.size(), printable(line, 80));
-    }
-    auto const field = [&](std::size_t index, std::string_view name) {
-      if (index >= fields.size()) refuse("the row ends before its {}: {}", name, printable(line, 80));
-      return fields[index];
-    };
-    auto const tokens = countFrom("ContextTokens", field(tokens_, "ContextTokens"), 1);
-    if (generated_) countFrom("GeneratedTokens", field(*generated_, "GeneratedTokens"), 0);
-    return TraceRequest{.arrival = time_ ? timeFrom(field(*time_, "TIMESTAMP")) : Duration{}, .tokens = tokens};
+  /// The current row's. Nothing if its prompt is empty.
+  std::optional<TraceRequest> read() {
+    auto const tokens = readTokens();
+    if (tokens == 0) return std::nullopt;
+    if (!needsTimes_) checkIsRequest();
+    return TraceRequest{.arrival = needsTimes_ ? readTime() : Duration{}, .tokens = tokens, .runs = readRuns(tokens)};
   }
+
+  TraceShape const& shape() const { return shape_; }
+
+  /// The unit that times were read in, if any was.
+  std::optional<Duration> timeUnit() const { return hasDates_ == false ? shape_.timeUnit : std::nullopt; }
 
  private:
-  /// Without empty fields at the end, which spreadsheets add.
-  static std::vector<std::string> split(std::string const& line, char delimiter) {
-    boost::escaped_list_separator<char> const separator("", std::string(1, delimiter), "\"");
-    std::vector<std::string> fields;
-    for (auto const& field : boost::tokenizer(line, separator)) fields.push_back(trimmed(field));
-    while (!fields.empty() && fields.back().empty()) fields.pop_back();
-    return fields;
+  [[noreturn]] static void refuseValue(std::string const& column, std::string const& text, std::string_view reason) {
+    refuseLine("{} is '{}', {}", printable(column), printable(text, 40), reason);
   }
 
-  static std::vector<std::string> keysOf(std::vector<std::string> names) {
-    for (auto& name : names) {
-      std::erase_if(name, [](unsigned char c) { return std::isalnum(c) == 0; });
-      std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  Tokens readTokens() const {
+    auto const text = rows_.text(shape_.tokens);
+    if (!text) refuseLine("it has no {}", printable(shape_.tokens));
+    auto const count = parseCount(*text);
+    if (!count || *count > detail::kMaxTokens) {
+      refuseValue(shape_.tokens, *text,
+                  fmt::format("but must be a whole number from 0 to {}, in plain digits", detail::kMaxTokens));
     }
-    return names;
+    return *count;
   }
 
-  std::optional<std::size_t> column(std::string_view key) const {
-    if (std::ranges::count(header_, key) > 1) refuse("the header has the column '{}' twice", key);
-    auto const found = std::ranges::find(header_, key);
-    return found == header_.end() ? std::nullopt : std::optional<std::size_t>(found - header_.begin());
-  }
-
-  void findHeader(std::string const& line) {
-    for (char const delimiter : {',', ';', '\t', '|'}) {
-      header_ = keysOf(split(line, delimiter));
-      auto const tokens = column("contexttokens");
-      if (!tokens) continue;
-      delimiter_ = delimiter;
-      tokens_ = *tokens;
-      generated_ = column("generatedtokens");
-      time_ = column("timestamp");
-      if (needsTimes_ && !time_) refuse("the header has no TIMESTAMP, which keeping the trace's pace needs");
-      return;
+  /// Times that are not used may be spelled in any way. But a table's row with no time at all, such as its totals, must
+  /// not be played as a request.
+  void checkIsRequest() const {
+    if (rows_.syntax() != TraceSyntax::Csv || shape_.time.empty()) return;
+    auto const text = rows_.text(shape_.time);
+    if (text && text->find_first_of("0123456789") == std::string::npos) {
+      refuseValue(shape_.time, *text, "so the row may be no request. Remove it, or ignore times with --columns time=");
     }
-    header_.clear();
   }
 
-  /// A date in a local spelling matters only if the times are used.
-  Duration timeFrom(std::string const& text) const {
-    if (auto const time = parseTime(text)) return *time;
-    if (!needsTimes_ && text.find_first_of("0123456789") != std::string::npos) return {};
-    refuse("TIMESTAMP is '{}', but must be like 2023-11-16 18:15:46.68, or a number of seconds", printable(text, 40));
-  }
-
-  bool needsTimes_;
-  char delimiter_ = ',';
-  std::vector<std::string> header_;
-  std::size_t tokens_ = 0;
-  std::optional<std::size_t> generated_;
-  std::optional<std::size_t> time_;
-};
-
-class MooncakeJsonl final : public Format {
- public:
-  explicit MooncakeJsonl(TraceOptions const& options) : options_(options) {}
-
-  std::optional<TraceRequest> read(std::string const& line) override {
-    auto const row = Json::parse(line, nullptr, false);
-    if (!row.is_object()) refuse("it is not one whole JSON object: {}", printable(line, 80));
-    if (!has(row, "input_length")) refuse("it has no input_length");
-    TraceRequest request{.tokens = countFrom("input_length", textOf(row["input_length"]), 1)};
-    if (has(row, "output_length")) countFrom("output_length", textOf(row["output_length"]), 0);
-    if (has(row, "timestamp")) {
-      request.arrival = timeFrom(textOf(row["timestamp"]));
-    } else if (options_.needsTimes) {
-      refuse("it has no timestamp, which keeping the trace's pace needs");
+  Duration readTime() {
+    auto const text = rows_.text(shape_.time);
+    if (!text) refuseLine("it has no {}, which keeping the trace's pace needs", printable(shape_.time));
+    auto const date = parseDate(*text);
+    if (!date && !parseElapsed(*text, Duration(1))) {
+      refuseValue(shape_.time, *text, "but must be a plain number, or like 2023-11-16 18:15:46.68");
     }
-    if (has(row, "hash_ids")) request.runs = runsFrom(row["hash_ids"], request.tokens);
-    return request;
+    if (hasDates_.value_or(date.has_value()) != date.has_value()) {
+      refuseValue(shape_.time, *text, date ? "but earlier rows have numbers" : "but earlier rows have dates");
+    }
+    hasDates_ = date.has_value();
+    if (date) return *date;
+
+    if (!shape_.timeUnit) {
+      refuseValue(shape_.time, *text, "and the trace does not say in what unit. Give --time-unit s, ms, us or ns");
+    }
+    auto const elapsed = parseElapsed(*text, *shape_.timeUnit);
+    if (!elapsed) {
+      refuseValue(shape_.time, *text,
+                  fmt::format("which is too large a time in {}. Give its unit with --time-unit",
+                              nameOfTimeUnit(*shape_.timeUnit)));
+    }
+    return *elapsed;
   }
 
- private:
-  using Json = nlohmann::json;
-
-  static bool has(Json const& row, char const* key) { return row.contains(key) && !row[key].is_null(); }
-
-  static std::string textOf(Json const& value) {
-    if (value.is_structured()) return value.is_array() ? "[...]" : "{...}";
-    return value.is_string() ? trimmed(value.get_ref<std::string const&>()) : value.dump();
-  }
-
-  static Duration timeFrom(std::string const& text) {
-    auto const time = parseTime(text + "e-3");
-    if (!time) refuse("timestamp is '{}', but must be a number of milliseconds", printable(text, 40));
-    return *time;
-  }
-
-  std::vector<TokenId> runsFrom(Json const& ids, Tokens tokens) {
-    if (!ids.is_array()) refuse("hash_ids is '{}', but must be a list", printable(textOf(ids), 40));
+  std::vector<TokenId> readRuns(Tokens tokens) {
+    if (shape_.hashes.empty()) return {};
+    auto ids = rows_.ids(shape_.hashes);
     if (ids.empty()) return {};
-    auto const needed = detail::divideUp<Tokens>(tokens, options_.runTokens);
-    if (ids.size() != needed && ids.size() != tokens / options_.runTokens) {
-      refuse("it has {} hash_ids for {} tokens, but needs {} if each stands for {} (see --hash-tokens)", ids.size(),
-             tokens, needed, options_.runTokens);
+    auto const needed = detail::divideUp<Tokens>(tokens, shape_.hashTokens);
+    if (ids.size() != needed && ids.size() != tokens / shape_.hashTokens) {
+      refuseLine("it has {} {} for {} tokens, but needs {} if each stands for {} (see --hash-tokens)", ids.size(),
+                 printable(shape_.hashes), tokens, needed, shape_.hashTokens);
     }
     std::vector<TokenId> runs;
-    for (auto const& id : ids) {
-      if (!id.is_number() && !id.is_string()) refuse("hash_ids holds '{}', which is not an id", textOf(id));
-      auto key = textOf(id);
-      if (id.is_number_float() && key.ends_with(".0")) key.resize(key.size() - 2);
-      auto const [entry, isNew] = numbers_.try_emplace(std::move(key), next_);
-      next_ += isNew ? 1 : 0;
+    runs.reserve(needed);
+    for (auto& id : ids) {
+      auto const [entry, isNew] = numbers_.try_emplace(std::move(id), nextNumber_);
+      nextNumber_ += isNew ? 1 : 0;
       runs.push_back(entry->second);
     }
-    if (runs.size() < needed) runs.push_back(next_++);
+    if (runs.size() < needed) runs.push_back(nextNumber_++);
     return runs;
   }
 
-  TraceOptions options_;
+  TraceRows const& rows_;
+  TraceShape shape_;
+  bool needsTimes_;
+  std::optional<bool> hasDates_;  ///< Nothing until a time has been read.
   std::unordered_map<std::string, TokenId> numbers_;
-  TokenId next_ = 0;
+  TokenId nextNumber_ = 0;
 };
 
-std::unique_ptr<Format> formatOf(std::string const& firstLine, TraceOptions const& options) {
-  auto const first = trimmed(firstLine).front();
-  if (first == '[') refuse("this is a JSON array, but a trace has one object on each line: try jq -c '.[]'");
-  if (first == '{') return std::make_unique<MooncakeJsonl>(options);
-  return std::make_unique<AzureCsv>(options);
+std::unique_ptr<TraceRows> openRows(detail::LineReader& lines, TraceOptions const& options) {
+  std::string line;
+  if (!nextContentLine(lines, line)) return nullptr;
+  auto const first = trimmed(line).front();
+  if (first == '[') refuseLine("this is a JSON array, but a trace has one object on each line: try jq -c '.[]'");
+  return first == '{' ? jsonRows(lines, std::move(line)) : csvRows(lines, std::move(line), tokenColumns(options));
+}
+
+Workload readRequests(detail::LineReader& lines, TraceOptions const& options) {
+  auto const rows = openRows(lines, options);
+  if (!rows || !rows->next()) return {};
+  RequestReader reader(*rows, options);
+  Workload workload{.runTokens = reader.shape().hashTokens, .source = {.shape = reader.shape().name}};
+  do {
+    if (auto request = reader.read()) {
+      workload.requests.push_back(std::move(*request));
+    } else {
+      ++workload.source.skipped;
+    }
+  } while (workload.requests.size() < options.limit && rows->next());
+  workload.source.timeUnit = reader.timeUnit();
+  if (workload.hasPrefixes()) workload.source.hashTokens = workload.runTokens;
+  return workload;
 }
 
 }  // namespace
 
 Workload readTrace(std::string const& file, TraceOptions const& options) {
-  LineReader lines(file);
-  Workload workload{.runTokens = options.runTokens};
+  Workload workload;
   try {
-    std::unique_ptr<Format> format;
-    while (workload.requests.size() < options.limit) {
-      auto const line = lines.next();
-      if (!line) break;
-      if (!format) format = formatOf(*line, options);
-      if (auto request = format->read(*line)) workload.requests.push_back(std::move(*request));
+    // Columns that are not used may be in any 8-bit encoding.
+    detail::LineReader lines(file == "-" ? "/dev/stdin" : file, kLongestTraceRow, detail::StrayBytes::Keep);
+    try {
+      workload = readRequests(lines, options);
+    } catch (BadTraceLine const& fault) {
+      detail::fail(ErrorCode::InvalidArgument, "{}, line {}: {}", printable(file), fault.line.value_or(lines.number()),
+                   fault.what());
     }
   } catch (Error const& error) {
-    refuse("{}, line {}: {}", printable(file), lines.number(), error.what());
+    // A trace that cannot be opened is bad input too.
+    throw Error(ErrorCode::InvalidArgument, error.what());
   }
   if (workload.requests.empty()) {
-    refuse("{} has no requests: a trace is CSV with a ContextTokens column, or JSON lines with input_length",
-           printable(file));
+    detail::fail(ErrorCode::InvalidArgument, "{} has no requests{}", printable(file),
+                 workload.source.skipped == 0 ? "" : " but empty ones");
   }
   if (options.needsTimes) std::ranges::stable_sort(workload.requests, {}, &TraceRequest::arrival);
   auto const origin = workload.requests.front().arrival;

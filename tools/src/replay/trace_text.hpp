@@ -1,43 +1,49 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <cstddef>
-#include <fstream>
+#include <cstdint>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 
+#include "kvferry/detail/text_file.hpp"
 #include "kvferry/units.hpp"
 
-/// Lines, numbers and times, as people and spreadsheets save them.
+/// A trace's lines, numbers and times.
 namespace kvferry::tools {
 
-/// Reads UTF-8, or UTF-16 with a byte order mark, with any kind of line end.
-class LineReader {
- public:
-  /// "-" is standard input. Throws InvalidArgument.
-  explicit LineReader(std::string const& file);
+/// What is wrong with a line. readTrace() adds the file and the line's number.
+struct BadTraceLine : std::runtime_error {
+  explicit BadTraceLine(std::string const& message, std::optional<std::size_t> number = {})
+      : std::runtime_error(message), line(number) {}
 
-  /// The next line that is neither blank nor a comment, without its leading spaces.
-  std::optional<std::string> next();
-
-  std::size_t number() const { return number_; }
-
- private:
-  int nextCharacter();
-  bool readLine(std::string& line);
-
-  std::ifstream input_;
-  enum class Encoding { Utf8, Utf16Little, Utf16Big } encoding_ = Encoding::Utf8;
-  std::size_t number_ = 0;
-  bool afterReturn_ = false;
+  std::optional<std::size_t> line;  ///< By default the one that was read last.
 };
 
+template <class... Args>
+[[noreturn]] void refuseLine(fmt::format_string<Args...> format, Args&&... args) {
+  throw BadTraceLine(fmt::format(format, std::forward<Args>(args)...));
+}
+
+constexpr Bytes kLongestTraceRow = 16_MiB;
+
+/// Sets `line` to the next one that is neither blank nor a comment. False at the end.
+bool nextContentLine(detail::LineReader& lines, std::string& line);
+
+/// Without spaces and tabs around it.
 std::string trimmed(std::string_view text);
 
-/// "1024", "1024.0", "1.024e3", "1,024" or "1 024". Nothing for "1.024", which is not whole in English.
+/// "1024", or "1024.0" and "1.024e3" as data frames write it.
 std::optional<std::uint64_t> parseCount(std::string_view text);
 
-/// "2023-11-16 18:15:46.68", with an optional T and zone, or a number of seconds.
-std::optional<Duration> parseTime(std::string const& text);
+/// A number of `unit`s, of less than 126 years.
+std::optional<Duration> parseElapsed(std::string_view text, Duration unit);
+
+/// "2023-11-16 18:15:46.68", with an optional T and zone, as the time since 1970.
+std::optional<Duration> parseDate(std::string const& text);
 
 }  // namespace kvferry::tools

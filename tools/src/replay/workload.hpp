@@ -1,13 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "harness/job.hpp"
 #include "harness/pattern.hpp"
 #include "kvferry/kv_cache_manager.hpp"
+#include "replay/trace_options.hpp"
 
 namespace kvferry::tools {
 
@@ -21,9 +22,18 @@ struct TraceRequest {
   friend bool operator==(TraceRequest const&, TraceRequest const&) = default;
 };
 
+/// How a trace was read, for the report.
+struct TraceSource {
+  std::string shape;                 ///< Empty for the built-in workload.
+  std::optional<Duration> timeUnit;  ///< If times were used, and were numbers.
+  std::optional<Tokens> hashTokens;  ///< If prefixes were used.
+  std::size_t skipped = 0;           ///< Requests with no prompt tokens.
+};
+
 struct Workload {
   Tokens runTokens = 512;
   std::vector<TraceRequest> requests;
+  TraceSource source;  ///< On rank 0 only.
 
   /// Chats of a few turns that share a system prompt. The same on every machine.
   static Workload builtIn(std::size_t count);
@@ -42,13 +52,7 @@ struct Workload {
   Content content(std::size_t number) const;
 };
 
-struct TraceOptions {
-  std::size_t limit = std::numeric_limits<std::size_t>::max();  ///< Later rows are not looked at.
-  Tokens runTokens = 512;                                       ///< What one of `hash_ids` stands for.
-  bool needsTimes = false;
-};
-
-/// Reads an Azure CSV or a Mooncake JSONL trace, told apart by their contents. "-" is standard input.
+/// Reads a CSV or JSON lines trace, whose contents tell its shape. "-" is standard input.
 /// Throws InvalidArgument, naming the line and the cause.
 Workload readTrace(std::string const& file, TraceOptions const& options);
 
