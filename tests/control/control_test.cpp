@@ -264,6 +264,7 @@ TEST(Dial, ASlowNameHoldsUpNeitherOtherDialsNorStop) {
 TEST(Loop, TheIdleCallIsRepeatedAfterItThrows) {
   std::atomic<int> calls = 0;
   Node node;
+  node.survivesFaults = true;
   node.call([&] {
     node.idle = [&] {
       if (++calls < 4) throw std::runtime_error("thrown by the test");
@@ -271,16 +272,36 @@ TEST(Loop, TheIdleCallIsRepeatedAfterItThrows) {
     };
   });
   EXPECT_TRUE(eventually([&] { return calls >= 4; }));
+  EXPECT_EQ(node.heard().faults.size(), 3U);
 }
 
-TEST(Loop, SurvivesExceptions) {
+TEST(Loop, ReportsEachExceptionAndGoesOnIfTheHandlerLetsIt) {
   Node server;
+  server.survivesFaults = true;
   Node client;
   ASSERT_FALSE(client.connect(server));
   server.plane->post([] { throw std::runtime_error("thrown by the test"); });
   client.send("throw");
   client.send("after");
   EXPECT_TRUE(server.hearsFrames(2));
+  EXPECT_TRUE(server.hears([](auto& h) { return h.faults.size() == 2; }));
+  for (auto const& fault : server.heard().faults) EXPECT_THROW(std::rethrow_exception(fault), std::runtime_error);
+}
+
+TEST(Loop, AFaultStopsTheControlPlaneByDefault) {
+  for (bool const inTask : {false, true}) {
+    Node server;
+    Node client;
+    ASSERT_FALSE(client.connect(server));
+    ASSERT_TRUE(server.hears([](auto& h) { return !h.accepted.empty(); }));
+    if (inTask) {
+      server.plane->post([] { throw std::bad_alloc(); });
+    } else {
+      client.send("throw");
+    }
+    EXPECT_TRUE(isError(client.firstLoss(), ErrorCode::PeerLost));
+    EXPECT_EQ(server.heard().faults.size(), 1U);
+  }
 }
 
 TEST(Loop, RunsOnIdleAtTheTimeItAskedFor) {

@@ -23,6 +23,7 @@ class Node : public ControlPlane::Handler {
     std::vector<ConnectionId> dialled;
     std::vector<std::string> frames;
     std::map<ConnectionId, Error> closed;
+    std::vector<std::exception_ptr> faults;
   };
 
   explicit Node(ControlPlane::Options options = {}) {
@@ -86,6 +87,7 @@ class Node : public ControlPlane::Handler {
   std::unique_ptr<ControlPlane> plane;
   ConnectionId last = 0;
   std::atomic<bool> echo = false;
+  std::atomic<bool> survivesFaults = false;
   std::function<TimePoint()> idle;  ///< Set it on the control thread.
 
  private:
@@ -109,6 +111,11 @@ class Node : public ControlPlane::Handler {
     EXPECT_TRUE(heard_.closed.emplace(connection, error).second);
   }
   TimePoint onIdle() override { return idle ? idle() : TimePoint::max(); }
+  void onFault(std::exception_ptr error) noexcept override {
+    if (!survivesFaults) Handler::onFault(error);
+    std::scoped_lock const lock(mutex_);
+    heard_.faults.push_back(std::move(error));
+  }
 
   std::mutex mutex_;
   Heard heard_;

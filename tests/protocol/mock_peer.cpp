@@ -91,8 +91,8 @@ Error MockPeer::farewell() {
 
 void MockPeer::openChannel(detail::Channel::End end) {
   if (!transport_) {
-    transport_ = detail::Transport::ucx({.wake = [](unsigned) {}, .tcpOnly = true});
-    buffer_ = transport_->enrol(slot_.data(), slot_.size(), Memory::host());
+    transport_ = detail::makeUcxTransport({.wake = [](unsigned) {}}, {.tcpOnly = true});
+    buffer_ = transport_->registerBuffer(slot_.data(), slot_.size(), Memory::host());
   }
   channel_ = transport_->open(end, 1,
                               {.signal = [this](std::string bytes) { send(wire::Signal{std::move(bytes)}); },

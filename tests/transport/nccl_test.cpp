@@ -75,9 +75,9 @@ TEST_F(Nccl, ReportsThePeersEndInPlaceOfTheSystemErrorThatItCaused) {
 
 TEST(NcclLibrary, SaysWhyItCannotBeUsed) {
   Transport::Options options{.wake = [](unsigned) {}};
-  EXPECT_TRUE(throws(ErrorCode::Unsupported, {"NCCL", "GPU"}, [&] { Transport::nccl(options); }));
+  EXPECT_TRUE(throws(ErrorCode::Unsupported, {"NCCL", "GPU"}, [&] { detail::makeNcclTransport(options); }));
   options.gpu = Memory::cuda(detail::cuda::deviceCount());
-  EXPECT_TRUE(throws(ErrorCode::Unsupported, {}, [&] { Transport::nccl(options); }));
+  EXPECT_TRUE(throws(ErrorCode::Unsupported, {}, [&] { detail::makeNcclTransport(options); }));
 
   auto const nccl = detail::describeNccl();
   EXPECT_EQ(nccl.whyUnavailable.empty(), detail::cuda::deviceCount() > 0 && nccl.version.starts_with("2."));

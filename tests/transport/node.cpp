@@ -44,7 +44,7 @@ class Slot final : public WireCompletion {
   Slot(Transport& transport, Memory memory, Bytes capacity, int socket)
       : allocation_(Allocation::plain(memory, capacity + kGuard)), socket_(socket) {
     poison();
-    buffer = transport.enrol(allocation_->data(), capacity, memory);
+    buffer = transport.registerBuffer(allocation_->data(), capacity, memory);
   }
 
   void begin(Message::Fields const& operation) {
@@ -132,17 +132,18 @@ class Node {
  public:
   Node(int socket, std::vector<std::string> const& words) : socket_(socket) {
     Transport::Options options{.lanes = kLanes, .wake = [this](unsigned lane) { lanes_.at(lane).wake(); }};
+    detail::UcxOptions ucx;
     for (auto const& word : words) {
       if (word == "gpu") options.gpu = gpu_ = Memory::cuda(0);
-      if (word == "tcp") options.tcpOnly = true;
-      if (word == "rendezvous") options.alwaysRendezvous = true;
-      if (word.starts_with("listen=")) options.listenHost = word.substr(7);
-      if (word.starts_with("ports=")) options.dataPorts = word.substr(6);
+      if (word == "tcp") ucx.tcpOnly = true;
+      if (word == "rendezvous") ucx.alwaysRendezvous = true;
+      if (word.starts_with("listen=")) ucx.listenHost = word.substr(7);
+      if (word.starts_with("ports=")) ucx.dataPorts = word.substr(6);
     }
-    if (std::ranges::count(words, "nccl") > 0) transport_ = Transport::nccl(options);
+    if (std::ranges::count(words, "nccl") > 0) transport_ = detail::makeNcclTransport(options);
     if (std::ranges::count(words, "socket-nccl") > 0) transport_ = nccl::makeTransport(options, socketNccl());
     if (std::ranges::count(words, "broken-nccl") > 0) transport_ = nccl::makeTransport(options, brokenNccl());
-    if (!transport_) transport_ = Transport::ucx(options);
+    if (!transport_) transport_ = detail::makeUcxTransport(options, ucx);
     for (unsigned i = 0; i < kLanes; ++i) lanes_[i].start(*transport_, i);
   }
 

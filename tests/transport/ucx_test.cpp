@@ -54,8 +54,8 @@ bool hasIpv6Loopback() {
   return std::string(std::istreambuf_iterator<char>(table), {}).find(std::string(31, '0') + "1") != std::string::npos;
 }
 
-std::optional<std::string> setting(Transport::Options const& options, std::string const& name) {
-  for (auto const& [key, value] : detail::ucxSettings(options)) {
+std::optional<std::string> setting(detail::UcxOptions const& options, std::string const& name) {
+  for (auto const& [key, value] : detail::ucxSettings(Memory::host(), options)) {
     if (key == name) return value;
   }
   return std::nullopt;
@@ -219,18 +219,19 @@ TEST(Ucx, ListensOnlyOnLoopbackAndInsideItsPorts) {
 }
 
 TEST(Ucx, RefusesBadOptionsByName) {
-  auto const refuses = [](Transport::Options options, ErrorCode code, std::string_view phrase) {
-    options.wake = [](unsigned) {};
-    return throws(code, {phrase}, [&] { Transport::ucx(options); });
+  auto const refuses = [](detail::UcxOptions const& options, ErrorCode code, std::string_view phrase,
+                          unsigned lanes = 1) {
+    return throws(code, {phrase},
+                  [&] { detail::makeUcxTransport({.lanes = lanes, .wake = [](unsigned) {}}, options); });
   };
-  EXPECT_TRUE(refuses({.lanes = 0}, ErrorCode::InvalidArgument, "lane"));
+  EXPECT_TRUE(refuses({}, ErrorCode::InvalidArgument, "lane", 0));
   EXPECT_TRUE(refuses({.listenHost = "localhost"}, ErrorCode::InvalidArgument, "localhost"));
   EXPECT_TRUE(refuses({.listenHost = "203.0.113.77"}, ErrorCode::InvalidArgument, "203.0.113.77"));
   EXPECT_TRUE(refuses({.dataInterface = "lo,absent0"}, ErrorCode::InvalidArgument, "absent0"));
   for (char const* ports : {"80", "9-8", "0-5", "1-65536", "1-2x", "-1-2"}) {
     EXPECT_TRUE(refuses({.dataPorts = ports}, ErrorCode::InvalidArgument, ports));
   }
-  EXPECT_TRUE(refuses({.lanes = 2, .dataPorts = "23500-23502"}, ErrorCode::System, "4 free"));
+  EXPECT_TRUE(refuses({.dataPorts = "23500-23502"}, ErrorCode::System, "4 free", 2));
 }
 
 TEST(Ucx, DerivesItsDevicesFromTheListenAddress) {

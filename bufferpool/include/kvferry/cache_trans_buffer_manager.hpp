@@ -29,6 +29,9 @@ class CacheTransBufferManager {
     std::size_t sendSlots = 1;
     std::size_t recvSlots = 1;
     Bytes fallbackBytes = 1_GiB;  ///< A cap, of which each direction may use half. Allocated only on demand.
+
+    /// On a GPU, takes the fallback's memory from CudaMemPool::primary(). CUDA IPC and RDMA cannot use such buffers.
+    bool useMemoryPool = false;
   };
 
   /// A held slot's index. Empty if the direction is dynamic-only.

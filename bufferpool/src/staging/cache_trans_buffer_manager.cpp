@@ -33,11 +33,11 @@ Manager::Options const& checked(Manager::Options const& options) {
   return options;
 }
 
-// No memory pool is given: CUDA IPC and GPUDirect RDMA cannot be relied on to register memory from one.
 std::shared_ptr<Stock> makeStock(std::string label, Manager::Options const& options, std::size_t slots) {
+  FallbackPool::Options const fallback{options.memory, options.pinnedFor, options.fallbackBytes / 2};
   return std::make_shared<Stock>(std::move(label),
                                  SlotTable(options.memory, options.pinnedFor, options.slotBytes, slots),
-                                 FallbackPool::Options{options.memory, options.pinnedFor, options.fallbackBytes / 2});
+                                 options.useMemoryPool ? detail::withDefaultPool(fallback) : fallback);
 }
 
 bool isDynamicOnly(Stock const& stock) { return stock.slotCount() == 0; }

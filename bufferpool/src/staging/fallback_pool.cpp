@@ -5,9 +5,8 @@
 #include "staging/stock.hpp"
 
 namespace kvferry {
-namespace {
 
-FallbackPool::Options withDefaultPool(FallbackPool::Options options) {
+FallbackPool::Options detail::withDefaultPool(FallbackPool::Options options) {
   if (options.memoryPool || !CudaMemPool::isSupported(options.memory)) return options;
   options.memoryPool = [gpu = options.memory](Bytes size) {
     auto& pool = CudaMemPool::primary(gpu);
@@ -25,10 +24,8 @@ FallbackPool::Options withDefaultPool(FallbackPool::Options options) {
   return options;
 }
 
-}  // namespace
-
 FallbackPool::FallbackPool(Options const& options)
-    : stock_(std::make_shared<detail::Stock>("fallback", detail::SlotTable(), withDefaultPool(options))) {}
+    : stock_(std::make_shared<detail::Stock>("fallback", detail::SlotTable(), detail::withDefaultPool(options))) {}
 
 FallbackPool::~FallbackPool() { shutdown(); }
 

@@ -9,6 +9,9 @@
 
 namespace kvferry::detail {
 
+/// On a GPU, sets an empty `memoryPool` to CudaMemPool::primary().
+FallbackPool::Options withDefaultPool(FallbackPool::Options options);
+
 /// Slots, fallback buffers, and the line of callers that wait for them. A FallbackPool is one without slots, and a
 /// CacheTransBufferManager is one for each direction. Thread-safe.
 class Stock : public std::enable_shared_from_this<Stock> {

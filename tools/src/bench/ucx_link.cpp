@@ -21,11 +21,10 @@ void check(ucs_status_t status, std::string_view action) {
 ucs_memory_type_t typeOf(Memory memory) { return memory.isCuda() ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST; }
 
 ucp_context_h createContext(Member const& member, bool tcpOnly) {
-  auto settings = detail::ucxSettings({.gpu = member.memory,
-                                       .tcpOnly = tcpOnly,
-                                       .hostCache = !member.memory.isCuda(),
-                                       .listenHost = member.listenHost,
-                                       .dataInterface = member.transceiver.dataInterface});
+  auto settings = detail::ucxSettings(member.memory, {.tcpOnly = tcpOnly,
+                                                      .hostCache = !member.memory.isCuda(),
+                                                      .listenHost = member.listenHost,
+                                                      .dataInterface = member.transceiver.dataInterface});
   // kvferry turns this off for safety, but gets and large sends are faster with it.
   if (std::getenv("UCX_TCP_PUT_ENABLE") == nullptr) settings.emplace_back("TCP_PUT_ENABLE", "y");
 

@@ -68,13 +68,13 @@ void Engine::startDataPlane(TransceiverOptions const& options) {
   if (options.path != Path::Direct) {
     Transport::Options const wanted{.lanes = tuning_.lanes,
                                     .gpu = options.path == Path::UcxTcp ? Memory::host() : memory,
-                                    .wake = [this](unsigned lane) { lanes_[lane]->wake(); },
-                                    .tcpOnly = options.path == Path::UcxTcp,
-                                    .hostCache = !memory.isCuda(),
-                                    .listenHost = control_->address().host,
-                                    .dataInterface = options.dataInterface,
-                                    .dataPorts = options.dataPorts};
-    transport_ = options.path == Path::Nccl ? Transport::nccl(wanted) : Transport::ucx(wanted);
+                                    .wake = [this](unsigned lane) { lanes_[lane]->wake(); }};
+    UcxOptions const ucx{.tcpOnly = options.path == Path::UcxTcp,
+                         .hostCache = !memory.isCuda(),
+                         .listenHost = control_->address().host,
+                         .dataInterface = options.dataInterface,
+                         .dataPorts = options.dataPorts};
+    transport_ = options.path == Path::Nccl ? makeNcclTransport(wanted) : makeUcxTransport(wanted, ucx);
     tuning_ = Tuning::choose(layout_->spec, memory, options, transport_->mayUseGpuSlots());
     staging_ = std::make_unique<Staging>(tuning_, memory);
     staging_->enrolWith(*transport_);

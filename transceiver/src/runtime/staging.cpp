@@ -34,7 +34,7 @@ void Staging::enrolWith(Transport& transport) {
 
 SlotId Staging::enrolled(std::byte* data, Bytes size, Memory memory) {
   if (auto const known = ids_.find(data); known != ids_.end()) return known->second;
-  slots_.push_back({transport_->enrol(data, size, memory)});
+  slots_.push_back({transport_->registerBuffer(data, size, memory)});
   slots_.back().buffer.readByGpu = pools_[1].memory.isCuda();
   return ids_[data] = static_cast<SlotId>(slots_.size() - 1);
 }

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include <boost/asio/bind_allocator.hpp>
+#include <cstdio>
 #include <deque>
 #include <map>
 #include <unordered_map>
@@ -10,6 +11,7 @@
 #include "control/connection.hpp"
 #include "control/resolver.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
 #include "kvferry/detail/socket.hpp"
 
 namespace kvferry::detail {
@@ -31,13 +33,16 @@ ConnectionId newConnectionId() {
   return ++last;
 }
 
+/// The control plane whose thread this is, if any.
+thread_local ControlPlane* current = nullptr;
+
 class AsioControlPlane final : public ControlPlane {
  public:
   AsioControlPlane(Options const& options, Handler& handler)
       : options_(options),
         handler_(handler),
         tls_(options.secrets.empty() ? nullptr : std::make_unique<TlsContext>(options.secrets)),
-        loop_(options.spin),
+        loop_(options.spin, [this](std::exception_ptr error) { handler_.onFault(std::move(error)); }),
         listener_(std::in_place, options.listen, options.insecure || tls_),
         address_(listener_->address()),
         arrivals_(loop_.executor(), listener_->fd()) {}
@@ -114,16 +119,14 @@ class AsioControlPlane final : public ControlPlane {
   }
 
  private:
-  static inline thread_local AsioControlPlane const* current = nullptr;
-
   /// Reads and accepts are started only here, so a burst is bounded however fast a peer sends.
   TimePoint endBurst() {
     while (!losses_.empty()) {
       auto const loss = std::move(losses_.front());
       losses_.pop_front();
-      guarded([&] { handler_.onClosed(loss.first, loss.second); });
+      loop_.guarded([&] { handler_.onClosed(loss.first, loss.second); });
     }
-    auto const due = dueAfter([&] { return handler_.onIdle(); });
+    auto const due = loop_.dueAfter([&] { return handler_.onIdle(); });
 
     flushing_.swap(touched_);
     for (auto const& c : flushing_) {
@@ -140,15 +143,19 @@ class AsioControlPlane final : public ControlPlane {
     if (!std::exchange(c->touched, true)) touched_.push_back(c);
   }
 
-  /// Whatever `step` throws ends the connection.
+  /// Whatever `step` throws ends the connection. Only a peer's error or a lack of resources ends nothing else.
   template <class Step>
   void attempt(ConnectionPtr const& c, Step&& step) {
     try {
       step();
-    } catch (Error const& error) {
-      lose(c, error.code(), error.what());
-    } catch (std::exception const& error) {
-      lose(c, c->state == State::Open ? ErrorCode::PeerLost : ErrorCode::Unreachable, error.what());
+    } catch (std::exception const& thrown) {
+      auto const* const error = dynamic_cast<Error const*>(&thrown);
+      auto const lost = c->state == State::Open ? ErrorCode::PeerLost : ErrorCode::Unreachable;
+      auto const code = error != nullptr ? error->code() : lost;
+      if (code == ErrorCode::Internal || dynamic_cast<std::logic_error const*>(&thrown) != nullptr) {
+        loop_.post([fault = std::current_exception()] { std::rethrow_exception(fault); });
+      }
+      lose(c, code, thrown.what());
     }
   }
 
@@ -271,7 +278,7 @@ class AsioControlPlane final : public ControlPlane {
     while (c->state == State::Open) {
       auto const frame = c->session.nextFrame();
       if (!frame) break;
-      guarded([&] { handler_.onFrame(c->id, *frame); });
+      loop_.guarded([&] { handler_.onFrame(c->id, *frame); });
     }
   }
 
@@ -294,11 +301,11 @@ class AsioControlPlane final : public ControlPlane {
     c->timer.cancel();
     if (c->dial) {
       for (auto const& frame : std::exchange(c->dial->early, {})) c->session.send(frame);
-      guarded([&] { handler_.onDialled(c->id); });
+      loop_.guarded([&] { handler_.onDialled(c->id); });
     } else {
       strangers_.erase(c->id);
       ++inbound_;
-      guarded([&] { handler_.onAccepted(c->id, c->remote); });
+      loop_.guarded([&] { handler_.onAccepted(c->id, c->remote); });
     }
   }
 
@@ -395,6 +402,19 @@ class AsioControlPlane final : public ControlPlane {
 };
 
 }  // namespace
+
+void ControlPlane::Handler::onFault(std::exception_ptr error) noexcept {
+  if (current != nullptr) current->stop();
+  try {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (std::exception const& fault) {
+      log(LogLevel::Error, "the control thread stops after an unexpected error: {}", fault.what());
+    }
+  } catch (...) {
+    std::fputs("kvferry: the control thread stops after an unexpected error\n", stderr);
+  }
+}
 
 std::unique_ptr<ControlPlane> ControlPlane::create(Options const& options, Handler& handler) {
   checkSecrets(options.secrets);

@@ -6,12 +6,12 @@
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
+#include <exception>
 #include <functional>
-#include <mutex>
 #include <thread>
 #include <vector>
 
-#include "kvferry/detail/log.hpp"
+#include "kvferry/detail/mutex.hpp"
 #include "kvferry/units.hpp"
 
 namespace kvferry::detail {
@@ -19,50 +19,60 @@ namespace kvferry::detail {
 using Executor = boost::asio::io_context::executor_type;
 using Timer = boost::asio::basic_waitable_timer<Clock, boost::asio::wait_traits<Clock>, Executor>;
 
-/// Runs `action`, and logs what it throws. Whether it returned.
-template <class Action>
-bool guarded(Action&& action) noexcept {
-  try {
-    action();
-    return true;
-  } catch (std::exception const& error) {
-    log(LogLevel::Error, "unexpected error on the control thread: {}", error.what());
-  } catch (...) {
-    log(LogLevel::Error, "unexpected error on the control thread");
-  }
-  return false;
-}
-
-/// The time that `step` returns, or soon if it throws.
-template <class Step>
-TimePoint dueAfter(Step&& step) noexcept {
-  constexpr Duration kRetryAfterError = std::chrono::milliseconds(50);
-  // The fallback is not stored here first: GCC 12 drops that store, though `step` may throw.
-  TimePoint due;
-  return guarded([&] { due = step(); }) ? due : Clock::now() + kRetryAfterError;
-}
-
 /// Runs Asio's handlers and posted tasks in bursts. Tasks have a queue of their own, so that posting to a loop that is
 /// awake takes no system call.
 class EventLoop {
  public:
-  explicit EventLoop(Duration spin) : spin_(spin) {}
+  /// `onFault` is given whatever a task, a handler or the loop throws, and must not throw.
+  EventLoop(Duration spin, std::function<void(std::exception_ptr)> onFault)
+      : spin_(spin), onFault_(std::move(onFault)) {}
 
   Executor executor() { return io_.get_executor(); }
 
   /// Thread-safe, as is stop().
   void post(std::function<void()> task) {
-    std::unique_lock lock(mutex_);
+    Lock lock(mutex_);
     if (stopping_) return;
     tasks_.push_back(std::move(task));
-    signal(lock);
+    signalled_.store(true, std::memory_order_relaxed);
+    if (!std::exchange(asleep_, false)) return;
+    lock.unlock();
+    try {
+      boost::asio::post(io_, [] {});
+    } catch (...) {
+      lock.lock();
+      asleep_ = true;  // So that the next post tries again.
+      throw;
+    }
   }
 
-  /// Makes run() return, after the tasks posted so far and one more end of a burst.
+  /// Makes run() return, after the tasks posted so far and one more end of a burst. Allocates nothing.
   void stop() {
-    std::unique_lock lock(mutex_);
+    Lock lock(mutex_);
     stopping_ = true;
-    signal(lock);
+    signalled_.store(true, std::memory_order_relaxed);
+    io_.stop();
+  }
+
+  /// Runs `action`, and reports what it throws as a fault. Returns whether it ran to its end.
+  template <class Action>
+  bool guarded(Action&& action) noexcept {
+    try {
+      action();
+      return true;
+    } catch (...) {
+      onFault_(std::current_exception());
+      return false;
+    }
+  }
+
+  /// The time that `step` returns, or soon if it throws.
+  template <class Step>
+  TimePoint dueAfter(Step&& step) noexcept {
+    constexpr Duration kRetryAfterFault = std::chrono::milliseconds(50);
+    // The fallback is not stored here first: GCC 12 drops that store, though `step` may throw.
+    TimePoint due;
+    return guarded([&] { due = step(); }) ? due : Clock::now() + kRetryAfterFault;
   }
 
   /// For the loop's own thread.
@@ -80,16 +90,9 @@ class EventLoop {
   }
 
  private:
-  void signal(std::unique_lock<std::mutex>& lock) {
-    signalled_.store(true, std::memory_order_relaxed);
-    bool const wake = std::exchange(asleep_, false);
-    lock.unlock();
-    if (wake) boost::asio::post(io_, [] {});
-  }
-
   /// Whether the loop is to stop.
   bool runTasks() {
-    std::unique_lock lock(mutex_);
+    Lock lock(mutex_);
     running_.swap(tasks_);
     signalled_.store(false, std::memory_order_relaxed);
     bool const last = stopping_;
@@ -117,7 +120,7 @@ class EventLoop {
 
   /// False if there are tasks to run.
   bool setAsleep(bool asleep) {
-    std::scoped_lock const lock(mutex_);
+    Lock const lock(mutex_);
     asleep_ = asleep && !signalled_.load(std::memory_order_relaxed);
     return asleep_;
   }
@@ -132,17 +135,18 @@ class EventLoop {
     });
   }
 
-  Duration spin_;
+  Duration const spin_;
+  std::function<void(std::exception_ptr)> const onFault_;
   TimePoint awakeUntil_;
   boost::asio::io_context io_{1};
   Timer alarm_{io_.get_executor()};
   TimePoint alarmAt_ = TimePoint::max();
   std::vector<std::function<void()>> running_;
 
-  std::mutex mutex_;
-  std::vector<std::function<void()>> tasks_;
-  bool asleep_ = false;
-  bool stopping_ = false;
+  Mutex mutex_;
+  std::vector<std::function<void()>> tasks_ KVFERRY_GUARDED_BY(mutex_);
+  bool asleep_ KVFERRY_GUARDED_BY(mutex_) = false;
+  bool stopping_ KVFERRY_GUARDED_BY(mutex_) = false;
   std::atomic<bool> signalled_ = false;  ///< Written under the mutex, and read without it while spinning.
 };
 

@@ -85,7 +85,7 @@ class NcclTransport final : public Transport {
   bool mayUseGpuSlots() const override { return true; }
 
   /// Nothing is registered: if one end passed NCCL a registered buffer, the other would have to as well.
-  WireBuffer enrol(std::byte* data, Bytes size, Memory memory) override { return {data, size, memory}; }
+  WireBuffer registerBuffer(std::byte* data, Bytes size, Memory memory) override { return {data, size, memory}; }
 
   std::shared_ptr<Channel> open(Channel::End end, unsigned lanes, Channel::Events events) override {
     checkLanes(lanes, lanes_);
@@ -117,7 +117,7 @@ std::unique_ptr<Transport> makeTransport(Transport::Options const& options, std:
 
 }  // namespace nccl
 
-std::unique_ptr<Transport> Transport::nccl(Options const& options) {
+std::unique_ptr<Transport> makeNcclTransport(Transport::Options const& options) {
   if (!options.gpu.isCuda()) fail(ErrorCode::Unsupported, "NCCL needs a GPU, and this cache is in host memory");
   cuda::require(options.gpu);
   return nccl::makeTransport(options, nccl::loadLibrary(options.gpu));

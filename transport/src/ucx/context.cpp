@@ -90,7 +90,7 @@ bool Context::canRegisterForRdma(Memory memory) {
   }
 }
 
-ucp_mem_h Context::enrol(std::byte* data, Bytes size, Memory memory) {
+ucp_mem_h Context::registerBuffer(std::byte* data, Bytes size, Memory memory) {
   return registrations_.emplace_back(map(data, size, memory));
 }
 

@@ -29,7 +29,7 @@ class Context {
   /// Whether an RDMA device can read and write such memory. For a GPU, that is GPUDirect RDMA.
   bool canRegisterForRdma(Memory memory);
 
-  ucp_mem_h enrol(std::byte* data, Bytes size, Memory memory);
+  ucp_mem_h registerBuffer(std::byte* data, Bytes size, Memory memory);
 
  private:
   void listDevices();

@@ -112,7 +112,7 @@ void PortRange::requireFree(unsigned count) const {
   }
 }
 
-NetDevices netDevices(Transport::Options const& options) {
+NetDevices netDevices(UcxOptions const& options) {
   auto const address = canonical(options.listenHost);
   auto const rdma = rdmaPorts();
   bool const wildcard = address == "0.0.0.0" || address == "::";

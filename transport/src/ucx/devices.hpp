@@ -12,7 +12,7 @@ struct NetDevices {
 };
 
 /// The interfaces that `options` allows TCP on, and every RDMA port. Throws InvalidArgument.
-NetDevices netDevices(Transport::Options const& options);
+NetDevices netDevices(UcxOptions const& options);
 
 struct PortRange {
   unsigned first = 0;

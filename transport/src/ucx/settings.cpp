@@ -42,11 +42,11 @@ std::optional<Bytes> userSize(std::string const& name) {
   }
 }
 
-void addPlacement(UcxSettings& settings, Transport::Options const& options) {
+void addPlacement(UcxSettings& settings, Memory gpu, UcxOptions const& options) {
   if (options.tcpOnly) {
-    settings.emplace_back("TLS", options.gpu.isCuda() ? "tcp,cuda_copy" : "tcp");
+    settings.emplace_back("TLS", gpu.isCuda() ? "tcp,cuda_copy" : "tcp");
   } else {
-    addDefault(settings, "TLS", options.gpu.isCuda() ? "^sysv" : "^sysv,cuda_copy,cuda_ipc,gdr_copy");
+    addDefault(settings, "TLS", gpu.isCuda() ? "^sysv" : "^sysv,cuda_copy,cuda_ipc,gdr_copy");
   }
   auto const devices = netDevices(options);
   if (!options.dataInterface.empty()) {
@@ -72,7 +72,7 @@ bool modify(ucp_config_t* config, std::string const& name, std::string const& va
 
 }  // namespace
 
-Segments segments(Transport::Options const& options) {
+Segments segments(UcxOptions const& options) {
   Bytes const usual = options.hostCache ? kHostTcpSegment : kGpuTcpSegment;
   auto const send = userSize("TCP_TX_SEG_SIZE");
   auto const receive = userSize("TCP_RX_SEG_SIZE").value_or(std::max(send.value_or(0), usual));
@@ -88,7 +88,7 @@ void addDefault(UcxSettings& settings, std::string const& name, std::string valu
 
 }  // namespace ucx
 
-UcxSettings ucxSettings(Transport::Options const& options) {
+UcxSettings ucxSettings(Memory gpu, UcxOptions const& options) {
   auto const sizes = ucx::segments(options);
   UcxSettings defaults{
       {"WARN_INVALID_CONFIG", "n"},  // Our lists name transports and devices that may be absent.
@@ -103,14 +103,14 @@ UcxSettings ucxSettings(Transport::Options const& options) {
       {"MM_FIFO_SIZE", "16"},
       {"MM_RX_BUFS_GROW", "20"},
   };
-  if (options.gpu.isCuda()) {
+  if (gpu.isCuda()) {
     defaults.emplace_back("CUDA_IPC_ENABLE_GET_ZCOPY", "on");
     defaults.emplace_back("RNDV_PIPELINE_ERROR_HANDLING", "y");
   }
 
   UcxSettings settings;
   for (auto const& [name, value] : defaults) ucx::addDefault(settings, name, value);
-  ucx::addPlacement(settings, options);
+  ucx::addPlacement(settings, gpu, options);
   return settings;
 }
 

@@ -12,7 +12,7 @@ struct Segments {
   Bytes sharedMemory = 0;
 };
 
-Segments segments(Transport::Options const& options);
+Segments segments(UcxOptions const& options);
 
 /// Adds a setting unless the user's environment has it.
 void addDefault(UcxSettings& settings, std::string const& name, std::string value);

@@ -46,16 +46,16 @@ class UcxChannel final : public Channel {
 };
 
 /// Two contexts divide UCX's devices, so that a same-host channel's workers open no port and no RDMA queue.
-UcxSettings settingsWithout(std::string const& devices, Transport::Options const& options) {
-  auto settings = ucxSettings(options);
+UcxSettings settingsWithout(std::string const& devices, Memory gpu, UcxOptions const& options) {
+  auto settings = ucxSettings(gpu, options);
   // The receiver reads, so that no peer writes to a slot.
   addDefault(settings, "RNDV_SCHEME", "get_zcopy");
   settings.emplace_back(devices, "none");
   return settings;
 }
 
-std::unique_ptr<Context> networkContext(Transport::Options const& options) {
-  auto context = std::make_unique<Context>(settingsWithout("SHM_DEVICES", options));
+std::unique_ptr<Context> networkContext(Memory gpu, UcxOptions const& options) {
+  auto context = std::make_unique<Context>(settingsWithout("SHM_DEVICES", gpu, options));
   if (!context->has("tcp") && !context->hasRdma()) {
     fail(ErrorCode::Unsupported,
          "UCX has no TCP or RDMA device for {}: check UCX_TLS, UCX_NET_DEVICES and that it is up",
@@ -67,16 +67,16 @@ std::unique_ptr<Context> networkContext(Transport::Options const& options) {
 /// Over RDMA, UCX sends its handshake on the connection that it adds for keep-alives, and a build with assertions
 /// aborts if the endpoint ends before that has gone out. Only the answering side needs them, to clear away closed
 /// channels.
-std::unique_ptr<Context> rdmaDiallingContext(Transport::Options const& options) {
-  auto settings = settingsWithout("SHM_DEVICES", options);
+std::unique_ptr<Context> rdmaDiallingContext(Memory gpu, UcxOptions const& options) {
+  auto settings = settingsWithout("SHM_DEVICES", gpu, options);
   settings.emplace_back("KEEPALIVE_INTERVAL", "inf");
   return std::make_unique<Context>(settings);
 }
 
-std::unique_ptr<Context> sameHostContext(Transport::Options const& options) {
+std::unique_ptr<Context> sameHostContext(Memory gpu, UcxOptions const& options) {
   if (options.tcpOnly) return nullptr;
   try {
-    auto context = std::make_unique<Context>(settingsWithout("NET_DEVICES", options));
+    auto context = std::make_unique<Context>(settingsWithout("NET_DEVICES", gpu, options));
     if (context->has("posix") || context->has("sysv")) return context;
   } catch (Error const& error) {
     log(LogLevel::Debug, "no shared memory: {}", error.what());
@@ -86,28 +86,29 @@ std::unique_ptr<Context> sameHostContext(Transport::Options const& options) {
 
 class UcxTransport final : public Transport {
  public:
-  explicit UcxTransport(Options const& options) : options_(options) {
-    cuda::DeviceScope const device(options.gpu);
-    network_ = networkContext(options);
-    sameHost_ = sameHostContext(options);
-    bool const cuda = options.gpu.isCuda() && !options.tcpOnly && network_->hasCuda();
+  UcxTransport(Options const& common, UcxOptions const& options)
+      : wake_(common.wake), alwaysRendezvous_(options.alwaysRendezvous) {
+    cuda::DeviceScope const device(common.gpu);
+    network_ = networkContext(common.gpu, options);
+    sameHost_ = sameHostContext(common.gpu, options);
+    bool const cuda = common.gpu.isCuda() && !options.tcpOnly && network_->hasCuda();
     bool const posesAsRdma = options.alwaysRendezvous && !options.tcpOnly;  // For tests.
     own_ = {.version = ucp_get_version_string(),
             .segments = segments(options),
             .tcpOnly = options.tcpOnly,
             .sharedMemory = sameHost_ != nullptr,
             .rdma = network_->hasRdma() || posesAsRdma,
-            .gpu = options.gpu.isCuda(),
+            .gpu = common.gpu.isCuda(),
             .cuda = cuda,
-            .gpuDirectRdma = cuda && network_->canRegisterForRdma(options.gpu)};
-    if (cuda) gpu_ = options.gpu;
-    if (own_.rdma) rdmaDialling_ = rdmaDiallingContext(options);
+            .gpuDirectRdma = cuda && network_->canRegisterForRdma(common.gpu)};
+    if (cuda) gpu_ = common.gpu;
+    if (own_.rdma) rdmaDialling_ = rdmaDiallingContext(common.gpu, options);
     if (hasCudaIpc()) offerGpuSample();
     std::optional<PortRange> ports;
     if (!options.dataPorts.empty()) ports = PortRange::parse(options.dataPorts);
-    if (ports) ports->requireFree(2 * options.lanes);
+    if (ports) ports->requireFree(2 * common.lanes);
     Lane::Contexts const contexts{rdmaDialling_ ? *rdmaDialling_ : *network_, *network_, sameHost_.get()};
-    for (unsigned i = 0; i < options.lanes; ++i) lanes_.push_back(std::make_unique<Lane>(i, contexts, ports));
+    for (unsigned i = 0; i < common.lanes; ++i) lanes_.push_back(std::make_unique<Lane>(i, contexts, ports));
     own_.address = lanes_.front()->answeringWorker()->address();
   }
 
@@ -126,26 +127,26 @@ class UcxTransport final : public Transport {
 
   bool mayUseGpuSlots() const override { return own_.gpuDirectRdma || hasCudaIpc(); }
 
-  WireBuffer enrol(std::byte* data, Bytes size, Memory memory) override {
+  WireBuffer registerBuffer(std::byte* data, Bytes size, Memory memory) override {
     if (memory.isCuda() && memory != gpu_)
       fail(ErrorCode::Unsupported, "UCX cannot use slots on {}", memory.toString());
     cuda::DeviceScope const device(gpu_);
     Registration registration;
     if (memory.isCuda() ? own_.gpuDirectRdma : own_.rdma) {
-      registration.dialling = rdmaDialling_->enrol(data, size, memory);
-      registration.answering = network_->enrol(data, size, memory);
+      registration.dialling = rdmaDialling_->registerBuffer(data, size, memory);
+      registration.answering = network_->registerBuffer(data, size, memory);
     }
-    if (memory.isCuda() && sameHost_) registration.sameHost = sameHost_->enrol(data, size, memory);
+    if (memory.isCuda() && sameHost_) registration.sameHost = sameHost_->registerBuffer(data, size, memory);
     return {data, size, memory, &registrations_.emplace_back(registration)};
   }
 
   std::shared_ptr<Channel> open(Channel::End end, unsigned lanes, Channel::Events events) override {
     checkLanes(lanes, lanes_.size());
-    auto const handshake = std::make_shared<Handshake>(end, lanes, std::move(events), own_, options_.wake);
+    auto const handshake = std::make_shared<Handshake>(end, lanes, std::move(events), own_, wake_);
     std::vector<std::shared_ptr<Strand>> strands;
     for (unsigned i = 0; i < lanes; ++i) {
       Lane& lane = *lanes_[i];
-      strands.push_back(end == Channel::End::Sending ? makeSendingStrand(handshake, lane, options_.alwaysRendezvous)
+      strands.push_back(end == Channel::End::Sending ? makeSendingStrand(handshake, lane, alwaysRendezvous_)
                                                      : makeReceivingStrand(handshake, lane));
       lane.adopt(strands.back());
     }
@@ -191,24 +192,25 @@ class UcxTransport final : public Transport {
     }
   }
 
-  Options const options_;
+  std::function<void(unsigned)> const wake_;
+  bool const alwaysRendezvous_;
   Abilities own_;
   Memory gpu_;  ///< The device whose context UCX needs to be current, if any.
   std::unique_ptr<Export> gpuSample_;
   std::unique_ptr<Context> network_;
   std::unique_ptr<Context> rdmaDialling_;  ///< Null without RDMA, where network_ dials too.
   std::unique_ptr<Context> sameHost_;
-  std::deque<Registration> registrations_;
+  std::deque<Registration> registrations_;  ///< Only registerBuffer() touches the deque; lanes read its entries.
   std::vector<std::unique_ptr<Lane>> lanes_;
 };
 
 }  // namespace
 }  // namespace ucx
 
-std::unique_ptr<Transport> Transport::ucx(Options const& options) {
+std::unique_ptr<Transport> makeUcxTransport(Transport::Options const& options, UcxOptions const& ucxOptions) {
   checkLanes(options);
   cuda::require(options.gpu);
-  return std::make_unique<ucx::UcxTransport>(options);
+  return std::make_unique<ucx::UcxTransport>(options, ucxOptions);
 }
 
 }  // namespace kvferry::detail

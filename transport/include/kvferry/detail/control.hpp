@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <span>
@@ -66,6 +67,10 @@ class ControlPlane {
     /// Follows each burst of calls, posted tasks included, and also runs at the time that it last returned.
     /// Frames sent during the burst and this call leave together after it.
     virtual TimePoint onIdle() = 0;
+
+    /// Something threw that should not have: a posted task, one of the calls above, or the control plane itself.
+    /// Memory may be exhausted. The thread goes on afterwards unless this calls stop(). The default logs and stops.
+    virtual void onFault(std::exception_ptr error) noexcept;
   };
 
   /// Binds and listens. Throws System for a port in use, and InvalidArgument for an unprotected non-loopback address.
@@ -80,6 +85,7 @@ class ControlPlane {
   virtual void start() = 0;
 
   /// Writes what can be written without waiting, closes every socket and joins the thread. Later tasks are dropped.
+  /// On the control thread it allocates nothing and returns at once; the thread ends after one more onIdle().
   virtual void stop() = 0;
 
   /// Runs `task` on the control thread, in order. Thread-safe, and the only call that is, apart from stop().

@@ -18,7 +18,7 @@
 /// The caller runs the lanes: one thread each, which alone makes the calls that name that lane.
 namespace kvferry::detail {
 
-/// A slot, as Transport::enrol returned it.
+/// A slot, as Transport::registerBuffer returned it.
 struct WireBuffer {
   std::byte* data = nullptr;
   Bytes capacity = 0;
@@ -96,19 +96,7 @@ class Transport {
 
     /// Makes a lane call progress() soon. Called from any thread.
     std::function<void(unsigned lane)> wake;
-
-    // The rest is for UCX.
-    bool tcpOnly = false;
-    bool hostCache = false;  ///< Its chunks then travel over TCP in one piece, which takeInPlace() can use.
-    std::string listenHost = "127.0.0.1";  ///< Numeric. TCP uses its interface, or all of them for a wildcard.
-    std::string dataInterface;             ///< Overrides that: interface names, separated by commas.
-    std::string dataPorts;                 ///< "FIRST-LAST". Any port if empty.
-    bool alwaysRendezvous = false;  ///< Sends chunks as over RDMA on any link, so that tests can reach that code.
   };
-
-  /// Both throw Unsupported, InvalidArgument or System, with the cause.
-  static std::unique_ptr<Transport> ucx(Options const& options);
-  static std::unique_ptr<Transport> nccl(Options const& options);
 
   /// The lanes have stopped. Pending operations are abandoned without their completions, and no buffer is touched by
   /// this process afterwards. Channels may outlive the transport, closed.
@@ -117,8 +105,9 @@ class Transport {
   /// Whether any channel could ask for GPU slots.
   virtual bool mayUseGpuSlots() const = 0;
 
-  /// Registers a slot until the transport is destroyed. From one thread at a time.
-  virtual WireBuffer enrol(std::byte* data, Bytes size, Memory memory) = 0;
+  /// Registers a slot until the transport is destroyed. From one thread at a time, which may be any, while the other
+  /// calls go on. It can take milliseconds.
+  virtual WireBuffer registerBuffer(std::byte* data, Bytes size, Memory memory) = 0;
 
   /// Starts one end of a channel over the first `lanes` lanes, without blocking. From one thread at a time.
   /// The two ends compare versions, and one that cannot work fails with Mismatch, naming both.
@@ -134,5 +123,18 @@ class Transport {
   };
   virtual Sleep prepareSleep(unsigned lane) = 0;
 };
+
+struct UcxOptions {
+  bool tcpOnly = false;
+  bool hostCache = false;                ///< Its chunks then travel over TCP in one piece, which takeInPlace() can use.
+  std::string listenHost = "127.0.0.1";  ///< Numeric. TCP uses its interface, or all of them for a wildcard.
+  std::string dataInterface;             ///< Overrides that: interface names, separated by commas.
+  std::string dataPorts;                 ///< "FIRST-LAST". Any port if empty.
+  bool alwaysRendezvous = false;         ///< Sends chunks as over RDMA on any link, so that tests can reach that code.
+};
+
+/// Both throw Unsupported, InvalidArgument or System, with the cause.
+std::unique_ptr<Transport> makeUcxTransport(Transport::Options const& options, UcxOptions const& ucxOptions);
+std::unique_ptr<Transport> makeNcclTransport(Transport::Options const& options);
 
 }  // namespace kvferry::detail
