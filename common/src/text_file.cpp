@@ -17,6 +17,10 @@ namespace {
 
 std::string nameOfFile(std::filesystem::path const& path) { return fmt::format("'{}'", printable(path.native())); }
 
+}  // namespace
+
+// These classes are members of LineReader::Input, and so cannot be in an unnamed namespace.
+
 /// Bytes from memory or a file, as a RapidJSON stream. RapidJSON's own streams do not tell their end from a NUL.
 class ByteSource {
  public:
@@ -121,8 +125,6 @@ class TextDecoder {
   rapidjson::AutoUTFInputStream<unsigned, ByteSource> units_;
   bool copies_;
 };
-
-}  // namespace
 
 std::string decodeText(std::string_view bytes, StrayBytes strayBytes) {
   ByteSource source(bytes);

@@ -39,7 +39,16 @@ class JsonRows final : public TraceRows {
 
   bool next() override {
     if (std::exchange(started_, true) && !nextContentLine(lines_, line_)) return false;
-    row_ = nlohmann::json::parse(line_, nullptr, false);
+    try {
+      row_ = nlohmann::json::parse(line_);
+    } catch (nlohmann::json::parse_error const& error) {
+      constexpr std::size_t kAround = 30;
+      auto const near = std::string_view(line_).substr(error.byte > kAround ? error.byte - kAround : 0, 2 * kAround);
+      refuseLine("it is not one whole JSON object: byte {} is wrong or missing, in {}", error.byte,
+                 detail::printable(near));
+    } catch (nlohmann::json::out_of_range const& error) {
+      refuseLine("{}", detail::printable(error.what()));
+    }
     if (!row_.is_object()) refuseLine("it is not one whole JSON object: {}", detail::printable(line_, 80));
     return true;
   }
