@@ -5,6 +5,8 @@
 
 #include "doctor/report.hpp"
 #include "kvferry/client.hpp"
+#include "kvferry/kv_cache_manager.hpp"
+#include "kvferry/transceiver.hpp"
 #include "ops/program.hpp"
 #include "support/files.hpp"
 #include "support/gpu.hpp"
@@ -111,6 +113,104 @@ TEST(Doctor, GivesUpOnASilentPeerAndRefusesBadInput) {
     EXPECT_EQ(refused.exitCode, 2) << bad;
     EXPECT_EQ(refused.out, "");
   }
+}
+
+/// Two tiny ranks, as an engine's workers would run them.
+class DoctorPair : public testing::Test {
+ protected:
+  struct Side {
+    std::map<std::string, std::string> identity{{"weights", "a"}, {"rope theta", "10000"}};
+    std::uint32_t blockSize = 16;
+    bool tiled = false;
+    Path path = Path::Auto;
+    Words secrets{kSecret};
+  };
+
+  class Worker {
+   public:
+    explicit Worker(Side const& side)
+        : manager_(specOf(side), {.tokens = 64, .blockSize = side.blockSize}),
+          node_(manager_.layout(), {.listen = "127.0.0.1:0", .path = side.path, .secrets = side.secrets, .lanes = 1}) {}
+
+    std::string address() const { return node_.descriptor().address; }
+
+   private:
+    static CacheSpec specOf(Side const& side) {
+      auto spec = CacheSpec::attention(2, 2, 8, KvDtype::Bf16);
+      spec.identity = side.identity;
+      spec.groups[0].tiled = side.tiled;
+      return spec;
+    }
+
+    KvCacheManager manager_;
+    Transceiver node_;
+  };
+
+  static Finished check(Side const& context, Side const& generation, std::string const& secrets = kSecret) {
+    Worker const first(context);
+    Worker const second(generation);
+    ScratchFile const file(secrets);
+    return doctor({"--peer", first.address(), "--peer", second.address(), "--secret-file", file.path()});
+  }
+
+  static void expectFailure(Finished const& run, char const* cause, char const* fix) {
+    EXPECT_EQ(run.exitCode, 1) << run.out << run.err;
+    EXPECT_TRUE(mentions(run.parsed().at("pair").at("problem").dump(), cause));
+    EXPECT_TRUE(mentions(adviceOf(run), fix));
+  }
+};
+
+TEST_F(DoctorPair, PassesTwoThatAgree) {
+  auto const run = check({}, {.blockSize = 32, .path = Path::UcxTcp});
+  ASSERT_EQ(run.exitCode, 0) << run.out << run.err;
+  EXPECT_EQ(run.parsed().at("pair").at("generation").at("identity").at("weights"), "a");
+  EXPECT_EQ(run.parsed().at("peer").at("weights_identified"), true);
+  EXPECT_FALSE(mentions(adviceOf(run), "Nothing identifies"));
+}
+
+TEST_F(DoctorPair, NamesWhatDiffersInTheCache) {
+  expectFailure(check({}, {.identity = {{"weights", "b"}}}), "weights: context has 'a', generation has 'b'",
+                "same model");
+  expectFailure(check({.tiled = true}, {.blockSize = 32, .tiled = true}), "has 16 and the generation side 32",
+                "same block size");
+}
+
+TEST_F(DoctorPair, FindsDifferentSecretsEvenIfItHoldsBoth) {
+  std::string const other = "another-secret-of-enough-length";
+  auto const both = other + "\n" + kSecret;
+  expectFailure(check({}, {.secrets = {other}}), "the generation side does not", "same KVFERRY_SECRET");
+  expectFailure(check({.secrets = {other}}, {}), "the context side does not", "same KVFERRY_SECRET");
+  expectFailure(check({}, {.secrets = {other}}, both), "neither", "same KVFERRY_SECRET");
+  EXPECT_EQ(check({}, {.secrets = {other, kSecret}}, both).exitCode, 0);
+}
+
+TEST_F(DoctorPair, FindsPathsThatDoNotMeet) {
+  expectFailure(check({.path = Path::Direct}, {.path = Path::UcxTcp}), "no path in common", "same path");
+  expectFailure(check({.path = Path::UcxTcp}, {.path = Path::Direct}), "no path in common", "same path");
+  auto const run = check({}, {.path = Path::Direct});
+  EXPECT_EQ(run.exitCode, 0) << run.out;
+  EXPECT_TRUE(mentions(adviceOf(run), "only the direct path"));
+}
+
+TEST_F(DoctorPair, FailsASilentSideOrOneProcessGivenTwice) {
+  Server const context;
+  auto const port = silentPort();
+  expectFailure(doctor({"--peer", context.listen, "--peer", port.address().toString(), "--timeout=1s"}),
+                "side did not describe itself", "does not answer");
+  expectFailure(doctor({"--peer", context.listen, "--peer", context.http}), "one process", "then a generation rank");
+  EXPECT_EQ(doctor({"--peer=127.0.0.1:1", "--peer=127.0.0.1:2", "--peer=127.0.0.1:3"}).exitCode, 2);
+}
+
+TEST_F(DoctorPair, SaysWhenNothingIdentifiesTheWeights) {
+  Server const context(serveCommand({"--role=context"}));
+  Server const generation(serveCommand({"--role=generation"}));
+  Finished const run(kvferry({"doctor", "--peer", context.listen, "--peer", generation.listen, "--timeout=40s"}));
+  EXPECT_EQ(run.exitCode, 0) << run.out << run.err;
+  for (auto const* phrase : {"nothing identifies the weights", "the two agree", "two fine-tunes would exchange"}) {
+    EXPECT_TRUE(mentions(run.out, phrase));
+  }
+  EXPECT_TRUE(mentions(adviceOf(doctor({"--peer", context.listen})), "Nothing identifies the peer's weights"));
+  EXPECT_TRUE(mentions(adviceOf(check({}, {.identity = {{"weights (loaded)", "b"}}})), "on both sides"));
 }
 
 TEST(Doctor, ReadsRdmaPortsAndAdvisesOnThemAndOnLimits) {

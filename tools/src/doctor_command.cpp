@@ -13,11 +13,11 @@ namespace kvferry::tools {
 namespace {
 
 /// The most steps that can each take a whole timeout, and time for drivers to start.
-constexpr int kMostSteps = 16;
+constexpr int kMostSteps = 24;
 constexpr Duration kStartUp = std::chrono::seconds(30);
 
 struct DoctorArguments {
-  std::optional<std::string> peer;
+  std::vector<std::string> peers;
   TrialOptions trial;
   std::string secretFile;
   bool json = false;
@@ -38,10 +38,14 @@ void dropServerVariables() {
 Diagnosis diagnose(DoctorArguments const& arguments) {
   Diagnosis diagnosis{.inventory = takeInventory()};
   if (arguments.trial.memory) detail::cuda::require(*arguments.trial.memory);
-  if (arguments.peer) {
-    diagnosis.peer = checkPeer(*arguments.peer, arguments.trial, diagnosis.inventory);
-  } else {
+  if (arguments.peers.empty()) {
     diagnosis.localPairs = tryLocalPairs(arguments.trial, diagnosis.inventory);
+  } else {
+    diagnosis.peer = checkPeer(arguments.peers[0], arguments.trial, diagnosis.inventory);
+  }
+  if (arguments.peers.size() == 2) {
+    auto const timeout = arguments.trial.timeout;
+    diagnosis.pair = checkPair(*diagnosis.peer, askPeer(arguments.peers[1], timeout), timeout);
   }
   return diagnosis;
 }
@@ -50,6 +54,10 @@ int runDoctor(DoctorArguments const& arguments) {
   auto const timeout = arguments.trial.timeout;
   if (timeout <= Duration::zero() || timeout > std::chrono::hours(1)) {
     detail::fail(ErrorCode::InvalidArgument, "--timeout must be longer than 0, and at most an hour");
+  }
+  if (arguments.peers.size() > 2) {
+    detail::fail(ErrorCode::InvalidArgument,
+                 "give --peer once, or twice for a context rank and then a generation rank");
   }
   useSecretFile(arguments.secretFile);
   dropServerVariables();
@@ -70,13 +78,18 @@ int runDoctor(DoctorArguments const& arguments) {
 
 void declareDoctor(Command& command) {
   command.name = "doctor";
-  command.help = "Check this machine, and which path a peer would get";
+  command.help = "Check this machine, which path a peer would get, or whether two peers agree";
   command.footer =
-      "With no --peer it moves a request between two servers on loopback, over each path. It exits with 1 if the peer "
-      "cannot be used or a path fails.\nExample, on a generation host: kvferry doctor --peer context-0:7400";
+      "With no --peer it moves a request between two servers on loopback, over each path. With two it also compares "
+      "their secrets, models, layouts and paths. It exits with 1 if a peer or the pair "
+      "cannot be used, or a path fails.\nExample, on a generation host: kvferry doctor --peer context-0:7400 --peer "
+      "generation-0:7400";
   auto& arguments = command.keep<DoctorArguments>();
   auto& trial = arguments.trial;
-  command.option("--peer", arguments.peer, "A running server's --listen address").placeholder = "HOST:PORT";
+  command
+      .option("--peer", arguments.peers,
+              "Where a server or an engine's worker listens. Twice: context, then generation")
+      .placeholder = "HOST:PORT";
   command.option("--memory", trial.memory, "Where the cache would be. By default on a GPU, if both ends have one");
   command.option("--path", trial.path, "Try only this: auto, direct, ucx, ucx-tcp or nccl",
                  Syntax<Path>{"PATH", parsePath, [](Path path) { return std::string(toString(path)); }});

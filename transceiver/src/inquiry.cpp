@@ -78,4 +78,11 @@ PeerDescription describePeer(std::string const& address, std::vector<std::string
   return {identity.descriptor, CacheSpec::fromJson(identity.spec), identity.blockSizes, identity.gpu, identity.paths};
 }
 
+void requireSameCache(PeerDescription const& context, PeerDescription const& generation) {
+  auto const greetingOf = [](PeerDescription const& peer) {
+    return wire::Identity{.descriptor = peer.descriptor, .spec = peer.spec.toJson(), .blockSizes = peer.blockSizes};
+  };
+  requireCompatible(greetingOf(context), greetingOf(generation));
+}
+
 }  // namespace kvferry::detail

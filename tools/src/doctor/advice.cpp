@@ -4,6 +4,7 @@
 #include <array>
 
 #include "doctor/report.hpp"
+#include "kvferry/detail/identity.hpp"
 
 namespace kvferry::tools {
 namespace {
@@ -84,6 +85,37 @@ class Adviser {
     explain(check.trial);
   }
 
+  void onPair(PairCheck const& pair) {
+    using enum PairCheck::Problem;
+    if (pair.problem == OneProcess) {
+      add("Both addresses lead to one process.", "Give a context rank's address, and then a generation rank's.");
+    } else if (pair.problem == Secret) {
+      add("The context and generation sides have no secret in common.",
+          "Start both with the same KVFERRY_SECRET, and give this command that one.");
+    } else if (pair.problem == Cache) {
+      add("The two sides' caches differ, so every fetch would fail.",
+          "Start both with the same model, revision, overrides and KV type, and for opaque tiles the same block size.");
+    } else if (pair.problem == Path) {
+      add("The two sides were given paths that do not meet.",
+          "Give both the same path. nccl must be chosen at both ends.");
+    } else if (pair.generation.trial.error) {
+      onNoAnswer(pair.generation.trial.error->code());
+    }
+    if (pair.onlyDirect) {
+      add("The two sides have only the direct path in common, which needs one host, user and PID namespace.",
+          "Unless they have that, give both the path auto.");
+    }
+  }
+
+  void onWeights(Diagnosis const& diagnosis) {
+    auto const& context = diagnosis.peer->description;
+    auto const& generation = diagnosis.pair ? diagnosis.pair->generation.description : context;
+    if (!context || !generation || detail::comparesWeights(context->spec, generation->spec)) return;
+    add(diagnosis.pair ? "Nothing identifies the weights on both sides, so two fine-tunes would exchange caches."
+                       : "Nothing identifies the peer's weights, so it would exchange caches with another fine-tune.",
+        "Give both sides the model's folder, with its safetensors files, or name the weights with a revision.");
+  }
+
   void onGpus(Inventory const& inventory) {
     auto const& gpus = inventory.gpus;
     if (std::ranges::any_of(gpus, [&](Gpu const& gpu) { return gpu.peers.size() + 1 < gpus.size(); })) {
@@ -157,13 +189,18 @@ class Adviser {
 }  // namespace
 
 bool Diagnosis::healthy() const {
+  if (pair && pair->problem != PairCheck::Problem::None) return false;
   if (peer) return peer->usable();
   return std::ranges::none_of(localPairs, [](Trial const& trial) { return trial.error.has_value(); });
 }
 
 std::vector<Advice> adviseOn(Diagnosis const& diagnosis) {
   Adviser adviser;
-  if (diagnosis.peer) adviser.onPeer(*diagnosis.peer);
+  if (diagnosis.pair) adviser.onPair(*diagnosis.pair);
+  if (diagnosis.peer) {
+    adviser.onPeer(*diagnosis.peer);
+    adviser.onWeights(diagnosis);
+  }
   for (auto const& trial : diagnosis.localPairs) {
     // The others are slower on purpose.
     if (trial.asked == Path::Auto || trial.error) adviser.explain(trial);

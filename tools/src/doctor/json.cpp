@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "doctor/report.hpp"
+#include "kvferry/detail/identity.hpp"
 #include "kvferry/version.hpp"
 
 namespace kvferry::tools {
@@ -40,20 +41,32 @@ Json objectOf(Trial const& trial) {
           {"reason", trial.route.reason}};
 }
 
-Json objectOf(PeerCheck const& check) {
+/// What the peer said of itself.
+Json answerOf(PeerCheck const& check) {
   Json object{{"address", check.address}};
   if (!check.httpAddress.empty()) object["http"] = check.httpAddress;
   if (auto const& peer = check.description) {
     object.update({{"advertised", peer->descriptor.address},
                    {"model", peer->spec.model},
                    {"revision", peer->spec.revision},
+                   {"identity", peer->spec.identity},
+                   {"weights_identified", detail::identifiesWeights(peer->spec)},
                    {"parallel", peer->descriptor.topology.toString()},
                    {"rank", peer->descriptor.rank},
                    {"gpu", peer->gpu}});
   }
+  return object;
+}
+
+Json objectOf(PeerCheck const& check) {
+  auto object = answerOf(check);
   if (!check.advertisingProblem.empty()) object["advertising_problem"] = check.advertisingProblem;
   object.update(objectOf(check.trial));
   return object;
+}
+
+Json objectOf(PairCheck const& pair) {
+  return {{"generation", answerOf(pair.generation)}, {"problem", orNull(pair.cause)}, {"only_direct", pair.onlyDirect}};
 }
 
 Json objectOf(Advice const& advice) { return {{"finding", advice.finding}, {"change", advice.change}}; }
@@ -89,6 +102,7 @@ std::string toJson(Diagnosis const& diagnosis) {
   } else {
     object["local_pairs"] = describeEach(diagnosis.localPairs);
   }
+  if (diagnosis.pair) object["pair"] = objectOf(*diagnosis.pair);
   object["advice"] = describeEach(adviseOn(diagnosis));
   return object.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }

@@ -133,4 +133,14 @@ PeerCheck checkPeer(std::string_view address, TrialOptions const& options, Inven
   return check;
 }
 
+PeerCheck askPeer(std::string_view address, Duration timeout) {
+  PeerCheck check{.address = parsePeer(address).toString()};
+  try {
+    check.description = findPeer(check, timeout);
+  } catch (Error const& error) {
+    check.trial.error = error;
+  }
+  return check;
+}
+
 }  // namespace kvferry::tools

@@ -8,13 +8,14 @@
 
 namespace kvferry::tools {
 
-/// All that `kvferry doctor` found. It has a peer or local pairs.
+/// All that `kvferry doctor` found. It has local pairs, or a peer, which may be the context side of a pair.
 struct Diagnosis {
   Inventory inventory;
   std::optional<PeerCheck> peer;
   std::vector<Trial> localPairs;
+  std::optional<PairCheck> pair;
 
-  /// Whether the peer can be used, or every local pair worked.
+  /// Whether the peer and the pair can be used, or every local pair worked.
   bool healthy() const;
 };
 

@@ -5,6 +5,7 @@
 #include "cli/table.hpp"
 #include "doctor/report.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/identity.hpp"
 #include "kvferry/version.hpp"
 
 namespace kvferry::tools {
@@ -98,8 +99,8 @@ std::string describe(Trial const& trial) {
                      trial.memory.toString());
 }
 
-void addPeer(Sheet& sheet, PeerCheck const& check) {
-  sheet.label("Peer");
+void addAnswer(Sheet& sheet, std::string label, PeerCheck const& check) {
+  sheet.label(std::move(label));
   sheet.line("{}", printable(check.address));
   if (auto const& peer = check.description) {
     auto const& spec = peer->spec;
@@ -107,12 +108,29 @@ void addPeer(Sheet& sheet, PeerCheck const& check) {
                spec.revision.empty() ? "" : ", revision " + printable(spec.revision));
     sheet.line("rank {} of {}, with its cache on {}", peer->descriptor.rank, peer->descriptor.topology.toString(),
                peer->gpu ? "a GPU" : "the host");
+    sheet.label("Identity");
+    if (!detail::identifiesWeights(spec)) sheet.line("nothing identifies the weights");
+    for (auto const& [name, value] : spec.identity) sheet.line("{}: {}", name, value);
   }
+}
+
+void addPeer(Sheet& sheet, PeerCheck const& check, bool isOfPair) {
+  addAnswer(sheet, isOfPair ? "Context" : "Peer", check);
+  sheet.label("Tickets");
   if (!check.advertisingProblem.empty()) sheet.line("FAILED: {}", check.advertisingProblem);
-  sheet.label("Path");
+  sheet.label(isOfPair ? "Path to here" : "Path");
   sheet.line("{}", describe(check.trial));
   sheet.label("Why not faster");
   if (!check.trial.route.reason.empty()) sheet.line("{}", check.trial.route.reason);
+}
+
+void addPair(Sheet& sheet, PairCheck const& pair) {
+  sheet.gap();
+  addAnswer(sheet, "Generation", pair.generation);
+  sheet.gap();
+  sheet.label("Pair");
+  if (pair.problem != PairCheck::Problem::None) return sheet.line("FAILED: {}", pair.cause);
+  sheet.line("the two agree on the secret, the cache and a path");
 }
 
 void addLocalPairs(Sheet& sheet, std::vector<Trial> const& trials) {
@@ -135,7 +153,8 @@ std::string toText(Diagnosis const& diagnosis) {
   addInventory(sheet, diagnosis.inventory);
   sheet.gap();
   if (diagnosis.peer) {
-    addPeer(sheet, *diagnosis.peer);
+    addPeer(sheet, *diagnosis.peer, diagnosis.pair.has_value());
+    if (diagnosis.pair) addPair(sheet, *diagnosis.pair);
   } else {
     addLocalPairs(sheet, diagnosis.localPairs);
   }

@@ -46,4 +46,21 @@ struct PeerCheck {
 /// malformed address; any other failure is in the result.
 PeerCheck checkPeer(std::string_view address, TrialOptions const& options, Inventory const& inventory);
 
+/// Only asks the peer to describe itself. Throws as checkPeer() does.
+PeerCheck askPeer(std::string_view address, Duration timeout);
+
+/// Whether a generation rank could fetch from a context rank, going by what each says of itself.
+struct PairCheck {
+  enum class Problem { None, NoAnswer, OneProcess, Secret, Cache, Path };
+
+  PeerCheck generation;
+  Problem problem = Problem::None;
+  std::string cause;
+
+  /// They have no staged path in common, so they work only on one host.
+  bool onlyDirect = false;
+};
+
+PairCheck checkPair(PeerCheck const& context, PeerCheck generation, Duration timeout);
+
 }  // namespace kvferry::tools

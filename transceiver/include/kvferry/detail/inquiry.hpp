@@ -22,4 +22,7 @@ struct PeerDescription {
 /// Throws Unreachable, Unauthenticated, Busy, Mismatch, Protocol, PeerLost or Timeout.
 PeerDescription describePeer(std::string const& address, std::vector<std::string> const& secrets, Duration timeout);
 
+/// Throws the Mismatch that the two would find as they greet each other.
+void requireSameCache(PeerDescription const& context, PeerDescription const& generation);
+
 }  // namespace kvferry::detail
