@@ -1,3 +1,4 @@
+#include <cstdint>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -10,6 +11,8 @@ namespace {
 
 std::string cellText(nlohmann::json const& value) {
   if (value.is_structured()) return value.is_array() ? "[...]" : "{...}";
+  // Most of a trace is such numbers, and dump() is slow to start.
+  if (value.is_number_unsigned()) return std::to_string(value.get<std::uint64_t>());
   return value.is_string() ? trimmed(value.get_ref<std::string const&>()) : value.dump();
 }
 
