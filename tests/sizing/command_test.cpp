@@ -1,7 +1,10 @@
+#include <filesystem>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "cli/table.hpp"
 #include "commands.hpp"
+#include "kvferry/detail/system.hpp"
 #include "kvferry/kv_cache_manager.hpp"
 #include "kvferry/transceiver_options.hpp"
 #include "kvferry/version.hpp"
@@ -68,7 +71,8 @@ TEST(SizeCommand, SaysWhereTheTypeCameFrom) {
 
 TEST(SizeCommand, FitsWhatAManagerHolds) {
   auto const json = sizeJson("llama-3.1-8b", {"--cache-size", "60GiB"});
-  EXPECT_EQ(json.at("tokens_that_fit"), (60_GiB - json.at("staging_bytes").get<Bytes>()) / 2_MiB * 16);
+  constexpr Bytes kManagersOwn = 2_MiB;
+  EXPECT_EQ(json.at("tokens_that_fit"), (60_GiB - json.at("staging_bytes").get<Bytes>() - kManagersOwn) / 2_MiB * 16);
 
   for (auto const* model : {"gpt2", "gemma-3-1b", "nemotron-3-nano-30b-a3b"}) {
     auto const spec = CacheSpec::fromModel(model);
@@ -81,6 +85,15 @@ TEST(SizeCommand, FitsWhatAManagerHolds) {
 
 TEST(SizeCommand, PrintsASpecThatReadsBack) {
   EXPECT_EQ(CacheSpec::fromJson(runSize("gpt-oss-20b", {"--print-spec"}).out), CacheSpec::fromModel("gpt-oss-20b"));
+}
+
+TEST(SizeCommand, PrintsASpecWithTheModelsIdentity) {
+  auto const file = std::filesystem::path(testing::TempDir()) / ("kvferry-" + detail::randomId() + ".json");
+  std::ofstream(file) << R"({"model_type":"llama", "n_layer":2, "n_head":4, "n_embd":64, "rope_theta":5e5})";
+  auto const printed = CacheSpec::fromJson(runSize(file, {"--print-spec"}).out);
+  EXPECT_FALSE(printed.identity.empty());
+  EXPECT_EQ(printed, CacheSpec::fromModel(file.native()));
+  std::filesystem::remove(file);
 }
 
 TEST(SizeCommand, ReportsBadInputInOneLine) {

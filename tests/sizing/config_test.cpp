@@ -106,6 +106,9 @@ TEST(Config, PlacesWindows) {
       {windowed("new", R"("layer_types":["sliding_attention","full_attention","sliding_attention","full_attention"])"),
        kAlternating},
       {windowed("new", R"("hybrid_layer_pattern":[1,1,1,0])"), kLastGlobal},
+      {small("mimo_v2_flash", R"("num_key_value_heads":1, "swa_num_key_value_heads":1, "head_dim":1, "v_head_dim":1,
+                                "sliding_window":9, "sliding_window_size":8, "hybrid_layer_pattern":[1,1,1,0])"),
+       kLastGlobal},
       {small("gpt_neo", R"("head_dim":1, "num_kv_heads":1, "window_size":8,
                           "attention_layers":["local","global","local","global"])"),
        kAlternating},
@@ -150,7 +153,50 @@ TEST(Config, ReadsMlaAndItsIndexer) {
       {mla(R"("index_head_dim":128, "index_topk":8)"), "all 0,1,2,3 latent:1x96 index_k:1x128 index_scale:1x4"},
       {mla(R"("index_head_dim":128, "indexer_types":["full","shared","shared","full"])"),
        "all 0,3 latent:1x96 index_k:1x128 index_scale:1x4; all 1,2 latent:1x96"},
+      {mla(R"("index_head_dim":128, "index_topk_pattern":"FSSF")"),
+       "all 0,3 latent:1x96 index_k:1x128 index_scale:1x4; all 1,2 latent:1x96"},
+      {mla(R"("index_head_dim":128, "index_topk_freq":2)"),
+       "all 0,1,3 latent:1x96 index_k:1x128 index_scale:1x4; all 2 latent:1x96"},
+      {mla(R"("index_head_dim":128, "use_dsa":false)"), "all 0,1,2,3 latent:1x96"},
+      {mla(R"("index_head_dim":128, "sliding_window":8, "swa_kv_lora_rank":64, "swa_qk_rope_head_dim":4,
+              "layer_types":["full_attention","sliding_attention","sliding_attention","full_attention"])"),
+       "all 0,3 latent:1x96 index_k:1x128 index_scale:1x4; window/8 1,2 latent:1x136"},
+      {R"({"model_type":"longcat_flash", "num_layers":2, "attention_method":"MLA", "mla_scale_kv_lora":true})",
+       "all 0,1,2,3 latent:1x1152"},
   });
+}
+
+TEST(Config, KeepsABlockIndexersKeyUnquantised) {
+  auto const config = small("minimax_m3", R"("num_key_value_heads":1, "head_dim":16, "sparse_attention_config":
+      {"sparse_attention_freq":[0,0,1,1], "sparse_disable_index_value":[0,0,1,1], "sparse_index_dim":8})");
+  EXPECT_EQ(outline(specFromConfigText(config, KvDtype::Fp8)),
+            "all 0,1 k:1x16 v:1x16; all 2,3 k:1x16 v:1x16 index_k:1x16");
+}
+
+TEST(Config, ReadsMistralsAndMetasParams) {
+  auto const params = [](std::string_view more) {
+    return fmt::format(R"({{"dim":64, "n_layers":4, "n_heads":4, "n_kv_heads":2, "norm_eps":1e-5, {}}})", more);
+  };
+  expectOutlines({
+      {params(R"("vocab_size":-1, "ffn_dim_multiplier":1.3, "multiple_of":256)"), "all 0,1,2,3 k:2x32 v:2x32"},
+      {params(R"("head_dim":8, "moe":{"num_experts":8}, "vision_encoder":{"num_hidden_layers":2})"),
+       "all 0,1,2,3 k:2x16 v:2x16"},
+      {params(R"("sliding_window":8)"), "window/8 0,1,2,3 k:2x32 v:2x32"},
+      {params(R"("sliding_window":[null,8])"), "all 0,2 k:2x32 v:2x32; window/8 1,3 k:2x32 v:2x32"},
+      {params(R"("kv_lora_rank":32, "qk_rope_head_dim":16, "qk_nope_head_dim":8)"), "all 0,1,2,3 latent:1x96"},
+      {params(R"("quantization":{"qformat_weight":"fp8_e4m3"})"), "all 0,1,2,3 k:2x32 v:2x32"},
+      {params(R"("quantization":{"kv_cache_scheme":{"num_bits":8, "type":"float"}})"), "all 0,1,2,3 k:2x16 v:2x16"},
+  });
+  // As in release 0.1.0, whose nodes compare the name.
+  EXPECT_EQ(specFromConfigText(params(R"("head_dim":8, "vocab_size":9)")).model, "model-L4-V9");
+}
+
+TEST(Config, IgnoresKeysThatLeaveTheCacheAsItIs) {
+  auto const plain = specFromConfigText(small("new"));
+  for (auto const* key : {"moe_latent_size", "latent_moe_use_norm", "expert_window", "mlp_layer_ids",
+                          "attn_res_block_size", "nope_layer_interval", "for_llm_compressor"}) {
+    EXPECT_EQ(specFromConfigText(small("new", fmt::format(R"("{}":4)", key))), plain) << key;
+  }
 }
 
 TEST(Config, ReadsRecurrentState) {
@@ -183,6 +229,9 @@ TEST(Config, ReadsRecurrentState) {
       {small("kimi_linear", R"("kv_lora_rank":8, "qk_rope_head_dim":2, "linear_attn_config":{"kda_layers":[1,2,4],
                               "full_attn_layers":[3], "num_heads":2, "head_dim":3, "short_conv_kernel_size":4})"),
        "all 2 latent:1x20; state 0,1,3 conv_q:2x18 conv_k:2x18 conv_v:2x18 ssm:2x36"},
+      {small("bailing_hybrid", R"("kv_lora_rank":8, "qk_rope_head_dim":2, "layer_group_size":4, "head_dim":3,
+                                 "short_conv_kernel_size":4)"),
+       "all 3 latent:1x20; state 0,1,2 conv_q:4x18 conv_k:4x18 conv_v:4x18 ssm:4x36"},
       {small("minimax", R"("num_key_value_heads":1, "attn_type_list":[0,0,0,1])"),
        "all 3 k:1x32 v:1x32; state 0,1,2 ssm:4x1024"},
       {small("lfm2", R"("num_key_value_heads":1, "full_attn_idxs":[1], "conv_L_cache":3)"),
@@ -211,6 +260,8 @@ TEST(Config, TakesItsTypeUnlessOneIsGiven) {
   EXPECT_EQ(formatOf(R"("dtype":"float16", "quantization_config":{"quant_method":"fp8"})"), "fp16");
   EXPECT_EQ(formatOf(R"("quantization_config":{"kv_cache_scheme":{"num_bits":8, "type":"float"}})"), "fp8");
   EXPECT_EQ(formatOf(R"("quantization_config":{"kv_cache_quant_algo":"NVFP4"})"), "nvfp4");
+  EXPECT_EQ(formatOf(R"("quantization_config":{"kv_cache_scheme":{"num_bits":4, "type":"float"}})"), "nvfp4");
+  EXPECT_EQ(formatOf(R"("quantization_config":{"quantization":{"kv_cache_quant_algo":"FP8"}})"), "fp8");
   EXPECT_EQ(formatOf(R"("torch_dtype":"float64")", KvDtype::Int8), "int8");
   EXPECT_TRUE(
       throws(ErrorCode::Unsupported, {"torch_dtype", "float64"}, [&] { formatOf(R"("torch_dtype":"float64")"); }));
@@ -238,7 +289,19 @@ TEST(Config, RefusesWhatItCannotAccountFor) {
                    {small("new", R"("layer_types":["attention","attention","attention","wavelet"])"), "'wavelet'"},
                    {small("new", R"("layer_types":["mamba","mamba","mamba","mamba"])"), "recurrent layers"},
                    {small("new", R"("architectures":["NewModel"])"), "'architectures'"},
-                   {small("longcat_flash"), "'model_type'"},
+                   {small("zaya"), "'model_type'"},
+                   {small("deepseek_v4"), "'deepseek_v4', which pools"},
+                   {small("kimi_linear"), "'layer_types' is missing"},
+                   {small("llama", R"("moe_kv_heads":2)"), "'moe_kv_heads'"},
+                   {small("llama", R"("latent_size":2)"), "'latent_size'"},
+                   {small("llama", R"("sparse_attention_config":{"sparse_index_dim":8})"), "'sparse_attention_config'"},
+                   {small("new", R"("layer_types":["attention","attention","attention","indexed_attention"])"),
+                    "layer 3 an indexer"},
+                   {small("minimax_m3", R"("sparse_attention_config":{"sparse_attention_freq":[0,0,1,1],
+                        "sparse_disable_index_value":[0,0,1,0], "sparse_index_dim":8})"),
+                    "an indexer with values"},
+                   {small("bailing_hybrid", R"("layer_group_size":2)"), "recurrent layers"},
+                   {R"({"dim":64, "n_layers":4, "n_heads":4, "ragged_attention":"8,8"})", "'ragged_attention'"},
                    {R"({"text_config":)" + small("llama", R"("num_loops":2)") + "}", "'text_config.num_loops'"},
                    {R"({"cross_attention_every":2, "text_config":)" + small("llama") + "}", "'cross_attention_every'"},
                });
@@ -269,6 +332,8 @@ TEST(Config, NamesTheCauseOfBadInput) {
                    {small("llama", R"("num_kv_shared_layers":4)"), "'num_kv_shared_layers'"},
                    {small("llama", R"("cross_attention_layers":[4])"), "'cross_attention_layers'"},
                    {small("llama", R"("hybrid_override_pattern":"--EE")"), "no KV cache"},
+                   {R"({"dim":64, "n_layers":4, "n_heads":4, "sliding_window":[null,8,8]})", "do not repeat evenly"},
+                   {small("glm_moe_dsa", R"("index_topk_pattern":"FS")"), "a letter for each of 4 layers"},
                    {small("bert"), "no KV cache"},
                    {small("t5", R"("architectures":["T5EncoderModel"])"), "no KV cache"},
                    {small("gemma3_text", R"("use_bidirectional_attention":true)"), "no KV cache"},

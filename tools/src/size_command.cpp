@@ -219,12 +219,11 @@ int runSize(SizeArguments const& arguments) {
   if (arguments.cacheSize == Bytes{0}) {
     detail::fail(ErrorCode::InvalidArgument, "--cache-size: a budget of 0 is too small for one block");
   }
-  auto model = detail::readModel(arguments.model.model, arguments.model.kvDtype);
   if (arguments.printSpec) {
-    fmt::print("{}\n", model.spec.toJson());
+    fmt::print("{}\n", arguments.model.spec().toJson());
     return 0;
   }
-  auto const report = reportOn(std::move(model), arguments);
+  auto const report = reportOn(detail::readModel(arguments.model.model, arguments.model.kvDtype), arguments);
   if (arguments.json) {
     printAsJson(report, arguments);
     return 0;

@@ -1,5 +1,4 @@
 #include "kvferry/detail/fail.hpp"
-#include "kvferry/detail/rounding.hpp"
 #include "model/layer_parts.hpp"
 #include "model/unknown_keys.hpp"
 #include "spec/limits.hpp"
@@ -10,7 +9,6 @@ namespace {
 using Count = std::optional<std::uint64_t>;
 
 constexpr std::uint64_t kMaxHiddenSize = 1U << 24U;
-constexpr std::uint64_t kIndexerValuesPerScale = 128;
 
 struct Heads {
   Count queries;
@@ -41,6 +39,14 @@ Count keyHeadsOf(Layer const& layer) {
   return countOf(layer, {"num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads"}, kMaxHeads);
 }
 
+Count keySizeOf(Layer const& layer) {
+  // Zamba2 attends over the hidden state and the embedding side by side, which its kv_channels leaves out.
+  if (layer.config.text({"model_type"}) == "zamba2") {
+    return layer.config.requireCount({"attention_head_dim"}, kMaxHeadSize);
+  }
+  return countOf(layer, {"head_dim", "d_kv", "kv_channels", "attention_head_dim", "head_size"}, kMaxHeadSize);
+}
+
 Heads commonHeadsOf(Layer const& layer) {
   Heads heads;
   heads.queries =
@@ -49,7 +55,7 @@ Heads commonHeadsOf(Layer const& layer) {
   replaceIfSet(heads.queries, countOf(layer, {"decoder_attention_heads", "num_attention_heads_per_layer"}, kMaxHeads));
   heads.keys = keyHeadsOf(layer);
   replaceIfSet(heads.keys, countOf(layer, {"num_key_value_heads_per_layer"}, kMaxHeads));
-  heads.keySize = countOf(layer, {"head_dim", "d_kv", "kv_channels", "attention_head_dim", "head_size"}, kMaxHeadSize);
+  heads.keySize = keySizeOf(layer);
   heads.valueSize = countOf(layer, {"v_head_dim"}, kMaxHeadSize);
   return heads;
 }
@@ -80,7 +86,7 @@ void applyMultiQuery(Heads& heads, Config const& config) {
 
 /// Some models give their local layers, or their global ones, heads of their own.
 void applyKind(Heads& heads, Layer const& layer) {
-  Heads local{countOf(layer, {"swa_num_attention_heads"}, kMaxHeads),
+  Heads local{countOf(layer, {"swa_num_attention_heads", "num_sliding_attention_heads"}, kMaxHeads),
               countOf(layer, {"swa_num_key_value_heads"}, kMaxHeads), countOf(layer, {"swa_head_dim"}, kMaxHeadSize),
               countOf(layer, {"swa_v_head_dim"}, kMaxHeadSize)};
   // As transformers saves this family, only its code says that local layers have twice the heads.
@@ -119,7 +125,9 @@ bool applyPruning(Heads& heads, Layer const& layer) {
 
 std::uint64_t impliedHeadSize(Layer const& layer, Heads const& heads) {
   auto const queries = requireQueryHeads(layer, heads);
-  auto const hidden = hiddenSizeOf(layer.config);
+  auto hidden = hiddenSizeOf(layer.config);
+  // The key of params.json. It is no part of a model's name, which peers of every release must agree on.
+  if (!hidden) hidden = layer.config.count({"dim"}, kMaxHiddenSize);
   if (!hidden)
     fail(ErrorCode::InvalidArgument, "{} and 'head_dim' are both missing", layer.config.quoted("hidden_size"));
   if (*hidden % queries != 0) {
@@ -130,23 +138,21 @@ std::uint64_t impliedHeadSize(Layer const& layer, Heads const& heads) {
 }
 
 /// The compressed KV and the RoPE key lie in one cell, which all query heads share.
-Parts latentParts(Config const& config, KvDtype dtype) {
-  config.ignore({"num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim", "qk_head_dim", "q_head_dim",
-                 "qk_nope_head_dim"});
-  auto const rank = config.requireCount({"kv_lora_rank"}, kMaxHeadSize);
-  Parts parts;
-  addPart(parts, "latent", 1, rank + config.requireCount({"qk_rope_head_dim"}, kMaxHeadSize, 0), dtype);
-  return parts;
-}
-
-bool sharesIndexer(Layer const& layer) {
-  auto const type = layer.config.textAt({"indexer_types"}, layer.index, layer.layers);
-  if (!type) return false;
-  layer.config.ignore({"index_topk_freq", "index_topk_pattern", "index_skip_topk_offset"});
-  if (type != "full" && type != "shared") {
-    refuse(fmt::format("{} has the unknown type '{}'", layer.config.quoted("indexer_types"), printable(*type)));
+Parts latentParts(Layer const& layer, KvDtype dtype) {
+  auto const& config = layer.config;
+  config.ignore({"num_attention_heads", "n_heads", "num_key_value_heads", "n_kv_heads", "head_dim", "v_head_dim",
+                 "qk_head_dim", "q_head_dim", "qk_nope_head_dim"});
+  auto rank = config.requireCount({"kv_lora_rank"}, kMaxHeadSize);
+  auto rope = config.requireCount({"qk_rope_head_dim"}, kMaxHeadSize, 0);
+  if (layer.kind == LayerKind::Local && !config.has({"per_layer_config"}) && config.has({"swa_kv_lora_rank"})) {
+    config.ignore({"swa_num_attention_heads", "swa_num_key_value_heads", "swa_head_dim", "swa_v_head_dim",
+                   "swa_qk_nope_head_dim", "swa_q_lora_rank"});
+    rank = config.requireCount({"swa_kv_lora_rank"}, kMaxHeadSize);
+    rope = config.requireCount({"swa_qk_rope_head_dim"}, kMaxHeadSize, 0);
   }
-  return type == "shared";
+  Parts parts;
+  addPart(parts, "latent", 1, rank + rope, dtype);
+  return parts;
 }
 
 }  // namespace
@@ -160,7 +166,7 @@ Parts attentionParts(Layer const& layer, KvDtype dtype) {
   if (!config.flag({"use_mla"}).value_or(true)) {
     config.ignore({"kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"});
   } else if (config.has({"kv_lora_rank"})) {
-    return latentParts(config, dtype);
+    return latentParts(layer, dtype);
   }
 
   auto heads = commonHeadsOf(layer);
@@ -175,18 +181,6 @@ Parts attentionParts(Layer const& layer, KvDtype dtype) {
   }
   auto const keySize = heads.keySize ? *heads.keySize : impliedHeadSize(layer, heads);
   return keyValueParts(keyHeads, keySize, heads.valueSize.value_or(keySize), dtype);
-}
-
-void addIndexerParts(Parts& parts, Layer const& layer) {
-  // Beside K and V, indexers differ from model to model. Their keys stay unread, which refuses them.
-  if (!layer.config.has({"kv_lora_rank"})) return;
-  auto const size = layer.config.count({"index_head_dim"}, kMaxHeadSize);
-  if (!size) return;
-  layer.config.ignore({"index_n_heads", "index_topk"});
-  if (sharesIndexer(layer)) return;
-  // The engines keep it in FP8 whatever the KV type is.
-  addPart(parts, "index_k", 1, *size, KvDtype::Fp8);
-  addPart(parts, "index_scale", 1, divideUp(*size, kIndexerValuesPerScale), KvDtype::Fp32);
 }
 
 }  // namespace kvferry::detail

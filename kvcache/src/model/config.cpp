@@ -18,37 +18,6 @@ struct Document {
   std::set<json const*> read;
 };
 
-/// Windows tools save UTF-16. Only ASCII bears on the cache, so other characters need not survive.
-std::string narrowed(std::string_view text) {
-  bool const littleEndian = text.starts_with("\xff\xfe");
-  if (!littleEndian && !text.starts_with("\xfe\xff")) return std::string(text);
-  std::string narrow;
-  for (std::size_t i = 2; i + 1 < text.size(); i += 2) {
-    auto const low = static_cast<unsigned char>(text[littleEndian ? i : i + 1]);
-    bool const isAscii = low < 0x80 && text[littleEndian ? i + 1 : i] == 0;
-    narrow += isAscii ? static_cast<char>(low) : '?';
-  }
-  return narrow;
-}
-
-/// They become strings, not null, so that one where a size belongs is an error rather than a default.
-std::string withNonFiniteQuoted(std::string_view text) {
-  std::string result;
-  for (std::size_t i = 0; i < text.size();) {
-    auto const rest = text.substr(i);
-    auto piece = rest.substr(0, rest.front() == '"' ? endOfJsonString(rest, 0) + 1 : 1);
-    std::string_view quote;
-    for (std::string_view const word : {"-Infinity", "Infinity", "NaN"}) {
-      if (!rest.starts_with(word)) continue;
-      piece = word;
-      quote = "\"";
-    }
-    result.append(quote).append(piece).append(quote);
-    i += piece.size();
-  }
-  return result;
-}
-
 std::string shown(json const& value) { return printable(value.dump(), 60); }
 
 bool isOff(json const& value) {
@@ -117,7 +86,7 @@ struct Config::Found {
 
 Config Config::parse(std::string_view text) {
   auto document = std::make_shared<Document>();
-  document->root = parseJsonObject(withNonFiniteQuoted(narrowed(text)), "the config");
+  document->root = parsePythonJson(text, "the config");
   return Config(std::make_shared<Object>(Object{document, &document->root, ""}));
 }
 
@@ -158,6 +127,16 @@ bool Config::has(Keys keys) const { return static_cast<bool>(find(keys)); }
 bool Config::isText(Keys keys) const {
   auto const found = find(keys);
   return found && found.value->is_string();
+}
+
+bool Config::isList(Keys keys) const {
+  auto const found = find(keys);
+  return found && found.value->is_array();
+}
+
+bool Config::isNegative(Keys keys) const {
+  auto const found = find(keys);
+  return found && found.value->is_number() && found.value->get<double>() < 0;
 }
 
 std::optional<bool> Config::flag(Keys keys) const {
@@ -201,6 +180,20 @@ std::optional<std::vector<std::uint64_t>> Config::counts(Keys keys, std::uint64_
   return counts;
 }
 
+std::optional<std::uint64_t> Config::cycledCountAt(Keys keys, std::size_t layer, std::size_t layers,
+                                                   std::uint64_t most) const {
+  auto const found = find(keys);
+  if (!found) return std::nullopt;
+  auto const& cycle = found.list();
+  if (cycle.empty() || layers % cycle.size() != 0) {
+    fail(ErrorCode::InvalidArgument, "'{}' has {} entries, which do not repeat evenly over {} layers", found.name(),
+         cycle.size(), layers);
+  }
+  auto const& item = cycle.at(layer % cycle.size());
+  if (item.is_null()) return std::nullopt;
+  return found.toCount(item, 1, most);
+}
+
 std::optional<std::uint64_t> Config::countAt(Keys keys, std::size_t layer, std::size_t layers,
                                              std::uint64_t most) const {
   auto const found = find(keys);
@@ -213,6 +206,11 @@ std::optional<std::uint64_t> Config::countAt(Keys keys, std::size_t layer, std::
 std::optional<std::string> Config::textAt(Keys keys, std::size_t layer, std::size_t layers) const {
   auto const found = find(keys);
   if (!found) return std::nullopt;
+  if (found.value->is_string()) {
+    auto const& letters = found.value->get_ref<std::string const&>();
+    if (letters.size() != layers) found.reject(fmt::format("a letter for each of {} layers", layers), *found.value);
+    return std::string(1, letters[layer]);
+  }
   found.requireOneForEachLayer(layers);
   return found.toText(found.value->at(layer));
 }

@@ -23,7 +23,7 @@ class Config {
     bool isFraction = false;
   };
 
-  /// Reads the JSON that Python writes, which may have Infinity and NaN in it.
+  /// Reads UTF-8 JSON as Python writes it, which may have Infinity and NaN in it.
   static Config parse(std::string_view text);
 
   /// This config over `fallback`, which serves each setting that this one omits altogether: not one set to null.
@@ -31,6 +31,8 @@ class Config {
 
   bool has(Keys keys) const;
   bool isText(Keys keys) const;
+  bool isList(Keys keys) const;
+  bool isNegative(Keys keys) const;
 
   std::optional<bool> flag(Keys keys) const;
   std::optional<std::string> text(Keys keys) const;
@@ -44,7 +46,11 @@ class Config {
   /// From one number for all layers, or from a list with one for each.
   std::optional<std::uint64_t> countAt(Keys keys, std::size_t layer, std::size_t layers, std::uint64_t most) const;
 
-  /// From a list with one for each layer.
+  /// From a list that repeats over the layers. Empty where it has null.
+  std::optional<std::uint64_t> cycledCountAt(Keys keys, std::size_t layer, std::size_t layers,
+                                             std::uint64_t most) const;
+
+  /// From a list with one for each layer, or a string with a letter for each.
   std::optional<std::string> textAt(Keys keys, std::size_t layer, std::size_t layers) const;
 
   /// Empty unless `key` holds an object.

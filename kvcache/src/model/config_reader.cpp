@@ -43,6 +43,7 @@ Decoder decoderOf(std::vector<Config> const& configs) {
   Decoder decoder{.config = configs.front(), .type = typeOf(configs)};
   if (auto const* family = findFamily(decoder.type)) {
     decoder.cycle = family->cycle;
+    for (auto const key : split(family->harmlessKeys, ' ')) decoder.config.ignore({key});
     decoder.config = decoder.config.over(Config::parse(family->defaults));
     if (configs.size() > 1) decoder.config = decoder.config.over(Config::parse(family->nestedDefaults));
   }
@@ -59,6 +60,8 @@ Decoder decoderOf(std::vector<Config> const& configs) {
 std::string identityOf(Decoder const& decoder, std::size_t layers) {
   auto identity = fmt::format("{}-L{}", decoder.type.empty() ? "model" : printable(decoder.type, 40), layers);
   if (auto const hidden = hiddenSizeOf(decoder.config)) identity += fmt::format("-H{}", *hidden);
+  // Meta's params.json has -1, and leaves it to the tokenizer.
+  if (decoder.config.isNegative({"vocab_size"})) return identity;
   auto vocabulary = decoder.config.count({"vocab_size"}, kMaxVocabulary);
   if (!vocabulary) vocabulary = decoder.config.count({"padded_vocab_size"}, kMaxVocabulary);
   if (vocabulary) identity += fmt::format("-V{}", *vocabulary);
@@ -67,7 +70,7 @@ std::string identityOf(Decoder const& decoder, std::size_t layers) {
 
 Tokens windowOf(Layer const& layer) {
   if (layer.kind == LayerKind::Chunked) return layer.config.requireCount({"attention_chunk_size"}, kMaxWindow);
-  auto window = slidingWindowOf(layer.config);
+  auto window = slidingWindowOf(layer.config, layer.index, layer.layers);
   if (!window) window = layer.config.count({"window_size"}, kMaxWindow);
   if (!window) {
     fail(ErrorCode::InvalidArgument, "layer {} has a sliding window, but {} is missing or switched off", layer.index,
@@ -84,7 +87,7 @@ class GroupBuilder {
   void add(Layer const& layer) {
     using enum LayerKind;
     auto const kind = layer.kind;
-    if (kind == Global || kind == Hybrid) join(layer, Retention::All, selfAttentionParts(layer));
+    if (kind == Global || kind == Indexed || kind == Hybrid) join(layer, Retention::All, selfAttentionParts(layer));
     if (kind == Local || kind == Chunked) join(layer, Retention::Window, selfAttentionParts(layer), windowOf(layer));
     if (kind == Recurrent || kind == Hybrid)
       join(layer, Retention::State, recurrentParts(decoder_, types_.activations));
@@ -110,7 +113,7 @@ class GroupBuilder {
  private:
   Parts selfAttentionParts(Layer const& layer) const {
     auto parts = attentionParts(layer, types_.kv);
-    addIndexerParts(parts, layer);
+    if (layer.kind == LayerKind::Indexed) addIndexerParts(parts, decoder_, layer, types_.activations);
     return parts;
   }
 
@@ -148,7 +151,7 @@ std::vector<GroupSpec> groupsOf(Decoder const& decoder, std::vector<LayerKind> c
 ModelReading readConfig(Config const& root, std::optional<KvDtype> dtype) {
   auto const configs = nestedConfigsOf(root);
   auto const decoder = decoderOf(configs);
-  requireOrdinaryDecoder(decoder, root.texts({"architectures"}).value_or(std::vector<std::string>{}));
+  requireOrdinaryDecoder(decoder, root);
 
   auto const types = elementTypesOf(configs, dtype);
   auto const kinds = layerKindsOf(decoder);

@@ -15,8 +15,9 @@ bool isQuantised(KvDtype dtype) { return dtype != KvDtype::Fp32 && dtype != KvDt
 
 std::optional<KvDtype> typeAt(Config const& config, std::string_view key) {
   auto const text = config.text({key});
-  if (!text || text == "auto") return std::nullopt;
+  if (!text) return std::nullopt;
   auto name = lowerCase(*text);
+  if (name == "auto" || name == "none") return std::nullopt;
   if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
   try {
     return parseKvDtype(name);
@@ -44,14 +45,14 @@ KvDtype activationTypeOf(std::vector<Config> const& configs) {
   }
 }
 
-/// Quantised weights alone leave the cache as it is, but a checkpoint may also ask for a quantised cache.
-std::optional<KvDtype> quantisedCacheTypeOf(Config const& quantisation) {
+std::optional<KvDtype> schemeTypeOf(Config const& quantisation) {
   if (auto const dtype = typeAt(quantisation, "kv_cache_quant_algo")) return dtype;
   if (quantisation.isText({"kv_cache_scheme"})) return typeAt(quantisation, "kv_cache_scheme");
   auto const scheme = quantisation.child("kv_cache_scheme");
   if (!scheme) return std::nullopt;
   auto const name = fmt::format("{}{}", scheme->text({"type"}).value_or(""), scheme->requireCount({"num_bits"}, 64));
   if (name == "float8") return KvDtype::Fp8;
+  if (name == "float4") return KvDtype::Nvfp4;
   if (name == "int8") return KvDtype::Int8;
   failType(quantisation, "kv_cache_scheme", name);
 }
@@ -59,7 +60,7 @@ std::optional<KvDtype> quantisedCacheTypeOf(Config const& quantisation) {
 std::optional<KvDtype> cacheTypeOf(std::vector<Config> const& configs) {
   for (auto const& config : configs) {
     if (auto const dtype = typeAt(config, "kv_cache_dtype")) return dtype;
-    for (std::string_view const key : {"quantization_config", "compression_config"}) {
+    for (std::string_view const key : {"quantization_config", "compression_config", "quantization"}) {
       auto const quantisation = config.child(key);
       if (!quantisation) continue;
       if (auto const dtype = quantisedCacheTypeOf(*quantisation)) return dtype;
@@ -69,6 +70,14 @@ std::optional<KvDtype> cacheTypeOf(std::vector<Config> const& configs) {
 }
 
 }  // namespace
+
+std::optional<KvDtype> quantisedCacheTypeOf(Config const& quantisation) {
+  // ModelOpt puts its settings one level down.
+  if (auto const inner = quantisation.child("quantization")) {
+    if (auto const dtype = schemeTypeOf(*inner)) return dtype;
+  }
+  return schemeTypeOf(quantisation);
+}
 
 ElementTypes elementTypesOf(std::vector<Config> const& configs, std::optional<KvDtype> requested) {
   for (auto const& config : configs) config.ignore({"kv_cache_dtype"});

@@ -14,6 +14,9 @@ struct ElementTypes {
   DtypeSource source = DtypeSource::Default;
 };
 
+/// The KV type that a checkpoint's quantisation settings ask for. Quantised weights alone leave the cache as it is.
+std::optional<KvDtype> quantisedCacheTypeOf(Config const& quantisation);
+
 /// `configs` are the decoder's and then those that wrap it.
 ElementTypes elementTypesOf(std::vector<Config> const& configs, std::optional<KvDtype> requested);
 

@@ -18,11 +18,12 @@ struct KindNames {
 };
 
 constexpr KindNames kKindNames[] = {
-    {Global, "full_attention attention global indexed_attention deepseek_sparse_attention G *"},
+    {Global, "full_attention attention global G *"},
+    {Indexed, "indexed_attention deepseek_sparse_attention"},
     {Local, "sliding_attention local L"},
     {Chunked, "chunked_attention C"},
     {Recurrent, "linear_attention mamba M"},
-    {Hybrid, "H"},
+    {Hybrid, "hybrid H"},
     {Convolution, "conv"},
     {None, "mlp moe - E"},
 };
@@ -98,11 +99,14 @@ std::optional<Listing> listingOf(Config const& config) {
   return std::nullopt;
 }
 
-std::size_t layerCountOf(Config const& config, std::optional<Listing> const& listing) {
+std::size_t layerCountOf(Decoder const& decoder, std::optional<Listing> const& listing) {
+  auto const& config = decoder.config;
   // In an encoder-decoder model the general keys count the encoder's layers.
   auto layers = config.count({"decoder_layers", "num_decoder_layers"}, kMaxLayers);
   Config::Keys const keys{"num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_transformer_layers"};
   config.ignore(keys);
+  // Each of LongCat's layers attends twice, and the engines number the two caches as layers.
+  if (decoder.type == "longcat_flash") layers = 2 * config.requireCount({"num_layers"}, kMaxLayers / 2);
   if (!layers && listing && listing->key == "layers_block_type" && !config.has(keys)) {
     layers = std::clamp<std::size_t>(listing->kinds.size(), 1, kMaxLayers);
   }
@@ -125,6 +129,10 @@ std::optional<Kinds> hybridKindsOf(Config const& config, std::size_t layers) {
     return periodic(Recurrent, *period, config.requireCount({"attn_layer_offset"}, *period - 1, 0), layers);
   }
   if (auto const period = config.count({"full_attention_interval"}, kMaxLayers)) {
+    return periodic(Recurrent, *period, *period - 1, layers);
+  }
+  if (auto const period = config.count({"layer_group_size"}, kMaxLayers)) {
+    if (layers % *period != 0) refuse(config.quoted("layer_group_size") + " leaves layers that are in no whole group");
     return periodic(Recurrent, *period, *period - 1, layers);
   }
   return std::nullopt;
@@ -168,6 +176,13 @@ Kinds windowKindsOf(Decoder const& decoder, std::size_t layers) {
   return kinds;
 }
 
+/// Mistral's params.json may repeat a list of windows over the layers, with null for a global layer.
+Kinds listedWindowKindsOf(Config const& config, std::size_t layers) {
+  Kinds kinds;
+  for (std::size_t i = 0; i < layers; ++i) kinds.push_back(slidingWindowOf(config, i, layers) ? Local : Global);
+  return kinds;
+}
+
 Kinds impliedKindsOf(Decoder const& decoder, std::size_t layers) {
   auto const& config = decoder.config;
   if (decoder.cycle.find('C') != std::string_view::npos) return chunkedKindsOf(config, layers);
@@ -176,36 +191,90 @@ Kinds impliedKindsOf(Decoder const& decoder, std::size_t layers) {
   if (!kinds && decoder.cycle.find_first_of("MH") != std::string_view::npos) {
     kinds = repeated(spelled(config, "model_type", decoder.cycle), layers);
   }
-  if (!slidingWindowOf(config)) return kinds.value_or(Kinds(layers, Global));
+  if (!kinds && decoder.cycle == "?") {
+    refuse(fmt::format("{} is missing, and the layers of a '{}' model differ", config.quoted("layer_types"),
+                       printable(decoder.type)));
+  }
+  if (!kinds && config.isList({"sliding_window"})) return listedWindowKindsOf(config, layers);
+  if (!slidingWindowOf(config, 0, layers)) return kinds.value_or(Kinds(layers, Global));
   if (kinds) refuse(fmt::format("{} is set in a hybrid model with no 'layer_types'", config.quoted("sliding_window")));
   return windowKindsOf(decoder, layers);
 }
 
+/// Says which layers have an indexer, for a config whose list of layers does not.
+void markIndexed(Kinds& kinds, Decoder const& decoder) {
+  auto const& config = decoder.config;
+  if (hasBlockIndexer(decoder)) {
+    auto const sparse = config.child("sparse_attention_config");
+    if (!sparse || config.has({"layer_types"})) return;
+    auto const bits = sparse->counts({"sparse_attention_freq"}, 1).value_or(std::vector<std::uint64_t>{});
+    if (bits.size() != kinds.size()) {
+      fail(ErrorCode::InvalidArgument, "{} has {} entries for {} layers", sparse->quoted("sparse_attention_freq"),
+           bits.size(), kinds.size());
+    }
+    for (std::size_t i = 0; i < kinds.size(); ++i) {
+      if (bits[i] == 1) kinds[i] = Indexed;
+    }
+    return;
+  }
+  // Beside K and V, other indexers differ from model to model. Their keys stay unread, which refuses them.
+  if (!config.has({"kv_lora_rank"}) || !config.has({"index_head_dim"})) return;
+  config.ignore({"index_n_heads", "index_topk"});
+  // transformers saves dots3 with per_layer_config, and with every indexed layer listed as such.
+  bool const listsThem =
+      std::ranges::count(kinds, Indexed) > 0 || (decoder.type == "dots3_note" && config.has({"per_layer_config"}));
+  auto const switchedOn = config.flag({"use_dsa"});
+  if (switchedOn.value_or(!listsThem)) std::ranges::replace(kinds, Global, Indexed);
+  if (!switchedOn.value_or(true)) std::ranges::replace(kinds, Indexed, Global);
+}
+
 }  // namespace
 
-std::optional<Tokens> slidingWindowOf(Config const& config) {
+std::optional<Tokens> slidingWindowOf(Config const& config, std::size_t layer, std::size_t layers) {
   Config::Keys const keys{"sliding_window", "sliding_window_size"};
   config.ignore(keys);
   if (!config.flag({"use_sliding_window"}).value_or(true)) return std::nullopt;
+  if (config.isList({"sliding_window"})) return config.cycledCountAt(keys, layer, layers, kMaxWindow);
+  // When transformers saves this family's config again, it adds the current token to sliding_window.
+  if (config.text({"model_type"}) == "mimo_v2_flash" && config.has({"sliding_window_size"})) {
+    return config.count({"sliding_window_size"}, kMaxWindow);
+  }
   return config.count(keys, kMaxWindow);
 }
 
 std::vector<LayerKind> layerKindsOf(Decoder const& decoder) {
   auto const& config = decoder.config;
   auto const listing = listingOf(config);
-  auto const layers = layerCountOf(config, listing);
+  auto const layers = layerCountOf(decoder, listing);
   auto kinds = listing ? listing->kinds : impliedKindsOf(decoder, layers);
 
   // These only say where a window applies, which is settled now.
   config.ignore({"sliding_window_pattern", "_sliding_window_pattern", "max_window_layers", "layer_switch",
                  "order_of_interleaved_layers"});
   if (listing) {
-    config.ignore({"layers_block_type", "hybrid_override_pattern", "hybrid_layer_pattern", "attn_type_list",
-                   "attention_types", "attn_layer_indices", "full_attn_idxs", "attn_layer_period", "attn_layer_offset",
-                   "full_attention_interval", "global_attn_every_n_layers", "global_attention_every_n_layers",
-                   "use_sliding_window", "sliding_window", "sliding_window_size", "attention_chunk_size"});
+    config.ignore({"layers_block_type",
+                   "hybrid_override_pattern",
+                   "hybrid_layer_pattern",
+                   "attn_type_list",
+                   "attention_types",
+                   "attn_layer_indices",
+                   "full_attn_idxs",
+                   "attn_layer_period",
+                   "attn_layer_offset",
+                   "full_attention_interval",
+                   "global_attn_every_n_layers",
+                   "global_attention_every_n_layers",
+                   "use_sliding_window",
+                   "sliding_window",
+                   "sliding_window_size",
+                   "attention_chunk_size",
+                   "layer_group_size",
+                   "hybrid_layer_ids",
+                   "prefix_dense_sliding_window_pattern",
+                   "local_attention"});
   }
 
+  markIndexed(kinds, decoder);
   markListed(kinds, config, "cross_attention_layers", Cross);
   auto const sharing = config.count({"num_kv_shared_layers"}, layers - 1, 0).value_or(0);
   std::fill_n(kinds.rbegin(), sharing, None);

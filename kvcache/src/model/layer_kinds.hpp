@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <optional>
 #include <vector>
 
@@ -11,6 +12,7 @@ namespace kvferry::detail {
 enum class LayerKind {
   None,  ///< Keeps nothing: an MLP, or attention over another layer's cache.
   Global,
+  Indexed,  ///< Global, with an indexer that chooses the tokens to attend to.
   Local,
   Chunked,    ///< Attends within its chunk, so it never needs more than the last chunk's worth of tokens.
   Recurrent,  ///< Mamba or linear attention.
@@ -22,7 +24,7 @@ enum class LayerKind {
 /// One for each of the decoder's layers.
 std::vector<LayerKind> layerKindsOf(Decoder const& decoder);
 
-/// Empty if the config has none, or switches it off.
-std::optional<Tokens> slidingWindowOf(Config const& config);
+/// The window that a layer has if it is Local. Empty if the config has none, or switches it off.
+std::optional<Tokens> slidingWindowOf(Config const& config, std::size_t layer, std::size_t layers);
 
 }  // namespace kvferry::detail

@@ -22,8 +22,8 @@ std::optional<std::uint64_t> hiddenSizeOf(Config const& config);
 /// What an attention layer keeps for each token: K and V, or an MLA latent. Empty if it has been pruned away.
 Parts attentionParts(Layer const& layer, KvDtype dtype);
 
-/// Adds the key that a sparse indexer keeps for each token, if the layer has one.
-void addIndexerParts(Parts& parts, Layer const& layer);
+/// Adds the key that an Indexed layer's indexer keeps for each token. `dtype` is that of the model's activations.
+void addIndexerParts(Parts& parts, Decoder const& decoder, Layer const& layer, KvDtype dtype);
 
 /// What a layer keeps for each request. `dtype` is that of the model's activations.
 Parts recurrentParts(Decoder const& decoder, KvDtype dtype);

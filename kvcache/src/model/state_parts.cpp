@@ -106,7 +106,7 @@ Parts mamba2Parts(Decoder const& decoder, Config::Keys headsKeys, Config::Keys s
     size = channels / heads;
   }
   config.ignore({"mamba_expand", "mamba_d_ssm"});
-  auto const groups = config.requireCount({"mamba_n_groups", "n_groups"}, kMaxHeads);
+  auto const groups = config.requireCount({"mamba_n_groups", "n_groups", "mamba_ngroups"}, kMaxHeads);
   auto const stateSize = mambaStateSizeOf(config);
   auto const columns = mambaColumnsOf(config);
 
@@ -148,6 +148,11 @@ Parts recurrentParts(Decoder const& decoder, KvDtype dtype) {
   if (decoder.type == "mamba2") return mamba2Parts(decoder, {"num_heads"}, {"head_dim"}, types);
   if (Config::Keys const heads{"mamba_n_heads", "mamba_num_heads"}; config.has(heads)) {
     return mamba2Parts(decoder, heads, {"mamba_d_head", "mamba_head_dim"}, types);
+  }
+  if (decoder.type == "zamba2") return mamba2Parts(decoder, {"n_mamba_heads"}, {"mamba_headdim"}, types);
+  // Earlier models of this type have no convolution, and another state.
+  if (decoder.type == "bailing_hybrid" && config.has({"short_conv_kernel_size"})) {
+    return deltaNetParts(evenDeltaNetOf(config, "num_attention_heads", "head_dim", "short_conv_kernel_size"), types);
   }
   if (isListed(decoder.type, "mamba falcon_mamba jamba")) return mamba1Parts(decoder, types);
   if (isListed(decoder.type, "minimax minimax_text_01 minimax_m1")) return lightningParts(config, types);

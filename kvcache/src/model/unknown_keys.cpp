@@ -24,21 +24,27 @@ constexpr std::string_view kHarmlessKeys =
     "use_weighted_layer_sum attn_uses_sequence_id num_ln_in_parallel_attn reorder_and_upcast_attn "
     "activation_sparsity_pattern time_step_rank laurel_rank global_block_size local_radius "
     "full_attn_mod embd_layer use_logn_attn pad_key_length num_gqa_groups share_input_output_layers "
-    "dual_chunk_attention_config compression_config";
+    "dual_chunk_attention_config compression_config for_llm_compressor";
 
 /// Parts of a model that are not the decoder's main layers. An engine adds draft layers only when asked to speculate.
 constexpr std::string_view kOtherParts = "vision visual vit image img video audio speech encoder mtp nextn lm";
 
 /// Never harmless, whatever else the name says.
-constexpr std::string_view kCacheWords =
-    "kv cache cached caches window windows compress compressed compression compressor latent cla yoco recurrent loop "
-    "loops cycles headdim dsa nsa blocksparse";
+constexpr std::string_view kCacheWords = "kv cache cached caches";
 
-/// Settings of the weights and the arithmetic.
+/// The feed-forward half of a layer keeps nothing between tokens, however it is built.
+constexpr std::string_view kFeedForwardWords = "moe expert experts mlp ffn router";
+
+/// Ways to keep less, or more, than K and V for each token of each layer.
+constexpr std::string_view kSchemeWords =
+    "window windows compress compressed compression compressor latent cla yoco recurrent loop loops cycles headdim dsa "
+    "nsa blocksparse";
+
+/// Settings of the weights, the positions and the arithmetic.
 constexpr std::string_view kHarmlessWords =
-    "moe expert experts mlp ffn ff router norm layernorm rmsnorm ln eps epsilon dropout pdrop bias rope rotary scale "
-    "scaling multiplier multipliers softcapping softcap softmax act activation init initializer gate gating alpha beta "
-    "factor loss embeddings embedding token ids clip flash intermediate";
+    "ff norm layernorm rmsnorm ln eps epsilon dropout pdrop bias rope nope rotary scale scaling multiplier multipliers "
+    "softcapping softcap softmax act activation init initializer gate gating alpha beta factor loss embeddings "
+    "embedding token ids clip flash intermediate res residual";
 
 /// Suspect unless the value is a fraction, which no count is.
 constexpr std::string_view kShapeWords =
@@ -53,7 +59,9 @@ bool hasWordFrom(std::string_view key, std::string_view list) {
 bool bearsOnCache(Config::Unread const& unread) {
   auto const key = lowerCase(unread.key);
   if (isListed(key, kHarmlessKeys) || key.ends_with("_token_index") || hasWordFrom(key, kOtherParts)) return false;
-  if (hasWordFrom(key, kCacheWords) || key.ends_with("head_dim") || key.ends_with("_layer_ids")) return true;
+  if (hasWordFrom(key, kCacheWords)) return true;
+  if (hasWordFrom(key, kFeedForwardWords)) return false;
+  if (hasWordFrom(key, kSchemeWords) || key.ends_with("head_dim") || key.ends_with("_layer_ids")) return true;
   return !hasWordFrom(key, kHarmlessWords) && !unread.isFraction && hasWordFrom(key, kShapeWords);
 }
 

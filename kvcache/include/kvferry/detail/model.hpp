@@ -20,10 +20,10 @@ struct ModelReading {
   DtypeSource dtypeSource = DtypeSource::Caller;
 };
 
-/// CacheSpec::fromModel(), with where the KV type came from.
+/// CacheSpec::fromModel(), with where the KV type came from. It reads no weights, so only a spec file has an identity.
 ModelReading readModel(std::string_view model, std::optional<KvDtype> dtype);
 
-/// From the text of a config.json, or of a file written from CacheSpec::toJson(). Safe on any input.
+/// From the bytes of a config.json, or of a file written from CacheSpec::toJson(). Safe on any input.
 CacheSpec specFromConfigText(std::string_view text, std::optional<KvDtype> dtype = std::nullopt);
 
 /// The format of the spec's keys and values, or of its state if it has nothing else.
