@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cstdio>
 #include <set>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/suggest.hpp"
+#include "serve/config_file.hpp"
 
 namespace kvferry::tools {
 namespace {
@@ -19,7 +19,6 @@ using detail::fail;
 using detail::printable;
 
 constexpr std::string_view kPrefix = "KVFERRY_";
-constexpr Bytes kLargestConfig = 1_MiB;
 
 /// "CACHE_SIZE" to "cache-size".
 std::string toKey(std::string_view name) {
@@ -46,17 +45,6 @@ void setUnlessGiven(Option& option, std::string_view value, std::string_view sou
   } catch (Error const& error) {
     fail(error.code(), "{}: {}", source, error.what());
   }
-}
-
-std::string readConfig(std::string const& path) {
-  auto const action = fmt::format("cannot read the config file '{}'", printable(path));
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> const file(std::fopen(path.c_str(), "re"), std::fclose);
-  if (!file) detail::failSystem(action);
-  std::string text(kLargestConfig + 1, '\0');
-  text.resize(std::fread(text.data(), 1, text.size(), file.get()));
-  if (std::ferror(file.get()) != 0) detail::failSystem(action);
-  if (text.size() > kLargestConfig) fail(ErrorCode::InvalidArgument, "{}: it is larger than 1 MiB", action);
-  return text;
 }
 
 /// A scalar, or a list of them with `separator` in between.
@@ -87,23 +75,6 @@ std::string flatten(YAML::Node const& value, std::string_view source) {
   return text;
 }
 
-YAML::Node parseConfig(std::string const& path) {
-  try {
-    std::vector<YAML::Node> documents;
-    for (auto const& document : YAML::LoadAll(readConfig(path))) {
-      if (!document.IsNull()) documents.push_back(document);
-    }
-    if (documents.empty()) return YAML::Node(YAML::NodeType::Map);
-    if (documents.size() > 1 || !documents.front().IsMap()) {
-      fail(ErrorCode::InvalidArgument, "{} must be one YAML document of 'key: value' lines", printable(path));
-    }
-    return documents.front();
-  } catch (YAML::Exception const& error) {
-    fail(ErrorCode::InvalidArgument, "{}:{}: not valid YAML: {}", printable(path), error.mark.line + 1,
-         printable(error.msg));
-  }
-}
-
 }  // namespace
 
 void applyEnvironment(Command& command) {
@@ -114,7 +85,7 @@ void applyEnvironment(Command& command) {
     auto const key = toKey(name.substr(kPrefix.size()));
     if (auto* const option = command.find("--" + key)) {
       setUnlessGiven(*option, text.substr(name.size() + 1), name);
-    } else if (key != "secret" && !key.starts_with("test-")) {
+    } else if (key != "secret" && key != "ca-file" && !key.starts_with("test-")) {
       detail::log(detail::LogLevel::Warning, "ignoring the unknown variable {}; the nearest is {}", name,
                   toVariable(nearestKey(command, key)));
     }
@@ -123,7 +94,7 @@ void applyEnvironment(Command& command) {
 
 void applyConfigFile(Command& command, std::string const& path) {
   std::set<std::string> seen;
-  for (auto const& item : parseConfig(path)) {
+  for (auto const& item : readConfigFile(path)) {
     auto const source = fmt::format("{}:{}", printable(path), item.first.Mark().line + 1);
     auto const written = printable(item.first.Scalar());
     auto const key = toKey(written);
