@@ -1,6 +1,8 @@
 # A context and a generation server on one host, with their caches in host memory:
 #   export KVFERRY_SECRET=$(openssl rand -hex 32)
 #   docker compose -f docker/compose.yaml up --build --wait
+# The APIs take HTTPS. kvferry's clients need only the secret, and curl needs what this prints:
+#   docker compose -f docker/compose.yaml exec -T context kvferry certificate
 # For GPUs add: -f docker/compose.cuda.yaml
 name: kvferry
 
@@ -20,6 +22,8 @@ x-server: &server
     namespaces: {condition: service_started, restart: true}
   environment:
     KVFERRY_MODEL: ${KVFERRY_MODEL:-llama-3.1-8b}
+    # Name the weights: a built-in model says nothing of them.
+    KVFERRY_REVISION: ${KVFERRY_REVISION:-}
     KVFERRY_CACHE_SIZE: ${KVFERRY_CACHE_SIZE:-1GiB}
     KVFERRY_LISTEN: 0.0.0.0:7400
     KVFERRY_HTTP: 0.0.0.0:8400

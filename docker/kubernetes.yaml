@@ -1,11 +1,14 @@
 # A context and a generation server, each with one GPU. Replace the image with the one that you pushed, and then:
 #   kubectl create secret generic kvferry --from-literal=secret="$(openssl rand -hex 32)"
 #   kubectl apply -f docker/kubernetes.yaml
+# The API takes HTTPS, and only the probes are plain. kvferry's clients need only the secret. For curl and Prometheus:
+#   kubectl exec deploy/kvferry-context -- kvferry certificate > kvferry.pem
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: kvferry}
 data:
   KVFERRY_MODEL: llama-3.1-8b
+  KVFERRY_REVISION: ""  # Name the weights: a built-in model says nothing of them.
   KVFERRY_MEMORY: cuda:0
   KVFERRY_CACHE_SIZE: 20GiB
   KVFERRY_SECRET_FILE: /run/kvferry/secret
@@ -35,10 +38,10 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           ports:
             - {name: peers, containerPort: 7400}
-            - {name: http, containerPort: 8400}
-          startupProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 2, failureThreshold: 60}
-          livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5}
-          readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 2}
+            - {name: api, containerPort: 8400}
+          startupProbe: {httpGet: {path: /healthz, port: api}, periodSeconds: 2, failureThreshold: 60}
+          livenessProbe: {httpGet: {path: /healthz, port: api}, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /readyz, port: api}, periodSeconds: 2}
           resources:
             requests: {cpu: "4", memory: 4Gi}
             limits: {nvidia.com/gpu: 1}
@@ -74,10 +77,10 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           ports:
             - {name: peers, containerPort: 7400}
-            - {name: http, containerPort: 8400}
-          startupProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 2, failureThreshold: 60}
-          livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5}
-          readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 2}
+            - {name: api, containerPort: 8400}
+          startupProbe: {httpGet: {path: /healthz, port: api}, periodSeconds: 2, failureThreshold: 60}
+          livenessProbe: {httpGet: {path: /healthz, port: api}, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /readyz, port: api}, periodSeconds: 2}
           resources:
             requests: {cpu: "4", memory: 4Gi}
             limits: {nvidia.com/gpu: 1}

@@ -15,6 +15,9 @@ export KVFERRY_PARALLEL=tp=4
 export KVFERRY_CACHE_SIZE=20GiB
 export KVFERRY_SECRET_FILE=${KVFERRY_SECRET_FILE:-$HOME/.kvferry-secret}
 
+# The APIs take HTTPS. kvferry's clients need only the secret, and curl and Prometheus need this.
+kvferry certificate >"kvferry-$SLURM_JOB_ID.pem"
+
 # Each task takes its rank from srun, and adds its local rank to the ports and to the device. Their ready lines, which
 # a scheduler needs, collect in ROLE-JOB.jsonl.
 serve() {

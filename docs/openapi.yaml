@@ -9,6 +9,11 @@ info:
   license: {name: Apache-2.0, identifier: Apache-2.0}
 servers:
   - url: http://127.0.0.1:8400
+    description: From loopback, and for the two probes.
+  - url: https://{host}:8400
+    description: From anywhere, if the server has a secret or a certificate. `kvferry certificate` prints what to trust.
+    variables:
+      host: {default: localhost}
 security:
   - bearer: []
   - {}
@@ -106,7 +111,9 @@ paths:
     post:
       operationId: markReady
       summary: Say that data written through the mapped pool is complete
-      description: The sequence is ready once all its layers and tokens are.
+      description: >
+        The sequence is ready once all its layers and tokens are. 409 unless an engine has been attached since the
+        sequence was allocated.
       parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
       requestBody:
         content:
@@ -319,7 +326,7 @@ components:
       scheme: bearer
       description: >
         Needed if the server has a secret. The token is the SHA-256, in hexadecimal, of "kvferry-http:" followed by the
-        secret. The secret itself is accepted too.
+        secret. The secret itself is accepted too. Beyond loopback, plain HTTP gets 426 whatever the token.
 
   parameters:
     Id: {name: id, in: path, required: true, schema: {type: string}}
@@ -376,10 +383,12 @@ components:
     Duration: {type: [string, number], description: "`250ms`, `30s`, or a number of seconds."}
     Ttl:
       type: [string, number]
-      description: How long the sequence may lie unused. By default --sequence-ttl, or for ever with an attachment.
+      description: >
+        How long the sequence may lie unused. By default --sequence-ttl, or for ever with an attachment. An engine that
+        is attached before it runs out keeps the sequence until that engine has gone.
     Salt: {type: string, maxLength: 1024, description: "The tenant or adapter. Only equal salts share blocks, or transfer."}
     CrossTokens: {type: integer, description: The length of the input that cross-attention groups hold.}
-    InputKey: {type: string, maxLength: 1024, description: A digest of other input that the cache depends on. Only equal keys share blocks.}
+    InputKey: {type: string, maxLength: 1024, description: "A digest of other input that the cache depends on. Only equal keys share blocks, or transfer."}
     Owner: {type: string, description: The attachment whose end deletes the sequence.}
     TransferId:
       type: [string, integer]
@@ -434,6 +443,7 @@ components:
         reason: {type: string, description: Why nothing faster was used.}
         bytes: {type: integer}
         skipped_bytes: {type: integer}
+        vouched: {type: boolean, description: "Of a fetch: every sender vouched for its token ids, so it can become a cached prefix."}
         payload: {$ref: "#/components/schemas/Payload"}
         waiting_seconds: {type: number, description: From the call until bytes began to move.}
         elapsed_seconds: {type: number}
@@ -478,14 +488,20 @@ components:
 
     Status:
       type: object
-      required: [version, role, model, revision, spec, parallel, rank, memory, block_size, listen, descriptor, draining,
-                 uptime_seconds, sequences, attachments, blocks, host_tier, prefix, staging, offers, fetches,
+      required: [version, role, model, revision, identity, spec, parallel, rank, memory, block_size, listen, descriptor,
+                 draining, uptime_seconds, sequences, attachments, blocks, host_tier, prefix, staging, offers, fetches,
                  stage_seconds, peers]
       properties:
         version: {type: string}
         role: {type: string, enum: [context, generation, both]}
         model: {type: string}
         revision: {type: string}
+        identity:
+          type: object
+          additionalProperties: {type: string}
+          description: >
+            What decides the cache's values, by name. Peers must agree on the entries that both have. With no revision
+            and no name that contains `weights`, nothing identifies the weights.
         spec: {type: object, description: What CacheSpec::fromJson reads.}
         parallel: {type: string, description: As --parallel takes it.}
         rank: {type: integer}

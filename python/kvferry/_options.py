@@ -1,5 +1,6 @@
 """The types of keyword options. Each is the field of the same name in the C++ header, which documents it."""
 
+import os
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias, TypedDict
 
@@ -75,6 +76,8 @@ class ClientOptions(TypedDict, total=False):
     secret: str
     token: str
     timeout: Duration
+    ca_file: str | os.PathLike[str]
+    insecure: bool
 
 
 class AllocateOptions(TypedDict, total=False):

@@ -29,7 +29,11 @@ def _call(function: Callable[..., _T], *arguments: object) -> _T:
 
 
 class Client:
-    """One server, at "http://HOST:PORT" or "HOST:PORT". It connects only when a call needs to.
+    """One server, at "HOST:PORT", alone or after "http://" or "https://". It connects only when a call needs to.
+
+    Beyond loopback it uses HTTPS whatever the scheme, and verifies the server by `secret` or, for a client that has
+    only the `token`, by `ca_file`. Only `insecure` allows plain HTTP there. Their defaults are KVFERRY_SECRET or
+    KVFERRY_SECRET_FILE, KVFERRY_CA_FILE and KVFERRY_INSECURE.
 
     Calls are thread-safe and block until the server answers. They raise the server's error, or UnreachableError,
     PeerLostError or TimedOutError if there is no answer.

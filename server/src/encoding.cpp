@@ -6,8 +6,8 @@
 #include <cctype>
 #include <charconv>
 
-#include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/server.hpp"
+#include "kvferry/detail/sha256.hpp"
 
 namespace kvferry::server {
 namespace {
@@ -17,13 +17,7 @@ unsigned char* writable(std::string& text) { return reinterpret_cast<unsigned ch
 
 }  // namespace
 
-Digest sha256(std::string_view bytes) {
-  Digest digest{};
-  if (EVP_Digest(bytes.data(), bytes.size(), digest.data(), nullptr, EVP_sha256(), nullptr) != 1) {
-    detail::fail(ErrorCode::System, "OpenSSL cannot compute SHA-256");
-  }
-  return digest;
-}
+Digest sha256(std::string_view bytes) { return detail::Sha256().add(bytes).finish(); }
 
 std::string toBase64(std::string_view bytes) {
   std::string text((bytes.size() + 2) / 3 * 4 + 1, '\0');
@@ -68,10 +62,6 @@ std::string percentDecode(std::string_view text) {
 
 namespace kvferry::detail {
 
-std::string bearerToken(std::string_view secret) {
-  std::string token;
-  for (auto const byte : server::sha256(fmt::format("kvferry-http:{}", secret))) token += fmt::format("{:02x}", byte);
-  return token;
-}
+std::string bearerToken(std::string_view secret) { return toHex(Sha256().add("kvferry-http:").add(secret).finish()); }
 
 }  // namespace kvferry::detail

@@ -1,10 +1,18 @@
 #include "kvferry/detail/server.hpp"
 
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+#include <set>
+
 #include "api/api.hpp"
 #include "api/views.hpp"
+#include "http/hosts.hpp"
 #include "http/http_server.hpp"
 #include "kvferry/detail/control.hpp"
 #include "kvferry/detail/log.hpp"
+#include "tls/server_tls.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -23,16 +31,34 @@ ServerOptions withSecrets(ServerOptions options) {
 
 }  // namespace
 
+bool requiresHttps(ServerOptions const& options) {
+  return !options.allowPlainHttp && (!options.transceiver.secrets.empty() || !options.tlsCertFile.empty());
+}
+
+std::vector<std::string> ownHosts(ServerOptions const& options) {
+  std::array<char, HOST_NAME_MAX + 1> machine{};
+  ::gethostname(machine.data(), machine.size() - 1);
+  auto addresses = options.httpNames;
+  addresses.insert(addresses.end(), {"localhost", "127.0.0.1", "::1", machine.data(), options.http,
+                                     options.transceiver.listen, options.transceiver.advertise});
+  std::set<std::string> hosts;
+  for (auto const& address : addresses) {
+    if (auto const host = server::hostIn(address); host && !isWildcard(*host)) hosts.insert(*host);
+  }
+  return {hosts.begin(), hosts.end()};
+}
+
 class Server::Impl {
  public:
   explicit Impl(ServerOptions given)
       : options(withSecrets(std::move(given))),
         listener(Address::parse(options.http), options.transceiver.insecure || !options.transceiver.secrets.empty()),
+        tls(server::ServerTls::from(options)),
         service(reactor, options),
         copier(reactor, service.cache().layout()),
-        api(service, copier),
+        api(reactor, service, copier),
         http(reactor, listener,
-             {options.httpTimeout, options.maxRequests, [this](auto const& exchange) { api.handle(exchange); },
+             {options.httpTimeout, options.maxRequests, tls, [this](auto const& exchange) { api.handle(exchange); },
               server::describeError}) {}
 
   void run(int stopFd) {
@@ -41,7 +67,11 @@ class Server::Impl {
   }
 
   ServerOptions options;
-  Listener listener;  ///< Before the pool, so that a port in use is reported at once.
+
+  // Before the pool, so that a port in use or a bad certificate is reported at once.
+  Listener listener;
+  std::shared_ptr<server::ServerTls> tls;
+
   server::Reactor reactor;
   server::Service service;
   server::PieceCopier copier;

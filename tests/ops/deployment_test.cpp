@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "commands.hpp"
+#include "kvferry/detail/server.hpp"
 #include "ops/program.hpp"
 
 namespace kvferry::test {
@@ -61,6 +62,15 @@ void expectToServe(Launch const& launch, std::string const& role, std::string co
                                                   "--rank=0", "--cache-size=32MiB", "--secret-file=" + secret.path()},
                 launch.variables);
   EXPECT_EQ(Finished({"curl", "-fs", "--noproxy", "*", "http://" + server.http + "/readyz"}).exitCode, 0);
+
+  // By the name that others use for it, and with what the file tells them to print.
+  EXPECT_FALSE(settings.contains("--insecure") || settings.contains("--allow-plain-http"));
+  auto const name = settings.contains("--advertise") ? settings.at("--advertise") : "kvferry.default.svc";
+  ScratchFile const certificate(Finished(kvferry({"certificate", "--secret-file", secret.path()})).out);
+  Finished const scrape({"curl", "-fsS", "--noproxy", "*", "--cacert", certificate.path(), "--connect-to",
+                         "::" + server.http, "--oauth2-bearer", detail::bearerToken(kSecret),
+                         "https://" + name + "/metrics"});
+  EXPECT_EQ(scrape.exitCode, 0) << scrape.err;
   EXPECT_EQ(server.stop(), 0);
   EXPECT_FALSE(mentions(server.process.log(), "unknown variable"));
 }
@@ -109,10 +119,12 @@ TEST(Deployment, SbatchStartsServers) {
   };
   mock("scontrol", "echo node-a; echo node-b");
   mock("srun", R"(while [ "$1" != kvferry ]; do shift; done; shift; printf '%s\n' "$@"; env | grep ^KVFERRY_)");
+  std::ofstream(folder / ".kvferry-secret") << kSecret;
   Finished const job({"env", "-C", folder, "bash", sourceFile("docker/pair.sbatch")},
-                     {"PATH=" + folder.string() + ":/usr/bin:/bin", "HOME=" + folder.string(), "SLURM_JOB_ID=7",
-                      "SLURM_JOB_NODELIST=node-[a-b]"});
+                     {"PATH=" + folder.string() + ":" + programFolder().string() + ":/usr/bin:/bin",
+                      "HOME=" + folder.string(), "SLURM_JOB_ID=7", "SLURM_JOB_NODELIST=node-[a-b]"});
   EXPECT_EQ(job.exitCode, 0) << job.err;
+  EXPECT_EQ(readFile(folder / "kvferry-7.pem"), detail::authorityCertificate(kSecret));
 
   for (auto const& [role, node] : std::map<std::string, std::string>{{"context", "node-a"}, {"generation", "node-b"}}) {
     Launch launch;

@@ -55,6 +55,23 @@ TEST(Status, RatesComeFromTheServersClockAndTextStaysText) {
   EXPECT_TRUE(throws(ErrorCode::Protocol, {"not a kvferry"}, [] { tools::Snapshot("{}", "<html>"); }));
 }
 
+TEST(Status, SaysWhenNothingIdentifiesTheWeights) {
+  auto const viewOf = [](std::map<std::string, std::string> const& identity, Words const& flags) {
+    auto spec = CacheSpec::fromModel("layers=4,kv_heads=4,head_size=64");
+    spec.identity = identity;
+    ScratchFile const model(spec.toJson());
+    Server const server(serveCommand(Words{"--model", model.path()} + flags));
+    EXPECT_EQ(Finished(kvferry({"status", server.http, "--json"})).parsed().at("identity"), json(identity));
+    return Finished(kvferry({"status", server.http})).out;
+  };
+  constexpr std::string_view kWarning = "nothing identifies the weights";
+  EXPECT_TRUE(mentions(viewOf({}, {}), kWarning));
+  EXPECT_TRUE(mentions(viewOf({{"rope", "10000"}}, {}), kWarning));
+  EXPECT_TRUE(mentions(viewOf({}, {"--revision=v2"}), "  peers are compared by geometry, revision\n"));
+  EXPECT_TRUE(mentions(viewOf({{"rope", "10000"}, {"weights", "ab12"}}, {}),
+                       "  peers are compared by geometry, rope, weights\n"));
+}
+
 TEST(Status, WatchSurvivesARestart) {
   Server first;
   Process watcher(kvferry({"status", first.http, "--watch", "--json", "--interval=20ms"}));

@@ -11,11 +11,11 @@ MODEL = "layers=2,kv_heads=4,head_size=8"
 
 
 @contextlib.contextmanager
-def serving(role, tp):
-    """Gives each rank's URL."""
+def serving(role, tp, *more):
+    """Gives each rank's URL. Later flags win."""
     flags = [f"--role={role}", f"--model={MODEL}", "--kv-dtype=fp32", "--memory=host", "--cache-size=64MiB"]
     flags += [f"--parallel=tp={tp}", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--drain-timeout=0s"]
-    command = [sys.executable, "-m", "kvferry", "serve", *flags]
+    command = [sys.executable, "-m", "kvferry", "serve", *flags, *more]
     processes = [
         subprocess.Popen([*command, f"--rank={rank}"], stdout=subprocess.PIPE, text=True) for rank in range(tp)
     ]

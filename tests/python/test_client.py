@@ -1,6 +1,12 @@
 """The server client, against two context ranks and four generation ranks."""
 
+import hashlib
+import os
 import socket
+import ssl
+import subprocess
+import sys
+import time
 
 import numpy
 import pytest
@@ -12,6 +18,8 @@ from servers import serving
 from support import PATIENCE, prompt_of
 
 TOKENS = 40
+SECRET = "a secret of enough length"
+TOKEN = hashlib.sha256(f"kvferry-http:{SECRET}".encode()).hexdigest()
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +43,8 @@ def cache_of(seed):
     return numpy.random.default_rng(seed).random((2, 2, 4, TOKENS, 8), numpy.float32)
 
 
-def upload(group, prompt, cache):
-    request = group.allocate(prompt)
+def upload(group, prompt, cache, **options):
+    request = group.allocate(prompt, **options)
     for rank, sequence, shard in zip(group.ranks, request, numpy.split(cache, 2, axis=2), strict=True):
         rank.put(sequence.id, numpy.ascontiguousarray(shard))
     return request
@@ -57,6 +65,7 @@ def test_a_request_fans_out_and_its_prefix_is_reused(context, generation):
         assert {(rank.state, rank.cached_tokens, rank.fetch.payload) for rank in fetched} == {
             ("ready", reused, b"\0first")
         }
+        assert all(rank.fetch.vouched for rank in fetched)
         assert numpy.array_equal(download(generation, fetched), cache)
         assert all(rank.offer.ok for rank in context.wait_for_offer(offered, PATIENCE))
         context.remove(offered)
@@ -115,3 +124,91 @@ def test_the_servers_errors_are_typed(context):
     with pytest.raises(errors.InvalidArgumentError, match="1 sequences, for 2 ranks"):
         context.remove([sequence])
     rank.remove(sequence.id)
+
+
+def test_bytes_that_nobody_vouched_for_serve_one_request_only(context, generation):
+    prompt = prompt_of(TOKENS)
+    ticket = context.offer(upload(context, TOKENS, cache_of(3), salt="unvouched"), delete_when_done=True)
+    fetched = generation.wait(generation.fetch(ticket, tokens=prompt, salt="unvouched"), PATIENCE)
+    assert {(rank.state, rank.fetch.vouched) for rank in fetched} == {("ready", False)}
+    generation.remove(fetched)
+    later = generation.allocate(prompt, salt="unvouched")
+    assert {rank.cached_tokens for rank in later} == {0}
+    generation.remove(later)
+
+
+def test_another_input_key_is_refused_without_token_ids(context, generation):
+    offered = upload(context, TOKENS, cache_of(4), input_key="cat")
+    fetched = generation.wait(generation.fetch(context.offer(offered), input_key="dog"), PATIENCE)
+    assert {rank.state for rank in fetched} == {"failed"}
+    assert any(isinstance(rank.fetch.error, errors.MismatchError) for rank in fetched)
+    context.remove(offered)
+    generation.remove(fetched)
+
+
+def test_only_an_engine_can_have_written_a_sequence_and_it_keeps_it_alive():
+    with serving("both", 1) as (url,):
+        scheduler, engine = Client(url), Client(url)
+        unwritten = scheduler.allocate(TOKENS).id
+        with pytest.raises(errors.InvalidArgumentError, match="nothing has written"):
+            scheduler.mark_ready(unwritten)
+        scheduler.remove(unwritten)
+
+        engine.attach()
+        sequence = scheduler.allocate(TOKENS, ttl=0.01).id
+        time.sleep(0.2)
+        assert scheduler.mark_ready(sequence).state == "ready"
+        engine.detach()
+        deadline = time.monotonic() + PATIENCE
+        while scheduler.status()["blocks"]["used"]:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
+@pytest.fixture
+def secret_file(tmp_path):
+    path = tmp_path / "secret"
+    path.write_text(SECRET)
+    return path
+
+
+def test_https_is_verified_by_the_secret_or_the_printed_certificate(secret_file):
+    certificate = secret_file.with_name("kvferry.pem")
+    command = [sys.executable, "-m", "kvferry", "certificate", f"--secret-file={secret_file}"]
+    certificate.write_bytes(subprocess.check_output(command, timeout=PATIENCE))
+    with serving("both", 1, f"--secret-file={secret_file}") as (address,):
+        url = f"https://{address}"
+        assert Client(url, secret=SECRET).status()["role"] == "both"
+        assert Client(url, token=TOKEN, ca_file=certificate).status()["role"] == "both"
+        for options in ({"token": TOKEN}, {"secret": "another secret, as long"}):
+            with pytest.raises(errors.UnauthenticatedError, match="cannot verify"):
+                Client(url, **options).status()
+
+        strict = ssl.create_default_context(cafile=certificate)
+        strict.verify_flags |= ssl.VERIFY_X509_STRICT
+        with (
+            socket.create_connection(("127.0.0.1", int(address.split(":")[1]))) as plain,
+            strict.wrap_socket(plain, server_hostname="context-0.test") as verified,
+        ):
+            assert ("DNS", "context-0.test") in verified.getpeercert()["subjectAltName"]
+
+
+def call_beyond_loopback(secret_file):
+    """In a network namespace that leads nowhere."""
+    with serving("both", 1, f"--secret-file={secret_file}", "--http=192.0.2.1:0") as (address,):
+        assert Client(f"http://{address}", secret=SECRET).allocate(TOKENS).tokens == TOKENS
+    with serving("both", 1, "--insecure", "--http=192.0.2.1:0") as (address,):
+        with pytest.raises(errors.ProtocolError, match="HTTPS"):
+            Client(f"http://{address}", secret=SECRET).allocate(TOKENS)
+        assert Client(address, insecure=True).status()["sequences"] == 0
+
+
+def test_beyond_loopback_nothing_is_sent_in_clear(secret_file):
+    setup = "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up; ip address add 192.0.2.1 dev lo"
+    if subprocess.run(["unshare", "--net", "sh", "-ec", setup], check=False).returncode:
+        pytest.skip("it needs the right to make a network namespace")
+    call = "import sys, test_client; test_client.call_beyond_loopback(sys.argv[1])"
+    command = ["unshare", "--net", "sh", "-ec", f'{setup}; exec "$@"', "-", sys.executable, "-c", call, secret_file]
+    subprocess.run(
+        command, check=True, timeout=3 * PATIENCE, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    )

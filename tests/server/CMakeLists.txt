@@ -1,6 +1,7 @@
-kvferry_test(server kvferry_server nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp)
+kvferry_test(server kvferry_server nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp OpenSSL::SSL)
 add_dependencies(test_server kvferry_cli)
-target_compile_definitions(test_server PRIVATE KVFERRY_TEST_DOCS="${PROJECT_SOURCE_DIR}/docs")
+target_compile_definitions(test_server PRIVATE KVFERRY_TEST_DOCS="${PROJECT_SOURCE_DIR}/docs"
+                           KVFERRY_TEST_CONFIGS="${CMAKE_CURRENT_SOURCE_DIR}/configs-0.1.0")
 
 # To give the bodies' copier a GPU that fails.
 target_sources(test_server PRIVATE ../plan/emulated_gpu.cpp)

@@ -269,7 +269,7 @@ TEST(Client, ReadsWhatANewerServerAdds) {
 }
 
 TEST(Client, NamesABadUrlAndASilentServer) {
-  EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"http://HOST:PORT"}, [] { Client("https://localhost:1"); }));
+  EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"http://HOST:PORT"}, [] { Client("ftp://localhost:1"); }));
   detail::Listener const silent({"127.0.0.1"}, false);
   Client client(silent.address().toString(), {.timeout = 100ms});
   EXPECT_TRUE(throws(ErrorCode::Timeout, {"did not answer"}, [&] { client.descriptor(); }));

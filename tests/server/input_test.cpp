@@ -1,28 +1,10 @@
 #include <fmt/core.h>
 
 #include "kvferry/client.hpp"
-#include "kvferry/detail/socket.hpp"
 #include "server/serve.hpp"
 
 namespace kvferry::test {
 namespace {
-
-std::string headerOf(std::string const& method, std::string const& target, std::string const& headers) {
-  return fmt::format("{} {} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n{}\r\n\r\n", method, target, headers);
-}
-
-std::string chunked(std::string const& body) {
-  std::string text;
-  for (std::size_t at = 0; at < body.size(); at += 70'001) {
-    auto const chunk = body.substr(at, 70'001);
-    text += fmt::format("{:x}\r\n{}\r\n", chunk.size(), chunk);
-  }
-  return text + "0\r\n\r\n";
-}
-
-Reply sendRaw(Serve const& server, std::string const& bytes) {
-  return Reply::parse(RawSocket(server.port, bytes).read());
-}
 
 /// Begins a PUT, and returns once the server waits for its body.
 RawSocket beginPut(Serve const& server, std::string const& path, std::size_t length) {
@@ -49,6 +31,12 @@ TEST(BadInput, JsonIsRefusedByName) {
       {R"({"tokens": 5})", "num_tokens"},
       {R"({"tokens": []})", "one or more"},
       {R"({"tokens": [4294967296]})", "32-bit"},
+      {R"({"tokens": [1, "2"]})", "32-bit"},
+      {R"({"tokens": [1, [2]]})", "32-bit"},
+      {R"({"tokens": {"tokens": 1}})", "32-bit"},
+      {R"({"tokens": [1], "tokens": [2]})", "twice"},
+      {R"({"salt": [)" + repeated("0,", 70'000) + "0]}", "more than 65792 values"},
+      {R"({"salt": [)" + repeated("[],", 300) + "0]}", "more than 256 lists"},
       {R"({"tokens": [1], "num_tokens": 2})", "has 1"},
       {R"({"num_tokens": 1, "salt": 7})", "`salt`"},
       {R"({"num_tokens": 1, "ttl": "soon"})", "`ttl`"},
@@ -196,6 +184,7 @@ TEST(Put, ThatWasReplacedAndStallsHoldsNothingUp) {
   Serve const server({"--http-timeout", "1h"});
   auto const shard = shardOf(1, 64);
   auto const path = pathOf(server.post("/v1/sequences", {{"num_tokens", 64}}));
+  auto const engine = server.attachEngine();
   auto const stalled = beginPut(server, path, shard.size());
   beginPut(server, path, shard.size());
   EXPECT_TRUE(eventually([&] { return server.call("POST", path + "/ready").status == 200; }));
@@ -224,6 +213,7 @@ TEST(Put, ThatIsRefusedLeavesAnEarlierPutAndMarksAlone) {
   earlier.write(shard);
   EXPECT_EQ(Reply::parse(earlier.read()).status, 200);
 
+  auto const engine = server.attachEngine();
   auto const marked = pathOf(server.post("/v1/sequences", {{"num_tokens", 64}}));
   server.post(marked + "/ready", {{"layers", {0, 1}}});
   EXPECT_TRUE(server.call("PUT", marked + "/kv", "short").is(400, "invalid_argument"));
@@ -278,83 +268,6 @@ TEST(Access, ASecretCallsForATokenExceptOnProbes) {
   EXPECT_EQ(server.process.log().find(secret), std::string::npos);
   EXPECT_TRUE(throws(ErrorCode::Unauthenticated, {}, [&] { Client(server.url, {.token = "wrong"}).descriptor(); }));
   EXPECT_TRUE(Serve().call("GET", "/v1/status", "", "Origin: http://page.test\r\n").is(403, "unauthenticated"));
-}
-
-testing::AssertionResult refusesToStart(Words const& arguments, int code, std::string const& phrase,
-                                        Words const& variables = {}) {
-  Process process(Serve::commandWith(arguments), variables);
-  int const exitCode = process.wait();
-  if (exitCode == code && process.log().find(phrase) != std::string::npos) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "exit code " << exitCode << ": " << process.log();
-}
-
-TEST(Settings, ThatCannotWorkAreNamed) {
-  Words const small{fmt::format("KVFERRY_MODEL={}", kModel), "KVFERRY_CACHE_SIZE=1MiB"};
-  detail::Listener const taken({"127.0.0.1"}, false);
-  EXPECT_TRUE(refusesToStart({}, 2, "--model"));
-  EXPECT_TRUE(refusesToStart({}, 2, "KVFERRY_LEASE", {"KVFERRY_LEASE=long"}));
-  EXPECT_TRUE(refusesToStart({"--http", "0.0.0.0:0"}, 2, "needs a secret", small));
-  EXPECT_TRUE(refusesToStart({"--listen", "0.0.0.0:0", "--advertise", "localhost"}, 2, "needs a secret", small));
-  EXPECT_TRUE(refusesToStart({"--http", taken.address().toString()}, 1, "in use", small));
-  EXPECT_TRUE(refusesToStart({"--rank", "1"}, 2, "rank", small));
-  EXPECT_TRUE(refusesToStart({"--role", "prefill"}, 2, "context, generation or both", small));
-  for (auto const& [text, phrase] : std::vector<std::pair<std::string, std::string>>{
-           {"role: both\ncache_sise: 1GiB\n", ":2: unknown key 'cache_sise': did you mean 'cache_size'?"},
-           {"lease: 1s\nlease: 2s\n", "twice"},
-           {"block-size: many\n", ":1: --block-size"},
-           {"role: [both\n", "not valid YAML"},
-           {"secret_file:\n", "no value"},
-           {"parallel: {tp: }\n", "no value"},
-           {"parallel: {tp: {a: 1}}\n", "nested too deeply"},
-           {"- role\n", "key: value"}}) {
-    EXPECT_TRUE(refusesToStart({"--config", ScratchFile(text).path()}, 2, phrase, small));
-  }
-}
-
-TEST(Settings, FlagsWinOverVariablesAndVariablesOverTheFile) {
-  ScratchFile const config(
-      "\xEF\xBB\xBF# A comment\r\nrole: context\r\nblock_size: 8\r\nrevision: file\r\nchecksum: True\r\n");
-  Serve const server({"--role", "generation"},
-                     {"KVFERRY_CONFIG=" + config.path(), "KVFERRY_ROLE=both", "KVFERRY_BLOCK_SIZE=4",
-                      "KVFERRY_SERVICE_PORT=80", "KVFERRY_TEST_DATA=x"});
-  auto const status = server.get("/v1/status");
-  EXPECT_EQ(status["role"], "generation");
-  EXPECT_EQ(status["block_size"], 4);
-  EXPECT_EQ(status["revision"], "file");
-  EXPECT_NE(server.process.log().find("KVFERRY_SERVICE_PORT"), std::string::npos);
-  EXPECT_EQ(server.process.log().find("KVFERRY_TEST_DATA"), std::string::npos);
-}
-
-TEST(Settings, ATopologyInTheFileTakesYamlsListsAndBooleans) {
-  ScratchFile const config("parallel:\n  tp: 2\n  stages: [1, 3]\n  attention_dp: True\n");
-  auto const status = Serve({"--config", config.path()}).get("/v1/status");
-  EXPECT_EQ(status["parallel"], Topology::parse("tp=2,stages=1:3,attention_dp=1").toString());
-}
-
-TEST(Settings, CrossTokensSizeTheCrossGroup) {
-  std::vector<PartSpec> const key{{"k", 1, 16, "bf16"}};
-  ScratchFile const model(CacheSpec{"", "", 1, {{"self", {0}, key}, {"cross", {0}, key, Retention::Cross}}}.toJson());
-  Serve const server(
-      {"--model", model.path(), "--cache-tokens", "64", "--request-tokens", "64", "--cross-tokens", "4096"});
-  auto const sequence = server.post("/v1/sequences", {{"num_tokens", 64}, {"cross_tokens", 4096}});
-  EXPECT_EQ(sequence["block_tables"][1].size(), 256U);
-  EXPECT_EQ(server.get("/v1/status")["blocks"]["free"], 0);
-}
-
-TEST(Settings, ALauncherGivesTheRankAndOffsetsThePorts) {
-  for (auto const& launcher :
-       {Words{"OMPI_COMM_WORLD_RANK=3", "OMPI_COMM_WORLD_SIZE=4", "OMPI_COMM_WORLD_LOCAL_RANK=1"},
-        Words{"SLURM_PROCID=3", "SLURM_STEP_NUM_TASKS=4", "SLURM_LOCALID=1"},
-        Words{"RANK=3", "WORLD_SIZE=4", "LOCAL_RANK=1"}}) {
-    // No other test uses this loopback address, so the port stays free.
-    auto const free = detail::Listener({"127.0.6.1"}, false).address();
-    auto const before = fmt::format("127.0.6.1:{}", free.port - 1);
-    Serve const server({"--parallel", "tp=4", "--http", before, "--advertise", "localhost:9000"}, launcher);
-    EXPECT_EQ(server.ready["rank"], 3);
-    EXPECT_EQ(server.ready["http"], free.toString());
-    EXPECT_EQ(Client(server.url).descriptor().address, "localhost:9001");
-    EXPECT_EQ(Serve({"--parallel", "tp=4", "--rank", "2"}, launcher).ready["rank"], 2);
-  }
 }
 
 }  // namespace

@@ -62,7 +62,7 @@ int Serve::stop(int signal) {
 
 std::string Serve::format(std::string const& method, std::string const& target, std::string const& body,
                           std::string const& headers) {
-  return fmt::format("{} {} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: {}\r\n{}\r\n{}", method,
+  return fmt::format("{} {} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {}\r\n{}\r\n{}", method,
                      target, body.size(), headers, body);
 }
 
@@ -103,6 +103,43 @@ testing::AssertionResult Serve::holdsNothing() const {
            blocks["free"].get<int>() + blocks["cached"].get<int>() == blocks["total"];
   });
   return empty ? testing::AssertionSuccess() : testing::AssertionFailure() << status.dump();
+}
+
+RawSocket Serve::attachEngine() const {
+  RawSocket engine(port, format("POST", "/v1/attachments"));
+  EXPECT_EQ(Reply::parse(engine.read("}\n")).status, 200);
+  return engine;
+}
+
+std::string headerOf(std::string const& method, std::string const& target, std::string const& headers) {
+  return fmt::format("{} {} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{}\r\n\r\n", method, target, headers);
+}
+
+std::string chunked(std::string const& body) {
+  std::string text;
+  for (std::size_t at = 0; at < body.size(); at += 70'001) {
+    auto const chunk = body.substr(at, 70'001);
+    text += fmt::format("{:x}\r\n{}\r\n", chunk.size(), chunk);
+  }
+  return text + "0\r\n\r\n";
+}
+
+Reply sendRaw(Serve const& server, std::string const& bytes) {
+  return Reply::parse(RawSocket(server.port, bytes).read());
+}
+
+testing::AssertionResult refusesToStart(Words const& arguments, int code, std::string const& phrase,
+                                        Words const& variables) {
+  Process process(Serve::commandWith(arguments), variables);
+  int const exitCode = process.wait();
+  if (exitCode == code && process.log().find(phrase) != std::string::npos) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "exit code " << exitCode << ": " << process.log();
+}
+
+std::string repeated(std::string_view text, std::size_t times) {
+  std::string all;
+  for (std::size_t i = 0; i < times; ++i) all += text;
+  return all;
 }
 
 std::vector<std::int32_t> prompt(std::size_t length) {

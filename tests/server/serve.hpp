@@ -55,6 +55,9 @@ class Serve {
   /// Starts a fetch, and waits for its end.
   json fetch(json const& request) const;
 
+  /// An attachment, which lasts as long as the socket.
+  RawSocket attachEngine() const;
+
   /// -1 if there is no such sample.
   double metric(std::string const& sample) const;
 
@@ -74,6 +77,16 @@ class Serve {
 };
 
 inline std::string pathOf(json const& sequence) { return "/v1/sequences/" + sequence.at("id").get<std::string>(); }
+
+/// A request up to its body. `headers` does not end in CRLF.
+std::string headerOf(std::string const& method, std::string const& target, std::string const& headers);
+std::string chunked(std::string const& body);
+Reply sendRaw(Serve const& server, std::string const& bytes);
+
+testing::AssertionResult refusesToStart(Words const& arguments, int code, std::string const& phrase,
+                                        Words const& variables = {});
+
+std::string repeated(std::string_view text, std::size_t times);
 
 /// 0, 1, 2 and so on.
 std::vector<std::int32_t> prompt(std::size_t length);

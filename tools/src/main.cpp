@@ -9,6 +9,7 @@ int main(int argc, char** argv) {
   commands.push_back(declarePlan);
   commands.push_back(declareServe);
   commands.push_back(declareStatus);
+  commands.push_back(declareCertificate);
   commands.push_back(declareDoctor);
   return runCommandLine(commands, {argv + (argc > 0 ? 1 : 0), argv + argc});
 }

@@ -1,9 +1,11 @@
+#include <fmt/ranges.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 
 #include "cli/model_options.hpp"
 #include "commands.hpp"
@@ -11,6 +13,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/system.hpp"
+#include "kvferry/detail/text.hpp"
 #include "serve/placement.hpp"
 #include "serve/settings.hpp"
 
@@ -125,8 +128,9 @@ int runServe(Command& command, ServeArguments& arguments) {
   detail::Server server(options);
 
   auto const capacity = server.capacity();
-  detail::log(LogLevel::Info, "rank {} of {} serves {} on http://{}: {} tokens in {} of {} memory", options.cache.rank,
-              options.cache.topology.toString(), arguments.model.model, server.httpAddress(), capacity.tokens,
+  detail::log(LogLevel::Info, "rank {} of {} serves {} on {}://{}: {} tokens in {} of {} memory", options.cache.rank,
+              options.cache.topology.toString(), arguments.model.model,
+              detail::requiresHttps(options) ? "https" : "http", server.httpAddress(), capacity.tokens,
               formatBytes(capacity.poolBytes), options.cache.memory.toString());
   fmt::print(R"({{"http":"{}","listen":"{}","role":"{}","rank":{},"descriptor":"{}"}})"
              "\n",
@@ -140,6 +144,17 @@ int runServe(Command& command, ServeArguments& arguments) {
 Syntax<std::string> addressSyntax() {
   return {"HOST:PORT", [](std::string_view text) { return detail::Address::parse(text), std::string(text); },
           std::identity{}};
+}
+
+Syntax<std::vector<std::string>> hostsSyntax() {
+  auto const parse = [](std::string_view text) {
+    std::vector<std::string> hosts;
+    std::istringstream list{std::string(text)};
+    for (std::string host; std::getline(list, host, ',');)
+      hosts.push_back(detail::Address::parse(detail::trim(host)).host);
+    return hosts;
+  };
+  return {"HOSTS", parse, [](auto const& hosts) { return fmt::format("{}", fmt::join(hosts, ",")); }};
 }
 
 Syntax<Duration> positiveDuration() {
@@ -204,6 +219,12 @@ void declareTransfers(Command& command, ServeArguments& arguments) {
 void declareService(Command& command, ServeArguments& arguments) {
   auto& options = arguments.server;
   command.option("--http", options.http, "For the API. Port 0 picks a free one", addressSyntax());
+  command.option("--http-names", options.httpNames, "More names that lead to the API, as in a.example,10.0.0.7",
+                 hostsSyntax());
+  command.option("--tls-cert-file", options.tlsCertFile, "For HTTPS, in place of the one that follows from the secret")
+      .placeholder = "FILE";
+  command.option("--tls-key-file", options.tlsKeyFile, "Its key, unless that is in the same file").placeholder = "FILE";
+  command.flag("--allow-plain-http", options.allowPlainHttp, "Beyond loopback, for a proxy that does the TLS");
   command.option("--secret-file", arguments.secretFile, "Shared secrets, one on each line. Or set KVFERRY_SECRET")
       .placeholder = "FILE";
   command.flag("--insecure", options.transceiver.insecure, "Allow listening beyond loopback with no secret");

@@ -27,6 +27,8 @@ struct StatusArguments {
   Duration timeout = std::chrono::seconds(5);
   std::string secretFile;
   std::string tokenFile;
+  std::string caFile;
+  std::optional<bool> insecure;
 };
 
 /// Keeps what it last saw, for rates.
@@ -47,7 +49,9 @@ class Viewer {
  private:
   static ClientOptions optionsFrom(StatusArguments const& arguments) {
     return {.token = arguments.tokenFile.empty() ? "" : detail::readSecretFile(arguments.tokenFile).front(),
-            .timeout = arguments.timeout};
+            .timeout = arguments.timeout,
+            .caFile = arguments.caFile,
+            .insecure = arguments.insecure};
   }
 
   Snapshot ask() {
@@ -56,7 +60,8 @@ class Viewer {
       return {status, client_.request("GET", "/v1/holders")};
     } catch (Error const& error) {
       if (error.code() == ErrorCode::Unauthenticated) {
-        fail(error.code(), "{} (set KVFERRY_SECRET, or give --secret-file or --token-file)", error.what());
+        fail(error.code(), "{} (set KVFERRY_SECRET, or give --secret-file, or --token-file and --ca-file)",
+             error.what());
       }
       if (hasSeenServer() || (error.code() != ErrorCode::PeerLost && error.code() != ErrorCode::Protocol)) throw;
       fail(error.code(), "{} (give the server's --http address, not its --listen address)", error.what());
@@ -92,7 +97,8 @@ int watch(Viewer& viewer, StatusArguments const& arguments) {
       frame = viewer.view();
     } catch (Error const& error) {
       // Waiting will not cure a wrong token, but a server may be starting or restarting.
-      if (error.code() == ErrorCode::Unauthenticated && !viewer.hasSeenServer()) throw;
+      bool const ourFault = error.code() == ErrorCode::Unauthenticated || error.code() == ErrorCode::InvalidArgument;
+      if (ourFault && !viewer.hasSeenServer()) throw;
       answered = false;
       frame = arguments.json ? errorAsJson(error)
                              : fmt::format("Waiting for the server: {}\n", detail::printable(error.what(), 500));
@@ -132,6 +138,9 @@ void declareStatus(Command& command) {
   command.option("--secret-file", arguments.secretFile, "The server's secret. Or set KVFERRY_SECRET").placeholder =
       "FILE";
   command.option("--token-file", arguments.tokenFile, "Or its bearer token").placeholder = "FILE";
+  command.option("--ca-file", arguments.caFile, "With a token, the authority to trust. Or set KVFERRY_CA_FILE")
+      .placeholder = "FILE";
+  command.flag("--insecure", arguments.insecure, "Use plain HTTP beyond loopback, for a server with no secret");
   command.run = [&arguments] { return runStatus(arguments); };
 }
 

@@ -38,7 +38,8 @@ struct SequenceInfo {
 };
 
 struct ClientOptions {
-  /// The server's shared secret, of which only a hash is sent. By default from KVFERRY_SECRET or KVFERRY_SECRET_FILE.
+  /// The server's shared secret, which verifies the server, and of which only a hash is sent. By default from
+  /// KVFERRY_SECRET or KVFERRY_SECRET_FILE.
   std::string secret;
 
   /// The bearer token itself, for a client that is not given the secret.
@@ -46,6 +47,15 @@ struct ClientOptions {
 
   /// How long the server may be silent, beyond any wait that the call asks for.
   Duration timeout = std::chrono::seconds(30);
+
+  /// A PEM file of authorities to trust, for a client that is not given the secret: what `kvferry certificate` prints,
+  /// or the issuer of the operator's certificate. By default from KVFERRY_CA_FILE. With none, an https:// URL also
+  /// trusts the system's authorities.
+  std::string caFile;
+
+  /// Talks plain HTTP beyond loopback, as a server with no secret needs, unless the URL is https://. By default true
+  /// only if KVFERRY_INSECURE is.
+  std::optional<bool> insecure;
 };
 
 /// Drives one `kvferry serve` process over its HTTP API, and can map its pool.
@@ -59,7 +69,9 @@ class Client {
     std::string salt;  ///< These three are as in SequenceOptions.
     Tokens crossTokens = 0;
     std::string inputKey;
-    std::optional<Duration> ttl;  ///< How long it may lie unused. By default the server's, or for ever if attached.
+
+    /// How long it may lie unused, by default the server's. It does not expire while an engine may be using its blocks.
+    std::optional<Duration> ttl;
   };
 
   struct ReadyOptions {
@@ -77,12 +89,15 @@ class Client {
   };
 
   struct FetchOptions {
-    std::vector<TokenId> tokens;  ///< If given, a cached prefix is skipped, and the result becomes one.
+    std::vector<TokenId> tokens;  ///< If given, a cached prefix is skipped, and a vouched result becomes one.
     AllocateOptions sequence;
     std::optional<Duration> timeout;
   };
 
-  /// "http://HOST:PORT" or "HOST:PORT". Connects only when a call needs to.
+  /// "HOST:PORT", alone or after "http://" or "https://". Connects only when a call needs to.
+  ///
+  /// Beyond loopback it uses HTTPS whatever the scheme, and sends nothing until it has verified the server: calls throw
+  /// Unauthenticated if it cannot. On loopback it does so if the URL or the server asks.
   explicit Client(std::string_view url, ClientOptions const& options = {});
   Client(Client&&) noexcept;
   Client& operator=(Client&&) noexcept;
@@ -112,7 +127,8 @@ class Client {
   std::vector<std::byte> get(std::string const& id);
 
   /// Says that data written through the mapping is complete: synchronise the stream that wrote it first.
-  /// The sequence is ready once all its layers and tokens are.
+  /// The sequence is ready once all its layers and tokens are. Throws InvalidArgument if no engine has been attached
+  /// since it was allocated.
   SequenceInfo markReady(std::string const& id, ReadyOptions const& options);
   SequenceInfo markReady(std::string const& id) { return markReady(id, ReadyOptions{}); }
 

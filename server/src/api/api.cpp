@@ -1,10 +1,7 @@
 #include "api/api.hpp"
 
-#include <openssl/crypto.h>
-#include <strings.h>
-
 #include "api/views.hpp"
-#include "kvferry/detail/log.hpp"
+#include "kvferry/detail/sha256.hpp"
 
 namespace kvferry::server {
 namespace {
@@ -13,6 +10,7 @@ using detail::fail;
 using detail::printable;
 
 constexpr std::size_t kLongestKey = 256;
+constexpr Bytes kLargestJsonBody = 16_MiB;
 
 /// An answer counts once, and once more for each rank on its ticket.
 constexpr std::size_t kRememberedWeight = 131072;
@@ -56,28 +54,10 @@ Response describeNoRoute(Request const& request, std::string_view path) {
   return response;
 }
 
-/// Comparing digests, and all of them, takes the same time whatever was presented.
-bool isAmong(Digest const& presented, std::vector<Digest> const& valid) {
-  bool found = false;
-  for (auto const& digest : valid) found |= CRYPTO_memcmp(digest.data(), presented.data(), digest.size()) == 0;
-  return found;
-}
-
-std::string_view credentialsOf(std::string const& authorization) {
-  constexpr std::string_view kScheme = "Bearer ";
-  if (::strncasecmp(authorization.c_str(), kScheme.data(), kScheme.size()) != 0) return {};
-  return std::string_view(authorization)
-      .substr(std::min(authorization.find_first_not_of(' ', kScheme.size()), authorization.size()));
-}
-
 }  // namespace
 
-Api::Api(Service& service, PieceCopier& copier) : service_(service), copier_(copier) {
-  for (auto const& secret : service.options().transceiver.secrets) {
-    tokens_.push_back(sha256(detail::bearerToken(secret)));
-    secrets_.push_back(sha256(secret));
-  }
-}
+Api::Api(Reactor& reactor, Service& service, PieceCopier& copier)
+    : service_(service), copier_(copier), access_(service.options()), worker_(reactor) {}
 
 void Api::handle(ExchangePtr const& exchange) {
   auto const& request = exchange->request();
@@ -88,7 +68,7 @@ void Api::handle(ExchangePtr const& exchange) {
       table, [&](auto const& each) { return each.shape.method == request.method && match(each.shape.path, path); });
 
   if (route != table.end() && route->probe) return route->handle({service_, copier_, exchange});
-  authorise(request);
+  access_.check(request);
   if (request.overLimit) {
     refuse(503, ErrorCode::Busy, "{} requests are in flight, which is the limit", service_.options().maxRequests);
   }
@@ -99,36 +79,33 @@ void Api::handle(ExchangePtr const& exchange) {
   Call const call{service_, copier_, exchange, *match(route->shape.path, path),
                   parseQuery(target.substr(std::min(path.size() + 1, target.size())), route->shape.query)};
   if (route->handle != nullptr) return route->handle(call);
-  exchange->readBody([this, route, call](std::string_view body) { call.exchange->respond(post(*route, call, body)); });
+  exchange->readBody(kLargestJsonBody, [this, route, call](std::string_view body) { parse(*route, call, body); });
 }
 
-void Api::authorise(Request const& request) {
-  if (tokens_.empty()) {
-    // Loopback keeps other hosts out, but not a page that is open in a browser on this one.
-    if (request.fromWebPage) refuse(403, ErrorCode::Unauthenticated, "a server with no secret refuses web pages");
-    return;
-  }
-  auto const presented = sha256(credentialsOf(request.authorization));
-  if (isAmong(presented, tokens_)) return;
-  if (!isAmong(presented, secrets_)) {
-    fail(ErrorCode::Unauthenticated,
-         "the bearer token is {}: send 'Authorization: Bearer TOKEN', where TOKEN is the SHA-256 of 'kvferry-http:' "
-         "followed by the server's secret",
-         request.authorization.empty() ? "missing" : "wrong");
-  }
-  if (!std::exchange(warnedOfSecret_, true)) {
-    detail::log(detail::LogLevel::Warning,
-                "a client sent the secret itself over HTTP, in clear; send the SHA-256 of 'kvferry-http:' followed by "
-                "the secret instead");
-  }
+void Api::parse(HttpRoute const& route, Call const& call, std::string_view body) {
+  // The request and its body do not change until the response, so another thread may read them.
+  auto const parsed = std::make_shared<ParsedBody>();
+  auto const work = [parsed, body, &route, &request = call.exchange->request()] {
+    if (!request.idempotencyKey.empty()) {
+      parsed->digest = detail::Sha256().add(request.target).add(" ").add(body).finish();
+    }
+    parsed->fields.emplace(body, route.shape.fields);
+  };
+  auto const done = [this, parsed, &route, call](std::exception_ptr const& thrown) {
+    call.exchange->guard([&] {
+      if (thrown) std::rethrow_exception(thrown);
+      call.exchange->respond(post(route, call, *parsed));
+    });
+  };
+  if (body.size() > kSmallBodyBytes) return worker_.add(body.size(), {work, done});
+  work();
+  done(nullptr);
 }
 
-Response Api::post(HttpRoute const& route, Call const& call, std::string_view body) {
-  auto const& request = call.exchange->request();
-  auto const& key = request.idempotencyKey;
-  auto const digest = key.empty() ? Digest() : sha256(fmt::format("{} {}", request.target, body));
+Response Api::post(HttpRoute const& route, Call const& call, ParsedBody const& body) {
+  auto const& key = call.exchange->request().idempotencyKey;
   if (auto const found = remembered_.find(key); found != remembered_.end()) {
-    if (found->second.request != digest) {
+    if (found->second.request != body.digest) {
       refuse(422, ErrorCode::DuplicateId, "Idempotency-Key '{}' was used for another request", printable(key));
     }
     // A sequence is described as it is now, since old block tables may name another's blocks.
@@ -137,8 +114,8 @@ Response Api::post(HttpRoute const& route, Call const& call, std::string_view bo
                                     : describeSequence(*service_.find(earlier.sequence));
   }
 
-  auto const answer = route.post(call, Fields(body, route.shape.fields));
-  if (!key.empty()) remember(key, {digest, answer.entry ? answer.entry->id : "", answer.ticket});
+  auto const answer = route.post(call, *body.fields);
+  if (!key.empty()) remember(key, {body.digest, answer.entry ? answer.entry->id : "", answer.ticket});
   return answer.entry ? describeSequence(*answer.entry) : describeTicket(answer.ticket);
 }
 

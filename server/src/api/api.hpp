@@ -3,6 +3,8 @@
 #include <deque>
 #include <unordered_map>
 
+#include "api/access.hpp"
+#include "api/body_worker.hpp"
 #include "api/routes.hpp"
 #include "encoding.hpp"
 
@@ -11,7 +13,7 @@ namespace kvferry::server {
 /// What all routes share: authorisation, matching, and answering a retried POST without repeating it.
 class Api {
  public:
-  Api(Service& service, PieceCopier& copier);
+  Api(Reactor& reactor, Service& service, PieceCopier& copier);
 
   void handle(ExchangePtr const& exchange);
 
@@ -22,15 +24,19 @@ class Api {
     Ticket ticket;
   };
 
-  void authorise(Request const& request);
-  Response post(HttpRoute const& route, Call const& call, std::string_view body);
+  struct ParsedBody {
+    Digest digest{};  ///< Of the target and the body, if there is an Idempotency-Key.
+    std::optional<Fields> fields;
+  };
+
+  void parse(HttpRoute const& route, Call const& call, std::string_view body);
+  Response post(HttpRoute const& route, Call const& call, ParsedBody const& body);
   void remember(std::string const& key, Remembered answer);
 
   Service& service_;
   PieceCopier& copier_;
-  std::vector<Digest> tokens_;
-  std::vector<Digest> secrets_;
-  bool warnedOfSecret_ = false;
+  Access access_;
+  BodyWorker worker_;
 
   std::unordered_map<std::string, Remembered> remembered_;
   std::deque<std::string> keysByAge_;

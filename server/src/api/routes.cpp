@@ -31,7 +31,7 @@ Tokens startTokenOf(Call const& call) {
 /// Its token count is 0 if the body gives none.
 Service::NewSequence newSequenceOf(Fields const& fields) {
   Service::NewSequence request;
-  request.ids = fields.tokenIds("tokens").value_or(std::vector<TokenId>());
+  request.ids = fields.tokenIds();
   auto const count = fields.count("num_tokens");
   request.tokens = count.value_or(request.ids.size());
   if (count == 0) fail(ErrorCode::InvalidArgument, "`num_tokens` must be at least 1");
@@ -47,17 +47,14 @@ Service::NewSequence newSequenceOf(Fields const& fields) {
 }
 
 Ticket mergedTicketOf(Fields const& fields) {
-  auto const texts = fields.texts("tickets");
-  if (!texts) fail(ErrorCode::InvalidArgument, "`tickets` is missing: give one from each context rank");
-  std::vector<Ticket> tickets;
-  for (auto const& text : *texts) tickets.push_back(Ticket::parse(text));
-  return Ticket::merge(tickets);
+  if (!fields.ticket()) fail(ErrorCode::InvalidArgument, "`tickets` is missing: give one from each context rank");
+  return *fields.ticket();
 }
 
-Ticket ticketFor(std::string const& transfer, Tokens tokens, std::vector<std::string> const& descriptors) {
+Ticket ticketFor(std::string const& transfer, Tokens tokens, std::vector<Descriptor> const& descriptors) {
   if (tokens == 0) fail(ErrorCode::InvalidArgument, "a ticket needs the request's length: give `num_tokens`");
   std::vector<Ticket> tickets;
-  for (auto const& text : descriptors) tickets.push_back({transfer, tokens, {Descriptor::parse(text)}});
+  for (auto const& descriptor : descriptors) tickets.push_back({transfer, tokens, {descriptor}});
   // Reading it back holds the id to the rules for any ticket.
   return Ticket::parse(Ticket::merge(tickets).toString());
 }
@@ -70,9 +67,9 @@ Answer allocate(Call const& call, Fields const& fields) {
 
 Answer fetch(Call const& call, Fields const& fields) {
   auto request = newSequenceOf(fields);
-  auto const descriptors = fields.texts("descriptors");
+  auto const& descriptors = fields.descriptors();
   auto const transfer = fields.identifier("transfer");
-  if (descriptors && (!transfer || fields.texts("tickets"))) {
+  if (descriptors && (!transfer || fields.ticket())) {
     fail(ErrorCode::InvalidArgument, "give either `tickets`, or `descriptors` and `transfer`");
   }
   auto const ticket = descriptors ? ticketFor(*transfer, request.tokens, *descriptors) : mergedTicketOf(fields);
@@ -102,10 +99,9 @@ Answer markReady(Call const& call, Fields const& fields) {
 }
 
 Answer buildTicket(Call const& call, Fields const& fields) {
-  auto const own = call.service.transceiver().descriptor().toString();
-  return {.ticket =
-              ticketFor(fields.identifier("transfer").value_or(newTransferId()), fields.count("num_tokens").value_or(0),
-                        fields.texts("descriptors").value_or(std::vector{own}))};
+  auto const own = call.service.transceiver().descriptor();
+  return {.ticket = ticketFor(fields.identifier("transfer").value_or(newTransferId()),
+                              fields.count("num_tokens").value_or(0), fields.descriptors().value_or(std::vector{own}))};
 }
 
 Answer renew(Call const& call, Fields const& fields) {
@@ -155,7 +151,7 @@ void getKv(Call const& call) { streamOf(call)->download(startTokenOf(call)); }
 
 /// The attachment ends when the last continuation that owns it is gone, whichever way the connection ends.
 void attach(Call const& call) {
-  call.exchange->readBody([call](std::string_view body) {
+  call.exchange->readBody(kSmallBodyBytes, [call](std::string_view body) {
     Fields const none(body, {});
     auto const& pool = call.service.poolReference();
     auto const attachment = call.service.attach([exchange = call.exchange] { exchange->endPieces(); });

@@ -61,6 +61,7 @@ Json toJson(TransferRecord const& record) {
   addRoute(object, outcome->route);
   object["bytes"] = outcome->bytes;
   object["skipped_bytes"] = outcome->skippedBytes;
+  if (outcome->kind == TransferKind::Fetch) object["vouched"] = outcome->vouched;
   object["waiting_seconds"] = toSeconds(outcome->waiting);
   object["elapsed_seconds"] = toSeconds(outcome->elapsed);
   if (!outcome->payload.empty()) object["payload"] = toBase64(outcome->payload);
@@ -130,6 +131,7 @@ Response describeError(Error const& error) {
   auto response = respondWith({{"error", toJson(error)}});
   response.status = statusOf(error);
   if (response.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  if (response.status == 426) response.headers.emplace_back("Upgrade", "TLS/1.3, HTTP/1.1");
   if (error.code() == ErrorCode::Busy) response.headers.emplace_back("Retry-After", "1");
   return response;
 }
@@ -174,6 +176,7 @@ Response describeStatus(Service& service) {
               {"role", toString(options.role)},
               {"model", options.spec.model},
               {"revision", options.spec.revision},
+              {"identity", options.spec.identity},
               {"parallel", options.cache.topology.toString()},
               {"rank", options.cache.rank},
               {"memory", options.cache.memory.toString()},

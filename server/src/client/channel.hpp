@@ -9,7 +9,7 @@
 
 namespace kvferry::server {
 
-/// The way to one server for any number of threads: kept connections, tokens, and one safe retry.
+/// The way to one server for any number of threads: kept connections, TLS, tokens, and one safe retry.
 class Channel {
  public:
   struct Result {
@@ -25,15 +25,21 @@ class Channel {
   detail::Address const& server() const { return server_; }
 
  private:
-  Result sendOnce(HttpConnection::Message const& message, Duration wait);
+  Result sendOnce(HttpConnection::Message message, Duration wait);
   HttpConnection takeConnection();
+  ClientTls const& tls();
 
   detail::Address server_;
   Duration timeout_;
+  bool insecure_;
+  std::atomic<bool> alwaysTls_;  ///< The URL or the server has asked for it. Nothing turns it off again.
+  ClientTls::Trust trust_;
+  bool tokensFollowSecrets_;
   std::vector<std::string> tokens_;  ///< Several while secrets rotate. Never empty.
   std::atomic<std::size_t> accepted_ = 0;
 
   std::mutex mutex_;
+  std::optional<ClientTls> tls_;  ///< Made when first needed.
   std::vector<HttpConnection> idle_;
 };
 

@@ -60,7 +60,8 @@ std::optional<Outcome> outcomeOf(json const& sequence, TransferKind kind) {
                  .skippedBytes = object.at("skipped_bytes"),
                  .payload = server::fromBase64(object.value("payload", "")).value_or(""),
                  .waiting = durationOf(object.at("waiting_seconds")),
-                 .elapsed = durationOf(object.at("elapsed_seconds"))};
+                 .elapsed = durationOf(object.at("elapsed_seconds")),
+                 .vouched = object.value("vouched", false)};
 }
 
 SequenceState stateOf(std::string const& name) {

@@ -1,5 +1,6 @@
 #include "client/http_connection.hpp"
 
+#include <openssl/ssl.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -11,6 +12,7 @@
 #include <limits>
 #include <sstream>
 
+#include "http/hosts.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/socket.hpp"
 
@@ -46,7 +48,40 @@ std::string headerOf(HttpConnection::Message const& message, std::string const& 
 }  // namespace
 
 HttpConnection::HttpConnection(detail::Address const& server, Duration timeout)
-    : server_(server.toString()), socket_(detail::connectTo(server, timeout)) {}
+    : host_(server.host),
+      server_(server.toString()),
+      socket_(detail::connectTo(server, timeout)),
+      stream_(socket_.get()) {}
+
+bool HttpConnection::toLoopback() const { return detail::isLoopback(remoteHostOf(socket_.get())); }
+
+void HttpConnection::startTls(ClientTls const& tls, Duration silence) {
+  stream_.startTls(tls.connect(host_));
+  for (auto progress = stream_.handshake(); progress.bytes == 0; progress = stream_.handshake()) {
+    if (progress.ended()) failHandshake();
+    await(progress.awaits, silence);
+  }
+  if (!ClientTls::certifies(stream_.tls(), host_)) {
+    fail(ErrorCode::Unauthenticated, "the certificate of {} is for another host", server_);
+  }
+  provenSecret_ = tls.provenSecret(stream_.tls());
+}
+
+void HttpConnection::failHandshake() const {
+  auto const reason = takeOpenSslReason();
+  if (auto const verdict = SSL_get_verify_result(stream_.tls()); verdict != X509_V_OK) {
+    fail(ErrorCode::Unauthenticated,
+         "cannot verify the certificate of {} ({}): the client needs the server's secret, or its authority in "
+         "KVFERRY_CA_FILE, as `kvferry certificate` prints it",
+         server_, X509_verify_cert_error_string(verdict));
+  }
+  if (reason.empty()) fail(ErrorCode::PeerLost, "{} closed the connection during the TLS handshake", server_);
+  fail(
+      ErrorCode::Protocol,
+      "{} does not answer in HTTPS ({}): give the server a secret or, to use plain HTTP, set KVFERRY_INSECURE=true for "
+      "the client and leave out https://",
+      server_, reason);
+}
 
 HttpConnection::Reply HttpConnection::exchange(Message const& message, Duration silence) {
   keptAlive_ = false;
@@ -63,12 +98,11 @@ HttpConnection::Reply HttpConnection::exchange(Message const& message, Duration 
 /// False if the server answered or closed first. Reading then tells which.
 bool HttpConnection::send(std::span<std::byte const> bytes, Duration silence) {
   while (!bytes.empty()) {
-    auto const count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    if (count >= 0) {
-      bytes = bytes.subspan(static_cast<std::size_t>(count));
-    } else if (errno != EAGAIN || await(POLLIN | POLLOUT, silence) != POLLOUT) {
-      return false;
-    }
+    auto const progress = stream_.write(bytes);
+    if (progress.ended()) return false;
+    bytes = bytes.subspan(progress.bytes);
+    // Under TLS, input on the socket need not be an answer.
+    if (progress.awaits != 0 && await(POLLIN | POLLOUT, silence) != POLLOUT && stream_.peek().awaits == 0) return false;
   }
   return true;
 }
@@ -80,11 +114,13 @@ HttpConnection::Reply HttpConnection::receive(bool firstLineOnly, Duration silen
   auto& body = parser.get().body();
   boost::beast::flat_buffer buffer;
   while (!parser.is_done() && !(firstLineOnly && !body.empty() && body.back() == std::byte{'\n'})) {
-    await(POLLIN, silence);
-    auto const count = ::recv(socket_.get(), buffer.prepare(kPieceBytes).data(), kPieceBytes, 0);
-    if (count < 0 && errno == EAGAIN) continue;
-    if (count <= 0) fail(ErrorCode::PeerLost, "{} closed the connection before its answer was complete", server_);
-    buffer.commit(static_cast<std::size_t>(count));
+    auto const progress = stream_.read({static_cast<std::byte*>(buffer.prepare(kPieceBytes).data()), kPieceBytes});
+    if (progress.awaits != 0) {
+      await(progress.awaits, silence);
+      continue;
+    }
+    if (progress.ended()) fail(ErrorCode::PeerLost, "{} closed the connection before its answer was complete", server_);
+    buffer.commit(progress.bytes);
     boost::system::error_code error;
     buffer.consume(parser.put(buffer.data(), error));
     if (error && error != http::error::need_more) {
@@ -101,7 +137,7 @@ int HttpConnection::await(short events, Duration silence) const {
   return came;
 }
 
-bool HttpConnection::reusable() const { return keptAlive_ && detail::awaitSocket(socket_.get(), POLLIN, {}) == 0; }
+bool HttpConnection::reusable() { return keptAlive_ && stream_.peek().awaits != 0; }
 
 void HttpConnection::awaitEnd() const { detail::awaitSocket(socket_.get(), POLLRDHUP, Duration::max()); }
 

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "http/stream.hpp"
 #include "kvferry/detail/address.hpp"
 #include "kvferry/detail/system.hpp"
+#include "tls/client_tls.hpp"
 
 namespace kvferry::server {
 
@@ -33,11 +36,21 @@ class HttpConnection {
 
   HttpConnection(detail::Address const& server, Duration timeout);
 
+  /// Whether the address that was reached, whatever its name, is loopback.
+  bool toLoopback() const;
+
+  /// Before the first message. Throws Unauthenticated unless `tls` trusts the server.
+  void startTls(ClientTls const& tls, Duration silence);
+  bool encrypted() const { return stream_.tls() != nullptr; }
+
+  /// Which of the client's secrets the server has proved that it knows.
+  std::optional<std::size_t> provenSecret() const { return provenSecret_; }
+
   /// `silence` is how long the server may make no progress.
   Reply exchange(Message const& message, Duration silence);
 
   /// Whether another message can follow.
-  bool reusable() const;
+  bool reusable();
 
   /// Blocks until either side closes. hangUp() may be called from another thread.
   void awaitEnd() const;
@@ -46,10 +59,14 @@ class HttpConnection {
  private:
   bool send(std::span<std::byte const> bytes, Duration silence);
   Reply receive(bool firstLineOnly, Duration silence);
+  [[noreturn]] void failHandshake() const;
   int await(short events, Duration silence) const;
 
+  std::string host_;
   std::string server_;
   detail::FileDescriptor socket_;
+  Stream stream_;
+  std::optional<std::size_t> provenSecret_;
   bool keptAlive_ = false;
 };
 

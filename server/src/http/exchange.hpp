@@ -27,14 +27,20 @@ template <class... Args>
   throw HttpError(status, detail::makeError(code, format, std::forward<Args>(args)...));
 }
 
+/// A body up to this size costs no more than a header, so it is never queued or refused for the sake of others.
+inline constexpr Bytes kSmallBodyBytes = 4_KiB;
+
 struct Request {
   std::string method;  ///< HEAD appears as GET.
   std::string target;
+  std::string host;
   std::string authorization;
   std::string idempotencyKey;
   bool fromWebPage = false;
   std::optional<Bytes> length;  ///< Of the body. Empty if it is chunked.
-  bool overLimit = false;       ///< Too many other requests are in flight.
+  bool encrypted = false;
+  bool fromLoopback = false;
+  bool overLimit = false;  ///< Too many other requests are in flight.
 };
 
 struct Response {
@@ -54,8 +60,8 @@ class Exchange {
 
   virtual Request const& request() const = 0;
 
-  /// The whole body, within the limit for JSON.
-  virtual void readBody(std::function<void(std::string_view)> then) = 0;
+  /// The whole body, which lives until the response. Refuses one of more than `limit` bytes.
+  virtual void readBody(Bytes limit, std::function<void(std::string_view)> then) = 0;
 
   /// Fills `piece`, unless the body ends first.
   virtual void readPiece(std::span<std::byte> piece, std::function<void(std::size_t count)> then) = 0;

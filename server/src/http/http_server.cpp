@@ -1,16 +1,22 @@
 #include "http/http_server.hpp"
 
+#include <poll.h>
+
 #include <boost/asio/generic/stream_protocol.hpp>
 #include <boost/asio/io_context.hpp>
-#include <boost/asio/write.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/core/read_size.hpp>
 #include <boost/beast/http/buffer_body.hpp>
 #include <boost/beast/http/parser.hpp>
-#include <boost/beast/http/read.hpp>
 #include <boost/beast/http/write.hpp>
 #include <limits>
 #include <list>
 #include <sstream>
+
+#include "http/hosts.hpp"
+#include "http/request_header.hpp"
+#include "http/stream.hpp"
+#include "tls/server_tls.hpp"
 
 namespace kvferry::server {
 namespace {
@@ -21,10 +27,10 @@ using AsioError = boost::system::error_code;
 using Socket = asio::basic_stream_socket<asio::generic::stream_protocol, asio::io_context::executor_type>;
 
 constexpr Bytes kMaxHeaderBytes = 16_KiB;
-constexpr Bytes kMaxBodyBytes = 16_MiB;
 constexpr Bytes kMaxBufferedBytes = 256_MiB;  ///< All the bodies that are being read whole.
 constexpr Bytes kReadBytes = 64_KiB;
 constexpr Duration kKeepAlive = std::chrono::minutes(5);
+constexpr Duration kLongestDiscard = std::chrono::minutes(5);
 constexpr Duration kAcceptPause = std::chrono::milliseconds(50);
 constexpr int kAcceptsAtOnce = 32;
 
@@ -46,10 +52,15 @@ struct HttpServer::Shared {
 
 namespace {
 
+/// Only its pending step owns a connection, so it closes when a step ends without starting another.
 class Connection final : public Exchange, public std::enable_shared_from_this<Connection> {
  public:
   Connection(Reactor& reactor, std::shared_ptr<HttpServer::Shared> shared, detail::FileDescriptor socket)
-      : reactor_(reactor), shared_(std::move(shared)), socket_(reactor.context().get_executor()) {
+      : reactor_(reactor),
+        shared_(std::move(shared)),
+        socket_(reactor.context().get_executor()),
+        stream_(socket.get()),
+        fromLoopback_(detail::isLoopback(remoteHostOf(socket.get()))) {
     socket_.assign({AF_UNSPEC, IPPROTO_TCP}, socket.get());
     socket.release();
     ++shared_->connections;
@@ -63,77 +74,76 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     endRequest();
     shared_->idle.erase(*idlePlace_);
     --shared_->connections;
+    stream_ = Stream();
     AsioError ignored;
     static_cast<void>(socket_.close(ignored));
   }
 
-  void awaitRequest(Duration limit) {
-    if (buffer_.size() > 0) return readHeader();
-    buffer_.shrink_to_fit();
-    expireAfter(limit);
-    socket_.async_wait(Socket::wait_read, [self = shared_from_this()](AsioError error) {
-      if (!error && !self->timedOut_) self->readHeader();
+  void start() {
+    closeAfter(shared_->options.timeout);
+    resume(POLLIN, [this] {
+      awaitInput([this](bool) {
+        if (shared_->options.tls && stream_.opensWithTls()) stream_.startTls(shared_->options.tls->accept());
+        awaitRequest(shared_->options.timeout);
+      });
     });
   }
 
   Request const& request() const override { return request_; }
 
-  void readBody(std::function<void(std::string_view)> then) override {
-    if (std::max<Bytes>(request_.length.value_or(0), body_.size()) > kMaxBodyBytes) {
-      refuse(413, ErrorCode::InvalidArgument, "the body is larger than {}", formatBytes(kMaxBodyBytes));
-    }
+  void readBody(Bytes limit, std::function<void(std::string_view)> then) override {
+    auto const least = std::max<Bytes>(request_.length.value_or(0), body_.size());
+    if (least > limit) refuse(413, ErrorCode::InvalidArgument, "the body is larger than {}", formatBytes(limit));
     if (parser_->is_done()) return then(body_);
-    if (shared_->bufferedBytes > kMaxBufferedBytes)
+    if (least > kSmallBodyBytes && shared_->bufferedBytes > kMaxBufferedBytes)
       refuse(503, ErrorCode::Busy, "too many large requests are arriving");
 
     auto const size = body_.size();
-    resizeBody(size + std::min(kReadBytes, request_.length.value_or(kReadBytes)));
-    readPiece(std::as_writable_bytes(std::span(body_)).subspan(size), [this, size, then](std::size_t count) {
+    resizeBody(size + std::min(kReadBytes, request_.length.value_or(std::max<Bytes>(size, kSmallBodyBytes))));
+    readPiece(std::as_writable_bytes(std::span(body_)).subspan(size), [this, limit, size, then](std::size_t count) {
       resizeBody(size + count);
-      readBody(then);
+      readBody(limit, then);
     });
   }
 
   void readPiece(std::span<std::byte> piece, std::function<void(std::size_t)> then) override {
     if (parser_->is_done()) return then(0);
     if (std::exchange(expectsContinue_, false)) {
-      return write(asio::buffer(std::string_view("HTTP/1.1 100 Continue\r\n\r\n")),
-                   [this, piece, then] { readPiece(piece, then); });
+      constexpr std::string_view kContinue = "HTTP/1.1 100 Continue\r\n\r\n";
+      return write(std::as_bytes(std::span(kContinue)), [this, piece, then] { readPiece(piece, then); });
     }
     buffer_.reserve(std::min<std::size_t>(piece.size(), kReadBytes));
     parser_->get().body().data = piece.data();
     parser_->get().body().size = piece.size();
-    read(true, [this, piece, then = std::move(then)] { then(piece.size() - parser_->get().body().size); });
+    read([this, piece, then = std::move(then)] { then(piece.size() - parser_->get().body().size); });
   }
 
   void respond(Response response) override {
     if (!socket_.is_open()) return;
     writeHeader(response, response.body.size());
     if (!headOnly_) output_ += response.body;
-    write(asio::buffer(output_), [this] { finish(); });
+    write(std::as_bytes(std::span(output_)), [this] { finish(); });
   }
 
   void respondInPieces(std::string_view contentType, std::optional<Bytes> length, Task then) override {
     unsent_ = length;
     writeHeader({.contentType = contentType}, length);
-    write(asio::buffer(output_), [this, then] { headOnly_ || unsent_ == 0 ? finish() : then(); });
+    write(std::as_bytes(std::span(output_)), [this, then] { headOnly_ || unsent_ == 0 ? finish() : then(); });
   }
 
   void writePiece(std::span<std::byte const> piece, Task then) override {
     if (unsent_) *unsent_ -= piece.size();
-    write(asio::buffer(piece.data(), piece.size()), [this, then] { unsent_ == 0 ? finish() : then(); });
+    write(piece, [this, then] { unsent_ == 0 ? finish() : then(); });
   }
 
-  void endPieces() override { shutDown(Socket::shutdown_send); }
+  void endPieces() override { stream_.endOutput(); }
 
   void onHangUp(Task then) override {
-    socket_.async_wait(Socket::wait_read, [self = shared_from_this(), epoch = epoch_, then](AsioError) {
-      if (epoch != self->epoch_) return;
-      char next = 0;
-      auto const count = ::recv(self->socket_.native_handle(), &next, 1, MSG_PEEK | MSG_DONTWAIT);
-      if (count < 0 && errno == EAGAIN) return self->onHangUp(then);
-      // More bytes are the next request, unless this response is the connection's last.
-      if (count <= 0 || self->responding_) self->guard(then);
+    resume(0, [this, then] {
+      awaitInput([this, then](bool more) {
+        // More bytes are the next request, unless this response is the connection's last.
+        if (!more || responding_) then();
+      });
     });
   }
 
@@ -152,26 +162,50 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
  private:
   void fail(Error const& error) { responding_ ? close() : respond(shared_->options.describe(error)); }
 
+  /// Runs `step` once the socket has what the stream `awaits` or, for 0, after the reactor's other work. It is dropped
+  /// if the connection closes or a response begins first.
+  void resume(short awaits, Task step) {
+    auto run = [self = shared_from_this(), epoch = epoch_, step = std::move(step)](AsioError = {}) {
+      if (self->socket_.is_open() && epoch == self->epoch_) self->guard(step);
+    };
+    if (awaits == 0) return reactor_.post(std::move(run));
+    socket_.async_wait(awaits == POLLIN ? Socket::wait_read : Socket::wait_write, std::move(run));
+  }
+
+  /// Tells whether there is more input, or its end has come.
+  void awaitInput(std::function<void(bool more)> const& then) {
+    auto const progress = stream_.peek();
+    if (progress.awaits == 0) return then(!progress.ended());
+    resume(progress.awaits, [this, then] { awaitInput(then); });
+  }
+
+  void awaitRequest(Duration limit) {
+    if (buffer_.size() > 0) return readHeader();
+    buffer_.shrink_to_fit();
+    closeAfter(limit);
+    awaitInput([this](bool more) { more ? readHeader() : close(); });
+  }
+
   void readHeader() {
     parser_.emplace();
     parser_->header_limit(kMaxHeaderBytes);
     parser_->body_limit(std::numeric_limits<std::uint64_t>::max());
+    headerBytes_ = 0;
+    framed_ = false;
     buffer_.reserve(4_KiB);
-    read(false, [this] { beginRequest(); });
+    read([this] { beginRequest(); });
   }
 
   void beginRequest() {
-    shared_->idle.erase(*std::exchange(idlePlace_, std::nullopt));
     auto const& header = parser_->get();
     headOnly_ = header.method() == http::verb::head;
-    expectsContinue_ = header.version() >= 11 && boost::beast::iequals(header[http::field::expect], "100-continue");
-    request_ = {.method = headOnly_ ? "GET" : std::string(header.method_string()),
-                .target = std::string(header.target()),
-                .authorization = std::string(header[http::field::authorization]),
-                .idempotencyKey = std::string(header["Idempotency-Key"]),
-                .fromWebPage = header.count(http::field::origin) != 0,
-                .overLimit = ++shared_->requests > shared_->options.maxRequests};
-    if (!parser_->chunked()) request_.length = parser_->content_length().value_or(0);
+    expectsContinue_ = header.version() >= 11 && !header[http::field::expect].empty();
+    request_ = requestFrom(header);
+    framed_ = true;
+    request_.encrypted = stream_.tls() != nullptr;
+    request_.fromLoopback = fromLoopback_;
+    shared_->idle.erase(*std::exchange(idlePlace_, std::nullopt));
+    request_.overLimit = ++shared_->requests > shared_->options.maxRequests;
     shared_->options.handle(shared_from_this());
   }
 
@@ -189,31 +223,52 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     shared_->bufferedBytes += size - before;
   }
 
-  void read(bool body, Task then) {
-    expireAfter(shared_->options.timeout);
-    auto done = [self = shared_from_this(), then = std::move(then)](AsioError error, std::size_t) {
-      self->deadline_.reset();
-      if (!self->socket_.is_open()) return;
-      self->guard([&] {
-        if (self->timedOut_ || (error && error != http::error::need_buffer)) return self->readFailed(error);
-        then();
+  /// Reads the header or, after it, the piece of the body that the parser has been given.
+  void read(Task then) {
+    deadline_ = reactor_.after(shared_->options.timeout, [this] {
+      guard([this] {
+        refuse(408, ErrorCode::Timeout, "the request stalled for {}", formatDuration(shared_->options.timeout));
       });
-    };
-    body ? http::async_read(socket_, buffer_, *parser_, std::move(done))
-         : http::async_read_header(socket_, buffer_, *parser_, std::move(done));
+    });
+    resume(0, [this, then = std::move(then)] { readRest(then); });
   }
 
-  void readFailed(AsioError error) {
-    if (timedOut_) {
-      refuse(408, ErrorCode::Timeout, "the request stalled for {}", formatDuration(shared_->options.timeout));
+  /// It takes from the socket once in a turn, so that a fast sender cannot keep the reactor to itself.
+  void readRest(Task const& then) {
+    if (!parseBuffer()) {
+      if (buffer_.size() == buffer_.max_size()) {
+        refuse(431, ErrorCode::InvalidArgument, "a chunk's extension or trailer is too large");
+      }
+      auto const space = buffer_.prepare(boost::beast::read_size(buffer_, kReadBytes));
+      auto const progress = stream_.read({static_cast<std::byte*>(space.data()), space.size()});
+      if (progress.ended()) refuse(400, ErrorCode::InvalidArgument, "the connection ended before the HTTP request did");
+      buffer_.commit(progress.bytes);
+      if (progress.bytes == 0 || !parseBuffer()) return resume(progress.awaits, [this, then] { readRest(then); });
     }
-    if (error == http::error::header_limit) {
-      refuse(431, ErrorCode::InvalidArgument, "the header is larger than {}", formatBytes(kMaxHeaderBytes));
+    deadline_.reset();
+    then();
+  }
+
+  /// Whether what read() was asked for is complete.
+  bool parseBuffer() {
+    auto const complete = [this] {
+      return framed_ ? parser_->is_done() || parser_->get().body().size == 0 : parser_->is_header_done();
+    };
+    while (!complete() && buffer_.size() > 0) {
+      AsioError error;
+      auto const count = parser_->put(buffer_.data(), error);
+      buffer_.consume(count);
+      // Beast's own limit does not count the fields that came in earlier reads.
+      if (!framed_) headerBytes_ += count;
+      if (error == http::error::header_limit || headerBytes_ > kMaxHeaderBytes) {
+        refuse(431, ErrorCode::InvalidArgument, "the header is larger than {}", formatBytes(kMaxHeaderBytes));
+      }
+      if (error == http::error::need_more) break;
+      if (error && error != http::error::need_buffer) {
+        refuse(400, ErrorCode::InvalidArgument, "the request is not valid HTTP/1.1: {}", error.message());
+      }
     }
-    if (error == http::error::end_of_stream || error.category() != AsioError(http::error::bad_method).category()) {
-      return close();
-    }
-    refuse(400, ErrorCode::InvalidArgument, "the request is not valid HTTP/1.1: {}", error.message());
+    return complete();
   }
 
   void writeHeader(Response const& response, std::optional<Bytes> length) {
@@ -221,7 +276,8 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     ++epoch_;
     AsioError ignored;
     static_cast<void>(socket_.cancel(ignored));
-    keepAlive_ = length && !timedOut_ && parser_->is_done() && parser_->get().keep_alive();
+    // Unless the whole request has been read, what follows on the connection may be its body.
+    keepAlive_ = length && framed_ && parser_->is_done() && parser_->get().keep_alive();
 
     http::response_header<> header;
     header.result(static_cast<unsigned>(response.status));
@@ -234,13 +290,20 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     output_ = std::move(text).str();
   }
 
-  void write(asio::const_buffer bytes, Task then) {
-    deadline_ = reactor_.after(shared_->options.timeout, [this] { close(); });
-    asio::async_write(socket_, bytes,
-                      [self = shared_from_this(), then = std::move(then)](AsioError error, std::size_t) {
-                        self->deadline_.reset();
-                        error || !self->socket_.is_open() ? self->close() : self->guard(then);
-                      });
+  void write(std::span<std::byte const> bytes, Task const& then) {
+    closeAfter(shared_->options.timeout);
+    writeRest(bytes, then);
+  }
+
+  void writeRest(std::span<std::byte const> bytes, Task const& then) {
+    while (!bytes.empty()) {
+      auto const progress = stream_.write(bytes);
+      if (progress.ended()) return close();
+      if (progress.awaits != 0) return resume(progress.awaits, [this, bytes, then] { writeRest(bytes, then); });
+      bytes = bytes.subspan(progress.bytes);
+    }
+    deadline_.reset();
+    resume(0, then);
   }
 
   void finish() {
@@ -249,52 +312,44 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     output_.shrink_to_fit();
     responding_ = headOnly_ = false;
     if (keepAlive_) return awaitRequest(kKeepAlive);
-    shutDown(Socket::shutdown_send);
-    deadline_ = reactor_.after(shared_->options.timeout, [this] { close(); });
-    discardInput();
+    stream_.endOutput();
+    closeAfter(shared_->options.timeout);
+    discardInput(Clock::now() + kLongestDiscard);
   }
 
   /// Closing with input unread would reset the connection, and many clients read no answer until they have sent all.
-  void discardInput() {
-    buffer_.clear();
-    socket_.async_read_some(buffer_.prepare(kReadBytes), [self = shared_from_this()](AsioError error, std::size_t) {
-      if (!error) self->discardInput();
-    });
+  void discardInput(TimePoint until) {
+    auto const progress = stream_.discard();
+    if (progress.ended() || Clock::now() > until) return close();
+    if (progress.bytes > 0) closeAfter(shared_->options.timeout);
+    resume(progress.awaits, [this, until] { discardInput(until); });
   }
 
-  /// Ends the pending read, and leaves the socket able to send a 408.
-  void expireAfter(Duration limit) {
-    deadline_ = reactor_.after(limit, [this] {
-      timedOut_ = true;
-      shutDown(Socket::shutdown_receive);
-      AsioError ignored;
-      static_cast<void>(socket_.cancel(ignored));
-    });
-  }
-
-  void shutDown(Socket::shutdown_type direction) {
-    AsioError ignored;
-    static_cast<void>(socket_.shutdown(direction, ignored));
+  void closeAfter(Duration limit) {
+    deadline_ = reactor_.after(limit, [this] { close(); });
   }
 
   Reactor& reactor_;
   std::shared_ptr<HttpServer::Shared> shared_;
   Socket socket_;
+  Stream stream_;
+  bool fromLoopback_;
   Subscription deadline_;
   std::optional<std::list<Connection*>::iterator> idlePlace_;  ///< Empty while a request is in flight.
 
-  boost::beast::flat_buffer buffer_{2 * kReadBytes};
+  boost::beast::flat_buffer buffer_{kReadBytes};
   std::optional<http::request_parser<http::buffer_body>> parser_;
   Request request_;
   std::string body_;
   std::string output_;
   std::optional<Bytes> unsent_;
-  std::uint64_t epoch_ = 0;  ///< Counts responses, so that a watch for a hang-up ends with its request.
+  std::uint64_t epoch_ = 0;  ///< Counts responses, so that the steps of a request end when it is answered.
+  Bytes headerBytes_ = 0;
+  bool framed_ = false;  ///< The header has come, and leaves no doubt where the body ends.
   bool expectsContinue_ = false;
   bool headOnly_ = false;
   bool responding_ = false;
   bool keepAlive_ = false;
-  bool timedOut_ = false;
 };
 
 }  // namespace
@@ -322,15 +377,15 @@ std::size_t HttpServer::requestsInFlight() const { return shared_->requests; }
 void HttpServer::acceptSome() {
   auto& idle = shared_->idle;
   for (int i = 0; i < kAcceptsAtOnce; ++i) {
+    // With no room, a client waits in the listener's queue, which is kinder than a reset.
+    bool const full = shared_->connections >= shared_->options.maxRequests + kSpareConnections;
+    if (full && idle.empty()) return pauseAccepting();
     auto accepted = listener_.accept();
     // Linux reports a lack of descriptors even if nobody is waiting, which is known only for the first.
     if (accepted.error != 0 && i == 0) idle.empty() ? pauseAccepting() : idle.front()->close();
     if (!accepted.socket) return;
-    if (shared_->connections >= shared_->options.maxRequests + kSpareConnections) {
-      if (idle.empty()) continue;
-      idle.front()->close();
-    }
-    std::make_shared<Connection>(reactor_, shared_, std::move(accepted.socket))->awaitRequest(shared_->options.timeout);
+    if (full) idle.front()->close();
+    std::make_shared<Connection>(reactor_, shared_, std::move(accepted.socket))->start();
   }
 }
 

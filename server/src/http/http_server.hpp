@@ -5,12 +5,15 @@
 
 namespace kvferry::server {
 
-/// HTTP/1.1 on Boost.Beast, with bounds on every size and wait.
+class ServerTls;
+
+/// HTTP/1.1 on Boost.Beast, plain and through TLS on one port, with bounds on every size and wait.
 class HttpServer {
  public:
   struct Options {
     Duration timeout;
     std::size_t maxRequests = 0;
+    std::shared_ptr<ServerTls const> tls;  ///< May be null.
     std::function<void(ExchangePtr const&)> handle;
     std::function<Response(Error const&)> describe;
   };

@@ -105,12 +105,26 @@ EntryPtr Service::allocate(NewSequence const& request) {
   return entry;
 }
 
+/// Its block tables can be handed to an engine until its ttl has run out, and that engine can use them for as long as
+/// it is attached. Engines that come later do not count, or a succession of them would keep a lost sequence for ever.
+bool Service::mayBeInUseByEngine(Entry const& entry) const {
+  return entry.sequence && std::ranges::any_of(attachments_, [&](auto const& attachment) {
+           return attachment.second.since - entry.lastUsed <= *entry.ttl;
+         });
+}
+
+bool Service::mayBeWrittenByEngine(Entry const& entry) const {
+  return !attachments_.empty() || lastDetach_ >= entry.created;
+}
+
 void Service::scheduleExpiry(Entry& entry, Duration delay) {
   constexpr Duration kShortest = std::chrono::milliseconds(10);
+  static constexpr Duration kShortestHold = std::chrono::seconds(1);
   entry.expiry = reactor_.after(std::max(delay, kShortest), [this, &entry] {
     if (entry.transferring() || entry.streaming() || !entry.waiters.empty()) entry.lastUsed = Clock::now();
     auto const left = *entry.ttl - (Clock::now() - entry.lastUsed);
     if (left > Duration::zero()) return scheduleExpiry(entry, left);
+    if (mayBeInUseByEngine(entry)) return scheduleExpiry(entry, std::max(*entry.ttl, kShortestHold));
     detail::log(LogLevel::Info, "sequence {} expired: it lay unused for {}", entry.id, formatDuration(*entry.ttl));
     ++counters_.expired;
     remove(entry.id);
@@ -195,7 +209,7 @@ std::string const& Service::poolReference() {
 
 std::shared_ptr<std::string const> Service::attach(Task dismiss) {
   requireOpen();
-  auto const& id = attachments_.emplace(detail::randomId(), std::move(dismiss)).first->first;
+  auto const& id = attachments_.emplace(detail::randomId(), Attached{Clock::now(), std::move(dismiss)}).first->first;
   return {new std::string(id), [service = std::weak_ptr(self_)](std::string const* ended) {
             std::unique_ptr<std::string const> const owner(ended);
             if (auto const alive = service.lock()) (*alive)->detach(*ended);
@@ -204,6 +218,7 @@ std::shared_ptr<std::string const> Service::attach(Task dismiss) {
 
 void Service::detach(std::string const& attachment) {
   attachments_.erase(attachment);
+  lastDetach_ = Clock::now();
   std::vector<std::string> owned;
   for (auto const& [id, entry] : entries_) {
     if (entry->attachment == attachment) owned.push_back(id);
@@ -230,7 +245,7 @@ void Service::close() {
   transceiver_.close();
   takeOutcomes();
   for (auto const& [id, entry] : entries_) answerWaiters(*entry, true);
-  for (auto const& [id, dismiss] : attachments_) dismiss();
+  for (auto const& [id, attachment] : attachments_) attachment.dismiss();
 }
 
 void Service::noteFailure(Error const& error) {

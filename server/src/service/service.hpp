@@ -88,6 +88,15 @@ class Service {
   EntryPtr ownerOf(TransferKind kind, std::string const& transfer) const;
 
  private:
+  struct Attached {
+    TimePoint since;
+    Task dismiss;
+  };
+
+  /// The server cannot see what engines do through their mappings, so these two tell what they may have done.
+  bool mayBeInUseByEngine(Entry const& entry) const;
+  bool mayBeWrittenByEngine(Entry const& entry) const;
+
   EntryPtr makeEntry(NewSequence const& request);
   void add(EntryPtr const& entry);
   void scheduleExpiry(Entry& entry, Duration delay);
@@ -110,7 +119,8 @@ class Service {
 
   std::unordered_map<std::string, EntryPtr> entries_;
   std::map<std::pair<TransferKind, std::string>, EntryPtr> transfers_;
-  std::map<std::string, Task> attachments_;
+  std::map<std::string, Attached> attachments_;
+  std::optional<TimePoint> lastDetach_;
   std::uint64_t lastWaiter_ = 0;
 
   Counters counters_;

@@ -112,6 +112,12 @@ void Service::markReady(EntryPtr const& entry, Client::ReadyOptions const& mark)
            toString(entry->state));
   }
   requireNoUpload(*entry);
+  if (!mayBeWrittenByEngine(*entry)) {
+    refuse(409, ErrorCode::InvalidArgument,
+           "no engine has been attached since sequence {} was allocated, so nothing has written its blocks: PUT its "
+           "bytes, or attach and write them",
+           entry->id);
+  }
 
   auto computed = entry->tokens;
   for (auto const layer : cachedLayers_) {

@@ -57,6 +57,22 @@ std::string describeBlocks(Json const& blocks) {
                      countOf(blocks.at("pinned")));
 }
 
+/// A server of release 0.1.0 gives no identity.
+std::string describeIdentity(Json const& status) {
+  std::vector<std::string> names;
+  bool identifiesWeights = !textOf(status.at("revision")).empty();
+  if (identifiesWeights) names.emplace_back("revision");
+  auto const identity = status.value("identity", Json::object());
+  for (auto const& entry : identity.items()) {
+    identifiesWeights |= entry.key().find("weights") != std::string::npos;
+    names.push_back(detail::printable(entry.key()));
+  }
+  auto const compared =
+      fmt::format("peers are compared by geometry{}{}", names.empty() ? "" : ", ", fmt::join(names, ", "));
+  if (identifiesWeights) return compared;
+  return "nothing identifies the weights: give --model a folder that has them, or set --revision; " + compared;
+}
+
 std::string summary(Json const& status, Json const& rates) {
   auto const model = textOf(status.at("model"));
   auto const revision = textOf(status.at("revision"));
@@ -71,6 +87,7 @@ std::string summary(Json const& status, Json const& rates) {
   table.add({"Cache", fmt::format("{}{}, on {}, {} tokens a block", model.empty() ? "an unnamed model" : model,
                                   revision.empty() ? "" : " revision " + revision, textOf(status.at("memory")),
                                   countOf(status.at("block_size")))});
+  table.add({"Identity", describeIdentity(status)});
   table.add({"Blocks", describeBlocks(status.at("blocks"))});
   if (status.at("host_tier").at("total") != 0) table.add({"Host tier", describeBlocks(status.at("host_tier"))});
   table.add({"Prefixes",

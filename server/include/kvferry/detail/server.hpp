@@ -27,12 +27,25 @@ struct ServerOptions {
   TransceiverOptions transceiver;
 
   std::string http = "127.0.0.1:0";
+  std::vector<std::string> httpNames;  ///< More names and addresses that lead to the API.
+
+  /// The operator's certificate with its chain, and its key, as PEM files. With no key file, the first holds both.
+  std::string tlsCertFile;
+  std::string tlsKeyFile;
+  bool allowPlainHttp = false;  ///< Beyond loopback, although there is a secret or a certificate.
+
   Duration httpTimeout = std::chrono::seconds(10);  ///< For a request's header, and for each piece of a body.
   std::size_t maxRequests = 4096;                   ///< In flight at once, attachments included.
   std::size_t maxSequences = 65536;
   Duration sequenceTtl = std::chrono::minutes(5);
   Duration drainTimeout = std::chrono::seconds(25);
 };
+
+/// Whether callers beyond loopback must use HTTPS.
+bool requiresHttps(ServerOptions const& options);
+
+/// The names and addresses that are known to lead to the API, in lower case.
+std::vector<std::string> ownHosts(ServerOptions const& options);
 
 /// One rank's pool and transceiver behind the HTTP API.
 class Server {
@@ -67,5 +80,8 @@ std::vector<RouteShape> httpRoutes();
 
 /// What an HTTP client shows in place of the secret, which it cannot be turned back into.
 std::string bearerToken(std::string_view secret);
+
+/// In PEM form, the authority that HTTPS clients of a server with this secret trust. It is no secret itself.
+std::string authorityCertificate(std::string_view secret);
 
 }  // namespace kvferry::detail

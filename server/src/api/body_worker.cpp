@@ -1,0 +1,36 @@
+#include "api/body_worker.hpp"
+
+#include <utility>
+
+namespace kvferry::server {
+
+// Only a failure to reach the reactor can escape a task, after which no large body would ever be answered.
+BodyWorker::BodyWorker(Reactor& reactor)
+    : reactor_(reactor), thread_("kvferry-json", [](std::exception_ptr const&) { std::terminate(); }) {}
+
+void BodyWorker::add(Bytes size, Job job) {
+  waiting_.emplace(size, std::move(job));
+  beginNext();
+}
+
+void BodyWorker::beginNext() {
+  if (current_ || waiting_.empty()) return;
+  current_ = std::move(waiting_.extract(waiting_.begin()).mapped());
+  thread_.post([this, &work = current_->work] {
+    try {
+      work();
+    } catch (...) {
+      thrown_ = std::current_exception();
+    }
+    // After the handler, so that this thread has let go of the exception.
+    reactor_.post([this] { finishCurrent(); });
+  });
+}
+
+void BodyWorker::finishCurrent() {
+  // First, so that the line moves on even if `done` throws.
+  reactor_.post([this] { beginNext(); });
+  std::exchange(current_, std::nullopt)->done(std::exchange(thrown_, nullptr));
+}
+
+}  // namespace kvferry::server

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <exception>
+#include <map>
+#include <optional>
+
+#include "http/reactor.hpp"
+#include "kvferry/detail/work_queue.hpp"
+
+namespace kvferry::server {
+
+/// Works through large request bodies on a thread of its own, so that the reactor stays free to answer probes.
+///
+/// It begins a body only when the reactor has finished with the one before, so that one result at a time takes memory.
+/// The smallest goes first, so that ordinary prompts do not wait for a line of huge ones. For the reactor's thread
+/// only.
+class BodyWorker {
+ public:
+  struct Job {
+    Task work;  ///< Called on the worker's thread, but destroyed on the reactor's.
+    std::function<void(std::exception_ptr const& thrownByWork)> done;
+  };
+
+  explicit BodyWorker(Reactor& reactor);
+
+  void add(Bytes size, Job job);
+
+ private:
+  void beginNext();
+  void finishCurrent();
+
+  Reactor& reactor_;
+  std::multimap<Bytes, Job> waiting_;
+  std::optional<Job> current_;
+  std::exception_ptr thrown_;  ///< By its work. The worker's thread has it until that has ended.
+  detail::WorkQueue thread_;   ///< Last, so that it is joined before `current_` goes.
+};
+
+}  // namespace kvferry::server

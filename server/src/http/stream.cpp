@@ -1,0 +1,109 @@
+#include "http/stream.hpp"
+
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+
+#include "kvferry/units.hpp"
+
+namespace kvferry::server {
+namespace {
+
+Stream::Progress socketProgress(ssize_t count, short awaits) {
+  if (count > 0) return {.bytes = static_cast<std::size_t>(count)};
+  if (count < 0 && (errno == EAGAIN || errno == EINTR)) return {.awaits = awaits};
+  return {};
+}
+
+/// `call` gives a count of bytes through its argument, and returns as SSL_read_ex does.
+template <class Call>
+Stream::Progress tlsProgress(SSL* session, Call call) {
+  ERR_clear_error();
+  std::size_t count = 0;
+  int const result = call(count);
+  if (result == 1) return {.bytes = count};
+  int const error = SSL_get_error(session, result);
+  if (error == SSL_ERROR_WANT_READ) return {.awaits = POLLIN};
+  if (error == SSL_ERROR_WANT_WRITE) return {.awaits = POLLOUT};
+  return {};
+}
+
+int sendForTls(BIO* bio, char const* bytes, int size) {
+  auto const socket = static_cast<int>(BIO_get_fd(bio, nullptr));
+  auto const count = ::send(socket, bytes, static_cast<std::size_t>(size), MSG_NOSIGNAL);
+  BIO_clear_retry_flags(bio);
+  if (socketProgress(count, POLLOUT).awaits != 0) BIO_set_retry_write(bio);
+  return static_cast<int>(count);
+}
+
+/// OpenSSL's socket, except that a write raises no SIGPIPE, which would end a client's process.
+BIO_METHOD const* quietSocket() {
+  static BIO_METHOD const* const kMethod = [] {
+    auto const* const usual = BIO_s_socket();
+    auto* const method = BIO_meth_new(BIO_TYPE_SOCKET, "socket without SIGPIPE");
+    requireOpenSsl(method != nullptr && BIO_meth_set_write(method, sendForTls) == 1 &&
+                   BIO_meth_set_read(method, BIO_meth_get_read(usual)) == 1 &&
+                   BIO_meth_set_ctrl(method, BIO_meth_get_ctrl(usual)) == 1 &&
+                   BIO_meth_set_create(method, BIO_meth_get_create(usual)) == 1 &&
+                   BIO_meth_set_destroy(method, BIO_meth_get_destroy(usual)) == 1);
+    return method;
+  }();
+  return kMethod;
+}
+
+}  // namespace
+
+bool Stream::opensWithTls() const {
+  unsigned char first = 0;
+  return ::recv(socket_, &first, 1, MSG_PEEK) == 1 && first == SSL3_RT_HANDSHAKE;
+}
+
+void Stream::startTls(Owned<SSL> session) {
+  auto* const bio = BIO_new(quietSocket());
+  requireOpenSsl(bio != nullptr);
+  BIO_set_fd(bio, socket_, BIO_NOCLOSE);
+  SSL_set_bio(session.get(), bio, bio);
+  // HTTP states its lengths, so a cut shows. This way a client that has closed its side can still be answered.
+  SSL_set_options(session.get(), SSL_OP_IGNORE_UNEXPECTED_EOF);
+  session_ = std::move(session);
+}
+
+Stream::Progress Stream::handshake() {
+  return tlsProgress(tls(), [&](std::size_t& count) {
+    count = 1;
+    return SSL_do_handshake(tls());
+  });
+}
+
+Stream::Progress Stream::read(std::span<std::byte> space) {
+  if (!session_) return socketProgress(::recv(socket_, space.data(), space.size(), 0), POLLIN);
+  return tlsProgress(tls(), [&](std::size_t& count) { return SSL_read_ex(tls(), space.data(), space.size(), &count); });
+}
+
+Stream::Progress Stream::peek() {
+  char next = 0;
+  if (!session_) return socketProgress(::recv(socket_, &next, 1, MSG_PEEK), POLLIN);
+  return tlsProgress(tls(), [&](std::size_t& count) { return SSL_peek_ex(tls(), &next, 1, &count); });
+}
+
+Stream::Progress Stream::write(std::span<std::byte const> bytes) {
+  if (!session_) return socketProgress(::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL), POLLOUT);
+  return tlsProgress(tls(),
+                     [&](std::size_t& count) { return SSL_write_ex(tls(), bytes.data(), bytes.size(), &count); });
+}
+
+void Stream::endOutput() {
+  if (session_) SSL_shutdown(tls());
+  ::shutdown(socket_, SHUT_WR);
+}
+
+Stream::Progress Stream::discard() const {
+  std::array<std::byte, 64_KiB> space;  // NOLINT(*-member-init): it is never read
+  return socketProgress(::recv(socket_, space.data(), space.size(), 0), POLLIN);
+}
+
+}  // namespace kvferry::server
