@@ -1,5 +1,6 @@
 """A model's identity, from files that the real libraries wrote."""
 
+import hashlib
 import json
 
 import pytest
@@ -9,6 +10,7 @@ from kvferry import errors
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
 
 
 def tiny(tuned=None):
@@ -42,6 +44,21 @@ def test_safetensors_are_known_by_every_tensor_and_not_by_their_files(tmp_path):
         tiny(name).save_pretrained(tmp_path / "tuned")
         tuned = kvferry.model_identity(tmp_path / "tuned")
         assert [entry for entry in identity if tuned[entry] != identity[entry]] == ["weights"], name
+
+
+def test_the_sample_is_the_one_that_the_docs_define(tmp_path):
+    """Peers of other releases compare it, so it cannot change."""
+    tiny().save_pretrained(tmp_path)
+    hashed = hashlib.sha256()
+    tensors = safetensors.load_file(tmp_path / "model.safetensors")
+    for name, tensor in sorted(tensors.items()):
+        data = tensor.numpy().tobytes()
+        part = len(data) // 32
+        if len(data) > 32 * 1024:
+            data = b"".join(data[index * part + (part - 1024) // 2 :][:1024] for index in range(32))
+        header = "F32" + str(list(tensor.shape)).replace(" ", "")
+        hashed.update(f"{len(name)}:{name}".encode() + hashlib.sha256(header.encode() + data).digest())
+    assert kvferry.model_identity(tmp_path)["weights"] == f"{hashed.hexdigest()[:32]} ({len(tensors)} tensors)"
 
 
 def test_torch_files_are_known_by_every_tensor_and_not_by_their_files(tmp_path):
