@@ -6,7 +6,8 @@ gives both sides prefix reuse. One request is one batch row, without padding.
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ import torch
 from transformers import DynamicCache, PreTrainedModel, cache_utils
 
 from kvferry._core import CacheSpec, GroupSpec, KvCacheManager, Outcome, PartSpec, Sequence, Ticket
+from kvferry._model_inputs import checked_calls, require_key_for_media, require_prompt
+from kvferry._model_state import ModelKeys, loaded_identity
 from kvferry._options import Duration
 from kvferry._transceiver import Transceiver, Transfer, as_ticket
 from kvferry.errors import InvalidArgumentError, MismatchError, UnsupportedError
@@ -25,13 +28,15 @@ _FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"
 
 def cache_argument(model: PreTrainedModel) -> str:
     """The keyword under which this release of transformers takes a cache: "cache" or "past_key_values"."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper takes any keyword.
+    return "cache" if "cache" in inspect.signature(inner.forward).parameters else "past_key_values"
 
 
 def cache_spec(model: PreTrainedModel, *, revision: str = "") -> CacheSpec:
     """The spec of what the model really caches, found by running it over one token.
 
-    `revision` names the weights. Raises UnsupportedError for a cache other than full or sliding-window attention.
+    Its identity holds the config's settings and a sample of the weights as they are in memory. Equal `revision`s stand
+    in for that sample. Raises UnsupportedError for a cache other than full or sliding-window attention.
     """
     if model.config.is_encoder_decoder:
         raise UnsupportedError("the transformers adapter takes decoder-only models")
@@ -55,7 +60,8 @@ def cache_spec(model: PreTrainedModel, *, revision: str = "") -> CacheSpec:
         )
         for index, ((window, parts), layers) in enumerate(alike.items())
     ]
-    return CacheSpec(len(cache.layers), groups, model=model.config.model_type, revision=revision)
+    identity = loaded_identity(model)
+    return CacheSpec(len(cache.layers), groups, model=model.config.model_type, revision=revision, identity=identity)
 
 
 def _window(layer: Any) -> int:
@@ -72,6 +78,10 @@ def _part(name: str, states: torch.Tensor) -> tuple[str, int, int, str]:
     if states.dtype not in _FORMATS or states.dim() != 4:
         raise UnsupportedError(f"the transformers adapter cannot move {states.dtype} states of shape {states.shape}")
     return name, states.shape[1], states.shape[3] * states.element_size(), _FORMATS[states.dtype]
+
+
+def _count(tokens: Any) -> int:
+    return len(tokens) if isinstance(tokens, Sized) else operator.index(tokens)
 
 
 @dataclass(frozen=True)
@@ -125,14 +135,18 @@ class _Stream:
         self._written = dict.fromkeys(layers, computed)
         self._unfinished = set(layers)
 
-    def add(self, number: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        end = self._written[number] + keys.shape[-2]
+    def add(self, number: int, begin: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        if begin != self._written[number]:
+            raise InvalidArgumentError(
+                f"layer {number} was cut to {begin} tokens after {self._written[number]} were sent"
+            )
+        end = begin + keys.shape[-2]
         if end > self._tokens:
             raise InvalidArgumentError(
                 f"the model ran over {end} tokens of a prompt of {self._tokens}: "
                 "give it only those from cache.get_seq_length() on"
             )
-        self._pages.write(self._layers[number], self._written[number], (keys, values))
+        self._pages.write(self._layers[number], begin, (keys, values))
         self._written[number] = end
         if end == self._tokens:
             self._unfinished.discard(number)
@@ -162,14 +176,16 @@ class StreamingCache(DynamicCache):
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
         if self._stream is not None:
-            self._stream.add(layer_idx, key_states, value_states)
+            self._stream.add(layer_idx, self.get_seq_length(layer_idx), key_states, value_states)
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
 
 class Adapter:
     """Moves one model's caches through a pool that was made from cache_spec(model), and a transceiver on that pool.
 
-    `tokens` is always the whole prompt, as a flat sequence or tensor of ids. Only equal salts share a prefix.
+    `tokens` is always the whole prompt, as a flat sequence or tensor of ids. `input_key` names whatever else the model
+    is given, such as a digest of images. Requests share a prefix, or are fetched from each other, only if their salts,
+    their input keys and the model's present weights are equal.
     """
 
     def __init__(self, model: PreTrainedModel, manager: KvCacheManager, transceiver: Transceiver) -> None:
@@ -188,22 +204,37 @@ class Adapter:
         self._model = model
         self._manager = manager
         self._transceiver = transceiver
+        self._keys = ModelKeys(model, layout.spec)
+
+    def allocate(self, tokens: object, *, salt: str = "", input_key: str = "") -> Sequence:
+        """Blocks for a caller that fetches into the pool itself, and then calls `restore`."""
+        key = input_key + self._keys.suffix(_count(tokens))
+        return self._manager.allocate(tokens, salt=salt, input_key=key, for_fetch=True)
 
     @contextlib.contextmanager
-    def stream(self, id: str, tokens: object, *, salt: str = "") -> Iterator[StreamingCache]:
+    def stream(self, id: str, tokens: object, *, salt: str = "", input_key: str = "") -> Iterator[StreamingCache]:
         """Offers a prompt before it is computed, and sends each layer as the model adds it to the cache.
 
         The cache starts with the longest prefix that the pool has, so run the model over the tokens from
-        `cache.get_seq_length()` on, at once or in chunks. An exception cancels the offer.
+        `cache.get_seq_length()` on, at once or in chunks. An exception cancels the offer. A call of the model raises if
+        it has other tokens, or inputs beside them and there is no `input_key`.
         """
-        with self._manager.allocate(tokens, salt=salt) as sequence:
+        require_key_for_media(self._model, tokens, input_key)
+        suffix = self._keys.suffix(_count(tokens))
+        with self._manager.allocate(tokens, salt=salt, input_key=input_key + suffix) as sequence:
             pages = _Pages(sequence, self._pool_device)
             cache = StreamingCache(config=self._model.config)
             self._fill(cache, pages, sequence.computed_tokens)
+
+            def check(arguments: dict[str, Any]) -> None:
+                require_prompt(arguments, tokens, cache.get_seq_length(), keyed=bool(input_key))
+                self._keys.require(suffix, sequence.tokens)
+
             cache.transfer = self._transceiver.offer(id, sequence.blocks(), streaming=True)
             try:
                 cache._stream = stream = _Stream(self._layers, pages, sequence.computed_tokens, cache.transfer)
-                yield cache
+                with checked_calls(self._model, cache, check):
+                    yield cache
                 stream.finish(cache.payload)
             except BaseException:
                 cache.transfer.cancel()
@@ -212,9 +243,12 @@ class Adapter:
                 cache._stream = None
             sequence.mark_computed()
 
-    def offer(self, id: str, tokens: object, cache: DynamicCache, *, payload: bytes = b"", salt: str = "") -> Transfer:
-        """Offers a copy of a cache that holds exactly `tokens`."""
-        with self._manager.allocate(tokens, salt=salt, for_fetch=True) as sequence:
+    def offer(
+        self, id: str, tokens: object, cache: DynamicCache, *, payload: bytes = b"", salt: str = "", input_key: str = ""
+    ) -> Transfer:
+        """Offers a copy of a cache that the model, as it is now, computed from exactly `tokens`."""
+        require_key_for_media(self._model, tokens, input_key)
+        with self.allocate(tokens, salt=salt, input_key=input_key) as sequence:
             pages = _Pages(sequence, self._pool_device)
             for layer in self._layers.values():
                 if (held := cache.get_seq_length(layer.number)) != sequence.tokens:
@@ -229,22 +263,34 @@ class Adapter:
             return self._transceiver.offer(id, sequence.blocks(), payload=payload)
 
     def fetch(
-        self, ticket: Ticket | str, tokens: object = None, *, salt: str = "", timeout: Duration | None = None
+        self,
+        ticket: Ticket | str,
+        tokens: object = None,
+        *,
+        salt: str = "",
+        input_key: str = "",
+        timeout: Duration | None = None,
     ) -> tuple[DynamicCache, Outcome]:
         """Waits for a request's cache, and raises if the transfer fails. With `tokens`, a known prefix is reused."""
         ticket = as_ticket(ticket)
-        with self._manager.allocate(ticket.tokens if tokens is None else tokens, salt=salt, for_fetch=True) as sequence:
+        with self.allocate(ticket.tokens if tokens is None else tokens, salt=salt, input_key=input_key) as sequence:
             transfer = self._transceiver.fetch(ticket, sequence.blocks(), timeout=timeout)
             try:
                 outcome = transfer.wait()
             except BaseException:
                 transfer.cancel()
                 raise
+            if isinstance(outcome.error, MismatchError) and "input key" in str(outcome.error):
+                raise MismatchError(f"{outcome.error}. The key also changes if a model's weights or active adapters do")
             outcome.check()
-            return self.restore(sequence), outcome
+            return self._copy(sequence), outcome
 
     def restore(self, sequence: Sequence) -> DynamicCache:
         """A copy of a sequence's computed tokens, for a caller that fetches into the pool itself."""
+        self._keys.require(sequence.blocks().input_key, sequence.tokens)
+        return self._copy(sequence)
+
+    def _copy(self, sequence: Sequence) -> DynamicCache:
         cache = DynamicCache(config=self._model.config)
         self._fill(cache, _Pages(sequence, self._pool_device), sequence.computed_tokens)
         return cache
