@@ -49,7 +49,8 @@ class Conformance : public testing::TestWithParam<BackEnd> {
       auto const noNccl = GetParam().link == Link::Nccl ? detail::describeNccl().whyUnavailable : "";
       if (!noNccl.empty()) GTEST_SKIP() << noNccl;
     }
-    if (GetParam().link == Link::Rdma && !detail::ucx::Context({}).hasRdma()) GTEST_SKIP() << "UCX has no RDMA device";
+    if (GetParam().link == Link::Rdma && !detail::transport::ucx::UcpContext({}).hasRdma())
+      GTEST_SKIP() << "UCX has no RDMA device";
     a = &start();
     b = &start();
   }

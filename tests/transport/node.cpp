@@ -16,6 +16,8 @@
 #include "kvferry/detail/transport.hpp"
 #include "transport/message.hpp"
 #include "transport/socket_nccl.hpp"
+#include "transport/ucx_text.hpp"
+#include "ucx/ucx_transport.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -136,13 +138,20 @@ class Node {
     for (auto const& word : words) {
       if (word == "gpu") options.gpu = gpu_ = Memory::cuda(0);
       if (word == "tcp") ucx.tcpOnly = true;
-      if (word == "rendezvous") ucx.alwaysRendezvous = true;
+      if (word == "garbled-endpoints") ucxText.garblesEndpoints = true;
+      if (word == "garbled-devices") ucxText.garblesDevices = true;
       if (word.starts_with("listen=")) ucx.listenHost = word.substr(7);
       if (word.starts_with("ports=")) ucx.dataPorts = word.substr(6);
     }
     if (std::ranges::count(words, "nccl") > 0) transport_ = detail::makeNcclTransport(options);
-    if (std::ranges::count(words, "socket-nccl") > 0) transport_ = nccl::makeTransport(options, socketNccl());
-    if (std::ranges::count(words, "broken-nccl") > 0) transport_ = nccl::makeTransport(options, brokenNccl());
+    if (std::ranges::count(words, "socket-nccl") > 0)
+      transport_ = transport::nccl::makeTransport(options, socketNccl());
+    if (std::ranges::count(words, "broken-nccl") > 0)
+      transport_ = transport::nccl::makeTransport(options, brokenNccl());
+    if (std::ranges::count(words, "rendezvous") > 0) {
+      ucxText.addsRdmaDevice = !ucx.tcpOnly;
+      transport_ = transport::ucx::makeTransport(options, ucx, [](auto const&, Bytes) { return true; });
+    }
     if (!transport_) transport_ = detail::makeUcxTransport(options, ucx);
     for (unsigned i = 0; i < kLanes; ++i) lanes_[i].start(*transport_, i);
   }

@@ -17,7 +17,7 @@ namespace {
 
 using namespace detail;
 
-class SocketCommunicator final : public nccl::Communicator {
+class SocketCommunicator final : public transport::nccl::PairCommunicator {
  public:
   SocketCommunicator(std::string const& uniqueId, Channel::End end) : sending_(end == Channel::End::Sending) {
     uniqueId.copy(&address_.sun_path[1], sizeof address_.sun_path - 1);
@@ -89,7 +89,7 @@ class SocketCommunicator final : public nccl::Communicator {
   bool callable_ = false;
 };
 
-class SocketLibrary : public nccl::Library {
+class SocketLibrary : public transport::nccl::Library {
  public:
   std::string version() const override { return "2.0.1"; }
 
@@ -101,7 +101,7 @@ class SocketLibrary : public nccl::Library {
 
   std::string newUniqueId() override { return "kvferry-test-" + randomId(); }
 
-  std::unique_ptr<nccl::Communicator> join(std::string const& uniqueId, Channel::End end) override {
+  std::unique_ptr<transport::nccl::PairCommunicator> join(std::string const& uniqueId, Channel::End end) override {
     return std::make_unique<SocketCommunicator>(uniqueId, end);
   }
 };
@@ -110,7 +110,8 @@ std::atomic<unsigned> joinsRefused = 0;
 
 class BrokenLibrary final : public SocketLibrary {
  public:
-  std::unique_ptr<nccl::Communicator> join(std::string const& /*uniqueId*/, Channel::End /*end*/) override {
+  std::unique_ptr<transport::nccl::PairCommunicator> join(std::string const& /*uniqueId*/,
+                                                          Channel::End /*end*/) override {
     ++joinsRefused;
     throw Error(ErrorCode::System, "cannot attach the peer's shared memory");
   }
@@ -118,9 +119,9 @@ class BrokenLibrary final : public SocketLibrary {
 
 }  // namespace
 
-std::shared_ptr<nccl::Library> socketNccl() { return std::make_shared<SocketLibrary>(); }
+std::shared_ptr<transport::nccl::Library> socketNccl() { return std::make_shared<SocketLibrary>(); }
 
-std::shared_ptr<nccl::Library> brokenNccl() { return std::make_shared<BrokenLibrary>(); }
+std::shared_ptr<transport::nccl::Library> brokenNccl() { return std::make_shared<BrokenLibrary>(); }
 
 unsigned brokenNcclJoins() { return joinsRefused; }
 

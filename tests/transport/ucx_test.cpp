@@ -123,9 +123,30 @@ TEST(Ucx, EndsWithRdmaDevicesAndNoRouteMeetAsOverPlainTcp) {
   EXPECT_TRUE(ends.receiver.ready->reason.ends_with("UCX found no RDMA route between the two"));
 }
 
+TEST(Ucx, ALinkThatIsNotRecognisedWorksAndIsReportedAsUnknown) {
+  for (auto const& words : {std::vector<std::string>{"garbled-endpoints"}, {"garbled-endpoints", "tcp"}}) {
+    Rig rig;
+    Peer& a = rig.start({words});
+    Ends const ends = rig.connect(a, rig.start({words}));
+    for (auto const& ready : {ends.sender.ready, ends.receiver.ready}) {
+      EXPECT_EQ(ready->link, Link::None);
+      EXPECT_TRUE(ready->reason.starts_with("the link is unknown")) << ready->reason;
+    }
+    EXPECT_TRUE(rig.transfers(ends, 0, 1_MiB));
+  }
+}
+
+TEST(Ucx, DevicesThatAreNotRecognisedAreNamedInTheReason) {
+  Rig rig;
+  Peer& a = rig.start({});
+  Ends const ends = rig.connect(a, rig.start({{"garbled-devices"}}));
+  EXPECT_TRUE(ends.receiver.ready->reason.starts_with("UCX's devices are unknown at the receiving end"));
+  EXPECT_TRUE(rig.transfers(ends, 0, 1_MiB));
+}
+
 TEST(Ucx, FindsOutByATrialWhetherRdmaCanUseAKindOfMemory) {
-  detail::ucx::Context any({});
-  EXPECT_EQ(any.hasRdma(), std::ranges::any_of(any.devices(), detail::ucx::isRdma));
+  detail::transport::ucx::UcpContext any({});
+  EXPECT_EQ(any.hasRdma(), std::ranges::any_of(any.devices(), detail::transport::ucx::isRdma));
   EXPECT_EQ(any.canRegisterForRdma(Memory::host()), any.hasRdma());
 }
 

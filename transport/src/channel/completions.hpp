@@ -6,7 +6,7 @@
 
 #include "kvferry/detail/transport.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 
 /// Finished operations, kept until their lane can report them from outside any library's callback.
 class Completions {
@@ -36,4 +36,4 @@ class Completions {
   std::vector<Entry> delivering_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

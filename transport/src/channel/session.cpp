@@ -2,7 +2,7 @@
 
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 namespace {
 
 /// Raised only for a change that an older end cannot ignore.
@@ -28,7 +28,7 @@ void ChannelSession::checkUse(Channel::End end, unsigned lane) const {
 }
 
 void ChannelSession::onSignal(std::string const& bytes) {
-  auto const held = lock();
+  SessionLock const lock(mutex_);
   if (ended()) return;
   try {
     auto const signal = ChannelSignal::decode(bytes);
@@ -43,20 +43,20 @@ void ChannelSession::onSignal(std::string const& bytes) {
 }
 
 void ChannelSession::close() {
-  auto const held = lock();
+  SessionLock const lock(mutex_);
   silenced_ = true;
   if (endWith(Error(ErrorCode::Closed, "the channel was closed"))) sayGoodbye();
 }
 
 void ChannelSession::fail(Error const& error) {
-  auto const held = lock();
+  SessionLock const lock(mutex_);
   if (!endWith(error)) return;
   sayGoodbye();
   if (!silenced_) events_.failed(error);
 }
 
 void ChannelSession::abandon() {
-  auto const held = lock();
+  SessionLock const lock(mutex_);
   endWith(Error(ErrorCode::Closed, "the transport was destroyed"));
 }
 
@@ -75,13 +75,13 @@ void ChannelSession::sayGoodbye() {
                      .encode());
 }
 
-void ChannelSession::tell(ChannelSignal const& signal) {
-  auto const held = lock();
+void ChannelSession::sendSignal(ChannelSignal const& signal) {
+  SessionLock const lock(mutex_);
   if (!ended()) events_.signal(signal.encode());
 }
 
-void ChannelSession::announce(Channel::Ready const& ready) {
-  auto const held = lock();
+void ChannelSession::reportReady(Channel::Ready const& ready) {
+  SessionLock const lock(mutex_);
   if (!ended()) events_.ready(ready);
 }
 
@@ -117,4 +117,4 @@ void checkLanes(unsigned wanted, std::size_t available) {
   }
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

@@ -6,12 +6,21 @@
 #include <string>
 
 #include "channel/signal.hpp"
+#include "kvferry/detail/mutex.hpp"
 #include "kvferry/detail/transport.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 
-/// What every back end's channel has: its events, its first error and one way to end. Closing counts as an error.
-/// Thread-safe.
+/// Recursive, because an event may call back into its channel.
+struct KVFERRY_THREAD_SAFETY(capability("mutex")) SessionMutex : std::recursive_mutex {};
+
+struct KVFERRY_THREAD_SAFETY(scoped_lockable) SessionLock : std::unique_lock<std::recursive_mutex> {
+  explicit SessionLock(SessionMutex& mutex) KVFERRY_THREAD_SAFETY(acquire_capability(mutex)) : unique_lock(mutex) {}
+  ~SessionLock() KVFERRY_THREAD_SAFETY(release_capability()) {}
+};
+
+/// The part of a channel that every back end shares: its events, its signals and its first error. A channel ends once,
+/// by endWith(), and closing counts as an error. Thread-safe.
 class ChannelSession {
  public:
   ChannelSession(ChannelSession const&) = delete;
@@ -42,16 +51,13 @@ class ChannelSession {
   /// `backEnd` is a literal.
   ChannelSession(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events);
 
-  /// Both are called with the lock held. What handle() throws fails the channel.
-  virtual void handle(ChannelSignal const& signal) = 0;
-  virtual void onEnded() = 0;
-
-  /// Recursive, because an event may call back into the channel.
-  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() const { return std::unique_lock(mutex_); }
+  /// What handle() throws fails the channel.
+  virtual void handle(ChannelSignal const& signal) KVFERRY_REQUIRES(mutex_) = 0;
+  virtual void onEnded() KVFERRY_REQUIRES(mutex_) = 0;
 
   /// These do nothing once the channel has ended.
-  void tell(ChannelSignal const& signal);
-  void announce(Channel::Ready const& ready);
+  void sendSignal(ChannelSignal const& signal);
+  void reportReady(Channel::Ready const& ready);
 
   /// An end's first signal, and the check of the peer's, which throws Mismatch.
   ChannelSignal greeting(std::string type) const;
@@ -59,22 +65,23 @@ class ChannelSession {
 
   [[noreturn]] static void refuseOutOfTurn(ChannelSignal const& signal);
 
+  mutable SessionMutex mutex_;
+
  private:
-  bool endWith(Error const& error);
+  bool endWith(Error const& error) KVFERRY_REQUIRES(mutex_);
   void sayGoodbye();
 
   char const* const backEnd_;
   Channel::End const end_;
   unsigned const lanes_;
   Channel::Events const events_;
-  mutable std::recursive_mutex mutex_;
-  std::optional<Error> error_;
+  std::optional<Error> error_;  ///< Written once, before ended_ is set.
   std::atomic<bool> ended_ = false;
-  bool silenced_ = false;
+  bool silenced_ KVFERRY_GUARDED_BY(mutex_) = false;
 };
 
 /// Throw InvalidArgument unless a transport, or a channel of it, can have that many lanes.
 void checkLanes(Transport::Options const& options);
 void checkLanes(unsigned wanted, std::size_t available);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

@@ -7,7 +7,7 @@
 #include "kvferry/detail/text.hpp"
 #include "kvferry/units.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 namespace {
 
 constexpr Bytes kLargestSignal = 1_MiB;
@@ -82,4 +82,4 @@ std::string ChannelSignal::blob(std::string const& name) const {
   return bytes;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

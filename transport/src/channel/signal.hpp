@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 
 /// What the two ends of a channel tell each other: a flat JSON object of strings with a "type". A reader ignores the
 /// fields and types that it does not know. Whatever is malformed or missing throws Protocol.
@@ -35,4 +35,4 @@ class ChannelSignal {
   std::map<std::string, std::string, std::less<>> fields_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <cctype>
 
-#include "control/endpoint.hpp"
+#include "control/socket_address.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/text.hpp"
 
 namespace kvferry::detail {
 namespace {
+
+using transport::SocketAddress;
 
 constexpr std::size_t kLongestHost = 255;
 
@@ -23,7 +25,7 @@ bool isIpv6(std::string_view host) {
     auto const zone = host.substr(percent + 1);
     if (zone.empty() || !std::ranges::all_of(zone, isNameCharacter)) return false;
   }
-  auto const endpoint = Endpoint::numeric({std::string(host.substr(0, percent))});
+  auto const endpoint = SocketAddress::numeric({std::string(host.substr(0, percent))});
   return endpoint && endpoint->family() == AF_INET6;
 }
 
@@ -68,12 +70,12 @@ std::string Address::toString() const {
 }
 
 bool isLoopback(std::string const& host) {
-  auto const endpoint = Endpoint::numeric({host});
+  auto const endpoint = SocketAddress::numeric({host});
   return endpoint ? endpoint->isLoopback() : host == "localhost";
 }
 
 bool isWildcard(std::string const& host) {
-  auto const endpoint = Endpoint::numeric({host});
+  auto const endpoint = SocketAddress::numeric({host});
   return endpoint && endpoint->isWildcard();
 }
 

@@ -7,9 +7,10 @@
 #include <span>
 #include <utility>
 
+#include "kvferry/detail/check.hpp"
 #include "kvferry/units.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 
 /// Contiguous bytes, first in and first out. Its storage is reused, so a steady flow allocates nothing.
 class ByteQueue {
@@ -32,7 +33,10 @@ class ByteQueue {
     return {storage_.get() + end_, capacity_ - end_};
   }
 
-  void commit(std::size_t count) { end_ += count; }
+  void commit(std::size_t count) {
+    KVFERRY_CHECK(count <= capacity_ - end_);
+    end_ += count;
+  }
 
   void append(std::span<std::uint8_t const> more) {
     std::ranges::copy(more, space(more.size()).begin());
@@ -41,6 +45,7 @@ class ByteQueue {
 
   /// The consumed bytes stay readable until space() or shrink().
   void consume(std::size_t count) {
+    KVFERRY_CHECK(count <= size());
     begin_ += count;
     if (empty()) begin_ = end_ = 0;
   }
@@ -68,4 +73,4 @@ class ByteQueue {
   std::size_t end_ = 0;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

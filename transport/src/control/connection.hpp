@@ -7,15 +7,15 @@
 #include <string>
 #include <vector>
 
-#include "control/endpoint.hpp"
 #include "control/event_loop.hpp"
-#include "control/session.hpp"
+#include "control/frame_codec.hpp"
+#include "control/socket_address.hpp"
 #include "kvferry/detail/control.hpp"
 #include "kvferry/detail/system.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 
-using Descriptor = boost::asio::posix::basic_stream_descriptor<Executor>;
+using AsioSocket = boost::asio::posix::basic_stream_descriptor<Executor>;
 
 /// Storage for a connection's one pending read. Asio's own cache lasts only for one call of poll().
 struct ReadStorage {
@@ -43,36 +43,37 @@ struct ReadAllocator {
 };
 
 /// One TCP connection. A dial that tries several addresses or secrets goes through several of these under one id.
-struct Connection {
+struct ControlConnection {
+  /// control_plane.cpp has the transitions.
   enum class State {
     Resolving,
     Connecting,
     Handshaking,
     Open,
-    Leaving,  ///< The handler is done with it. Output drains and input is discarded, until the peer closes too.
+    Draining,  ///< The handler is done with it. Output drains and input is discarded, until the peer closes too.
     Closed,
   };
 
   /// What a dial carries from one attempt to the next.
   struct Dial {
     TimePoint deadline;
-    std::vector<Endpoint> endpoints;  ///< The first is being tried.
-    Session::Pairing pairing;
+    std::vector<SocketAddress> endpoints;  ///< The first is being tried.
+    FrameCodec::SecretPair pairing;
     std::vector<std::vector<std::uint8_t>> early;  ///< Frames sent before the peer was authenticated.
   };
 
-  Connection(Executor const& executor, TlsContext const* tls, ConnectionId number, std::string peer,
-             std::optional<Dial> dialled)
+  ControlConnection(Executor const& executor, TlsContext const* tls, ConnectionId number, std::string peer,
+                    std::optional<Dial> dialled)
       : id(number),
         remote(std::move(peer)),
         dial(std::move(dialled)),
         state(dial ? State::Resolving : State::Handshaking),
-        session(dial ? Session(tls, dial->pairing) : Session(tls)),
+        codec(dial ? FrameCodec(tls, dial->pairing) : FrameCodec(tls)),
         socket(executor),
         timer(executor) {}
 
   /// Whether frames or a handshake can flow.
-  bool connected() const { return state == State::Handshaking || state == State::Open || state == State::Leaving; }
+  bool connected() const { return state == State::Handshaking || state == State::Open || state == State::Draining; }
 
   void adopt(FileDescriptor connected) {
     socket.assign(connected.get());
@@ -83,18 +84,18 @@ struct Connection {
   /// unread, and the read after them reports it.
   bool writeSome() {
     while (!writeEnded) {
-      auto const bytes = session.output();
+      auto const bytes = codec.output();
       if (bytes.empty()) break;
       auto const count = ::send(socket.native_handle(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
       if (count >= 0) {
-        session.sent(static_cast<std::size_t>(count));
+        codec.sent(static_cast<std::size_t>(count));
       } else if (errno == EAGAIN) {
         return false;
       } else if (errno != EINTR) {
         endWriting();
       }
     }
-    if (state == State::Leaving) endWriting();
+    if (state == State::Draining) endWriting();
     return true;
   }
 
@@ -115,14 +116,14 @@ struct Connection {
   std::string remote;
   std::optional<Dial> dial;  ///< Empty if it was accepted.
   State state;
-  Session session;
-  Descriptor socket;
+  FrameCodec codec;
+  AsioSocket socket;
   Timer timer;
   ReadStorage readStorage;
   bool reading = false;
   bool writeBlocked = false;
   bool writeEnded = false;
-  bool touched = false;  ///< It is in the list for the end of this burst.
+  bool ioScheduled = false;  ///< It is in the list for the end of this burst.
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

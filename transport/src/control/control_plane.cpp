@@ -1,4 +1,20 @@
-// The control plane's sockets and timers. session.hpp describes the bytes that they carry.
+// The control plane's sockets and timers. frame_codec.hpp describes the bytes that they carry.
+//
+// A connection only moves down this list, and an error or its deadline takes it from any state to Closed.
+//
+//   State        Event                                       Next         The handler hears
+//   Resolving    the name resolves, or is numeric            Connecting
+//   Connecting   TCP connects                                Handshaking
+//                it fails, and the name has more addresses   Closed       nothing: the dial starts again
+//   Handshaking  the preface and TLS succeed                 Open         onDialled or onAccepted
+//                TLS fails, and there are more secrets       Closed       nothing: the dial starts again
+//                this side refuses an accepted connection    Draining
+//   Open         a frame arrives                             Open         onFrame
+//                close()                                     Draining
+//   Draining     the peer closes too                         Closed
+//
+// A dial starts in Resolving, and an accepted connection in Handshaking. The handler hears onClosed for an error in
+// Open, or earlier in a dial.
 
 #include <sys/socket.h>
 
@@ -10,22 +26,25 @@
 
 #include "control/connection.hpp"
 #include "control/resolver.hpp"
+#include "kvferry/detail/check.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/socket.hpp"
 
 namespace kvferry::detail {
+namespace transport {
 namespace {
 
-using State = Connection::State;
-using ConnectionPtr = std::shared_ptr<Connection>;
+using State = ControlConnection::State;
+using ConnectionPtr = std::shared_ptr<ControlConnection>;
 using AsioError = boost::system::error_code;
 
-/// Accepted connections that have not authenticated. One more evicts one, so strays cannot keep peers out.
-constexpr std::size_t kMaxStrangers = 512;
+/// Accepted connections that have not authenticated. One more evicts one, so that stray connections cannot keep peers
+/// out.
+constexpr std::size_t kMaxUnauthenticated = 512;
 constexpr int kAcceptsPerBurst = 16;
 constexpr Duration kAcceptPause = std::chrono::milliseconds(50);
-constexpr Duration kLeavingTime = std::chrono::seconds(5);
+constexpr Duration kDrainTime = std::chrono::seconds(5);
 constexpr Bytes kMaxQueuedBytes = 4 * ControlPlane::kMaxFrameBytes;
 
 ConnectionId newConnectionId() {
@@ -45,14 +64,14 @@ class AsioControlPlane final : public ControlPlane {
         loop_(options.spin, [this](std::exception_ptr error) { handler_.onFault(std::move(error)); }),
         listener_(std::in_place, options.listen, options.insecure || tls_),
         address_(listener_->address()),
-        arrivals_(loop_.executor(), listener_->fd()) {}
+        listenSocket_(loop_.executor(), listener_->fd()) {}
 
   ~AsioControlPlane() override { stop(); }
 
   Address const& address() const override { return address_; }
 
   void start() override {
-    std::scoped_lock const lock(threadMutex_);
+    Lock const lock(threadMutex_);
     thread_ = std::thread([this] {
       nameThread("kvferry-control");
       current = this;
@@ -64,7 +83,7 @@ class AsioControlPlane final : public ControlPlane {
   void stop() override {
     loop_.stop();
     if (current == this) return;
-    std::scoped_lock const lock(threadMutex_);
+    Lock const lock(threadMutex_);
     if (thread_.joinable()) thread_.join();
     closeSockets();
   }
@@ -75,9 +94,9 @@ class AsioControlPlane final : public ControlPlane {
 
   ConnectionId dial(Address const& address) override {
     auto const c = add(newConnectionId(), address.toString(),
-                       Connection::Dial{deadlineAfter(Clock::now(), options_.connectTimeout)});
+                       ControlConnection::Dial{deadlineAfter(Clock::now(), options_.connectTimeout)});
     attempt(c, [&] {
-      if (auto const endpoint = Endpoint::numeric(address)) {
+      if (auto const endpoint = SocketAddress::numeric(address)) {
         c->dial->endpoints = {*endpoint};
         return connect(c);
       }
@@ -95,14 +114,14 @@ class AsioControlPlane final : public ControlPlane {
     auto const found = connections_.find(id);
     if (found == connections_.end()) return;
     auto const c = found->second;
-    if (c->state == State::Leaving || c->writeEnded) return;
+    if (c->state == State::Draining || c->writeEnded) return;
     if (c->state != State::Open) {
       c->dial->early.emplace_back(frame.begin(), frame.end());
-    } else if (c->session.queuedBytes() + frame.size() > kMaxQueuedBytes) {
+    } else if (c->codec.queuedBytes() + frame.size() > kMaxQueuedBytes) {
       lose(c, ErrorCode::PeerLost, fmt::format("it left {} of messages unread", formatBytes(kMaxQueuedBytes)));
     } else {
-      c->session.send(frame);
-      touch(c);
+      c->codec.send(frame);
+      scheduleIo(c);
     }
   }
 
@@ -112,8 +131,8 @@ class AsioControlPlane final : public ControlPlane {
     if (found == connections_.end()) return;
     auto const c = found->second;
     if (c->state == State::Open) {
-      leave(c);
-    } else if (c->state != State::Leaving) {
+      startDraining(c);
+    } else if (c->state != State::Draining) {
       remove(c);
     }
   }
@@ -128,19 +147,19 @@ class AsioControlPlane final : public ControlPlane {
     }
     auto const due = loop_.dueAfter([&] { return handler_.onIdle(); });
 
-    flushing_.swap(touched_);
+    flushing_.swap(scheduled_);
     for (auto const& c : flushing_) {
-      c->touched = false;
+      c->ioScheduled = false;
       attempt(c, [&] { write(c); });
     }
     for (auto const& c : flushing_) attempt(c, [&] { read(c); });
     flushing_.clear();
-    awaitArrivals();
-    return losses_.empty() && touched_.empty() ? due : TimePoint::min();
+    awaitConnections();
+    return losses_.empty() && scheduled_.empty() ? due : TimePoint::min();
   }
 
-  void touch(ConnectionPtr const& c) {
-    if (!std::exchange(c->touched, true)) touched_.push_back(c);
+  void scheduleIo(ConnectionPtr const& c) {
+    if (!std::exchange(c->ioScheduled, true)) scheduled_.push_back(c);
   }
 
   /// Whatever `step` throws ends the connection. Only a peer's error or a lack of resources ends nothing else.
@@ -161,26 +180,27 @@ class AsioControlPlane final : public ControlPlane {
 
   // Accepting.
 
-  void awaitArrivals() {
+  void awaitConnections() {
     if (std::exchange(accepting_, true)) return;
-    arrivals_.async_wait(Descriptor::wait_read, [this](AsioError) { acceptSome(); });
+    listenSocket_.async_wait(AsioSocket::wait_read, [this](AsioError) { acceptSome(); });
   }
 
   void acceptSome() {
     accepting_ = false;
     for (int i = 0; i < kAcceptsPerBurst; ++i) {
       auto accepted = listener_->accept();
-      // Linux reports a lack of descriptors even if nobody is waiting, which is known only for the first.
+      // Linux reports a lack of descriptors even if nobody is waiting, and only the first call is sure to have a
+      // caller.
       if (accepted.error != 0 && i == 0) pauseAccepting(accepted.error);
       if (!accepted.socket) return;
       acceptError_ = 0;
-      if (strangers_.size() >= kMaxStrangers) evictStranger();
+      if (unauthenticated_.size() >= kMaxUnauthenticated) evictUnauthenticated();
       auto const c = add(newConnectionId(), accepted.remote.toString(), std::nullopt);
-      strangers_.emplace(c->id, c);
+      unauthenticated_.emplace(c->id, c);
       attempt(c, [&] {
         c->adopt(std::move(accepted.socket));
         expireAt(c, deadlineAfter(Clock::now(), options_.connectTimeout));
-        touch(c);
+        scheduleIo(c);
       });
     }
   }
@@ -190,18 +210,18 @@ class AsioControlPlane final : public ControlPlane {
       log(LogLevel::Warning, "cannot accept connections on {}: {}", address_.toString(),
           std::generic_category().message(error));
     }
-    if (!strangers_.empty()) return evictStranger();
+    if (!unauthenticated_.empty()) return evictUnauthenticated();
     accepting_ = true;
     acceptTimer_.expires_after(kAcceptPause);
     acceptTimer_.async_wait([this](AsioError) { accepting_ = false; });
   }
 
-  /// The oldest that is not in the middle of TLS, or else the oldest.
-  void evictStranger() {
-    auto const idle = std::ranges::find_if(strangers_, [](auto const& entry) {
-      return !entry.second->session.greeted() || entry.second->state == State::Leaving;
+  /// Closes the oldest one that is not in the middle of TLS, or else the oldest.
+  void evictUnauthenticated() {
+    auto const idle = std::ranges::find_if(unauthenticated_, [](auto const& entry) {
+      return !entry.second->codec.greeted() || entry.second->state == State::Draining;
     });
-    auto const c = (idle != strangers_.end() ? idle : strangers_.begin())->second;
+    auto const c = (idle != unauthenticated_.end() ? idle : unauthenticated_.begin())->second;
     lose(c, ErrorCode::Busy, "it had not authenticated, and its place was needed");
   }
 
@@ -219,7 +239,7 @@ class AsioControlPlane final : public ControlPlane {
   }
 
   void connect(ConnectionPtr const& c) {
-    c->state = State::Connecting;
+    setState(*c, State::Connecting);
     auto const& endpoints = c->dial->endpoints;
     FileDescriptor socket(::socket(endpoints.front().family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (!socket ||
@@ -232,12 +252,12 @@ class AsioControlPlane final : public ControlPlane {
     // An address that drops packets must leave time for the name's other addresses.
     auto const now = Clock::now();
     expireAt(c, now + (c->dial->deadline - now) / std::ssize(endpoints));
-    c->socket.async_wait(Descriptor::wait_write, [this, c](AsioError) {
+    c->socket.async_wait(AsioSocket::wait_write, [this, c](AsioError) {
       if (c->state != State::Connecting) return;
       if (int const error = pendingError(c->socket.native_handle())) return connectFailed(c, error);
-      c->state = State::Handshaking;
+      setState(*c, State::Handshaking);
       expireAt(c, c->dial->deadline);
-      touch(c);
+      scheduleIo(c);
     });
   }
 
@@ -258,14 +278,14 @@ class AsioControlPlane final : public ControlPlane {
 
   void read(ConnectionPtr const& c) {
     if (!c->connected() || std::exchange(c->reading, true)) return;
-    auto const space = c->session.inputSpace();
+    auto const space = c->codec.inputSpace();
     auto done = [this, c](AsioError error, std::size_t count) {
       c->reading = false;
       if (error) {
         return lose(c, c->state == State::Open ? ErrorCode::PeerLost : ErrorCode::Unreachable,
                     error == boost::asio::error::eof ? "the peer closed the connection" : error.message());
       }
-      touch(c);
+      scheduleIo(c);
       if (c->state == State::Handshaking || c->state == State::Open) attempt(c, [&] { received(c, count); });
     };
     c->socket.async_read_some(boost::asio::buffer(space.data(), space.size()),
@@ -273,10 +293,10 @@ class AsioControlPlane final : public ControlPlane {
   }
 
   void received(ConnectionPtr const& c, std::size_t count) {
-    c->session.received(count);
+    c->codec.received(count);
     if (c->state == State::Handshaking) handshake(c);
     while (c->state == State::Open) {
-      auto const frame = c->session.nextFrame();
+      auto const frame = c->codec.nextFrame();
       if (!frame) break;
       loop_.guarded([&] { handler_.onFrame(c->id, *frame); });
     }
@@ -284,27 +304,26 @@ class AsioControlPlane final : public ControlPlane {
 
   void handshake(ConnectionPtr const& c) {
     try {
-      c->session.handshake(inbound_ >= options_.maxConnections);
+      c->codec.handshake(inbound_ >= options_.maxConnections);
     } catch (Error const& error) {
       if (!c->dial) {
         log(LogLevel::Info, "refused a connection from {}: {}", c->remote, error.what());
-        return leave(c);
+        return startDraining(c);
       }
-      auto const pairing = c->session.nextPairing();
+      auto const pairing = c->codec.nextSecretPair();
       if (!pairing) throw;
       c->dial->pairing = *pairing;
       return redial(c);
     }
-    if (!c->session.established()) return;
+    if (!c->codec.established()) return;
 
-    c->state = State::Open;
+    setState(*c, State::Open);
     c->timer.cancel();
     if (c->dial) {
-      for (auto const& frame : std::exchange(c->dial->early, {})) c->session.send(frame);
+      for (auto const& frame : std::exchange(c->dial->early, {})) c->codec.send(frame);
       loop_.guarded([&] { handler_.onDialled(c->id); });
     } else {
-      strangers_.erase(c->id);
-      ++inbound_;
+      unauthenticated_.erase(c->id);
       loop_.guarded([&] { handler_.onAccepted(c->id, c->remote); });
     }
   }
@@ -312,18 +331,18 @@ class AsioControlPlane final : public ControlPlane {
   void write(ConnectionPtr const& c) {
     if (c->connected() && !c->writeBlocked && !c->writeSome()) {
       c->writeBlocked = true;
-      c->socket.async_wait(Descriptor::wait_write, [this, c](AsioError) {
+      c->socket.async_wait(AsioSocket::wait_write, [this, c](AsioError) {
         c->writeBlocked = false;
-        touch(c);
+        scheduleIo(c);
       });
     }
   }
 
   // Beginning and ending.
 
-  ConnectionPtr add(ConnectionId id, std::string remote, std::optional<Connection::Dial> dial) {
-    return connections_[id] =
-               std::make_shared<Connection>(loop_.executor(), tls_.get(), id, std::move(remote), std::move(dial));
+  ConnectionPtr add(ConnectionId id, std::string remote, std::optional<ControlConnection::Dial> dial) {
+    return connections_[id] = std::make_shared<ControlConnection>(loop_.executor(), tls_.get(), id, std::move(remote),
+                                                                  std::move(dial));
   }
 
   /// The connection ends at `deadline`, unless it has moved on to another state.
@@ -338,40 +357,42 @@ class AsioControlPlane final : public ControlPlane {
     });
   }
 
-  void setFinalState(Connection& c, State state) {
+  void setState(ControlConnection& c, State next) {
+    KVFERRY_CHECK(next > c.state && (next != State::Open || c.codec.established()));
     if (c.state == State::Open && !c.dial) --inbound_;
-    c.state = state;
+    if (next == State::Open && !c.dial) ++inbound_;
+    c.state = next;
   }
 
-  /// Closing a socket that has unread input resets it, which would discard the output.
-  void leave(ConnectionPtr const& c) {
-    setFinalState(*c, State::Leaving);
-    expireAt(c, Clock::now() + std::min(kLeavingTime, options_.connectTimeout));
-    touch(c);
+  /// Not a plain close: closing a socket that has unread input resets it, which would discard the output.
+  void startDraining(ConnectionPtr const& c) {
+    setState(*c, State::Draining);
+    expireAt(c, Clock::now() + std::min(kDrainTime, options_.connectTimeout));
+    scheduleIo(c);
   }
 
   void lose(ConnectionPtr const& c, ErrorCode code, std::string_view why) {
     if (c->state == State::Closed) return;
     if (c->state == State::Open) {
       losses_.emplace_back(c->id, makeError(code, "lost the connection with {}: {}", c->remote, why));
-    } else if (c->state != State::Leaving && c->dial) {
+    } else if (c->state != State::Draining && c->dial) {
       losses_.emplace_back(c->id, makeError(code, "cannot connect to {}: {}", printable(c->remote), why));
-    } else if (c->state != State::Leaving) {
+    } else if (c->state != State::Draining) {
       log(LogLevel::Debug, "dropped a connection from {}: {}", c->remote, why);
     }
     remove(c);
   }
 
   void remove(ConnectionPtr const& c) {
-    setFinalState(*c, State::Closed);
+    setState(*c, State::Closed);
     c->closeSocket();
-    strangers_.erase(c->id);
+    unauthenticated_.erase(c->id);
     connections_.erase(c->id);
   }
 
   void closeSockets() {
     if (!listener_) return;
-    arrivals_.release();
+    listenSocket_.release();
     listener_.reset();
     for (auto const& [id, c] : connections_) c->closeSocket();
     connections_.clear();
@@ -385,26 +406,27 @@ class AsioControlPlane final : public ControlPlane {
 
   std::optional<Listener> listener_;
   Address address_;
-  Descriptor arrivals_;  ///< Borrows the listener's descriptor.
+  AsioSocket listenSocket_;  ///< Borrows the listener's descriptor.
   Timer acceptTimer_{loop_.executor()};
   bool accepting_ = false;
   int acceptError_ = 0;
 
   std::unordered_map<ConnectionId, ConnectionPtr> connections_;
-  std::map<ConnectionId, ConnectionPtr> strangers_;
-  std::size_t inbound_ = 0;
-  std::vector<ConnectionPtr> touched_;
+  std::map<ConnectionId, ConnectionPtr> unauthenticated_;
+  std::size_t inbound_ = 0;               ///< Accepted connections that are Open.
+  std::vector<ConnectionPtr> scheduled_;  ///< To be written and read at the end of this burst.
   std::vector<ConnectionPtr> flushing_;
   std::deque<std::pair<ConnectionId, Error>> losses_;  ///< Held for the end of the burst, outside the handler's calls.
 
-  std::mutex threadMutex_;
-  std::thread thread_;
+  Mutex threadMutex_;
+  std::thread thread_ KVFERRY_GUARDED_BY(threadMutex_);
 };
 
 }  // namespace
+}  // namespace transport
 
 void ControlPlane::Handler::onFault(std::exception_ptr error) noexcept {
-  if (current != nullptr) current->stop();
+  if (transport::current != nullptr) transport::current->stop();
   try {
     try {
       std::rethrow_exception(std::move(error));
@@ -419,7 +441,7 @@ void ControlPlane::Handler::onFault(std::exception_ptr error) noexcept {
 std::unique_ptr<ControlPlane> ControlPlane::create(Options const& options, Handler& handler) {
   checkSecrets(options.secrets);
   try {
-    return std::make_unique<AsioControlPlane>(options, handler);
+    return std::make_unique<transport::AsioControlPlane>(options, handler);
   } catch (boost::system::system_error const& error) {
     fail(ErrorCode::System, "cannot start the control plane: {}", error.code().message());
   }

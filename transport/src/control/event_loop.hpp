@@ -14,7 +14,7 @@
 #include "kvferry/detail/mutex.hpp"
 #include "kvferry/units.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 
 using Executor = boost::asio::io_context::executor_type;
 using Timer = boost::asio::basic_waitable_timer<Clock, boost::asio::wait_traits<Clock>, Executor>;
@@ -150,4 +150,4 @@ class EventLoop {
   std::atomic<bool> signalled_ = false;  ///< Written under the mutex, and read without it while spinning.
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

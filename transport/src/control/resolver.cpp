@@ -1,13 +1,13 @@
 #include "control/resolver.hpp"
 
-#include <mutex>
 #include <set>
 #include <thread>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/mutex.hpp"
 #include "kvferry/detail/system.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 namespace {
 
 constexpr std::size_t kMaxLookUps = 256;
@@ -15,9 +15,9 @@ constexpr std::size_t kMaxLookUps = 256;
 }  // namespace
 
 struct Resolver::Shared {
-  std::mutex mutex;
-  std::function<void(Result)> deliver;
-  std::set<std::string> running;
+  Mutex mutex;
+  std::function<void(Result)> deliver KVFERRY_GUARDED_BY(mutex);
+  std::set<std::string> running KVFERRY_GUARDED_BY(mutex);
 };
 
 Resolver::Resolver(std::function<void(Result)> deliver) : shared_(std::make_shared<Shared>()) {
@@ -25,12 +25,12 @@ Resolver::Resolver(std::function<void(Result)> deliver) : shared_(std::make_shar
 }
 
 Resolver::~Resolver() {
-  std::scoped_lock const lock(shared_->mutex);
+  Lock const lock(shared_->mutex);
   shared_->deliver = nullptr;
 }
 
 void Resolver::lookUp(Address const& address) {
-  std::scoped_lock const lock(shared_->mutex);
+  Lock const lock(shared_->mutex);
   if (shared_->running.contains(address.toString())) return;
   if (shared_->running.size() >= kMaxLookUps) fail(ErrorCode::Busy, "{} names are being resolved already", kMaxLookUps);
 
@@ -38,15 +38,15 @@ void Resolver::lookUp(Address const& address) {
     nameThread("kvferry-dns");
     Result result{address.toString()};
     try {
-      result.endpoints = Endpoint::resolve(address);
+      result.endpoints = SocketAddress::resolve(address);
     } catch (std::exception const& error) {
       result.failure = error.what();
     }
-    std::scoped_lock const delivering(shared->mutex);
+    Lock const delivering(shared->mutex);
     shared->running.erase(result.address);
     if (shared->deliver) shared->deliver(std::move(result));
   }).detach();
   shared_->running.insert(address.toString());
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

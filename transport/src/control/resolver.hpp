@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "control/endpoint.hpp"
+#include "control/socket_address.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 
 /// Looks each address up on a thread of its own, which nothing waits for: getaddrinfo cannot be interrupted, and one
 /// slow name must hold up neither the others nor shutdown.
@@ -15,7 +15,7 @@ class Resolver {
  public:
   struct Result {
     std::string address;  ///< Address::toString() of what was asked.
-    std::vector<Endpoint> endpoints;
+    std::vector<SocketAddress> endpoints;
     std::string failure;  ///< Why there are none.
   };
 
@@ -31,4 +31,4 @@ class Resolver {
   std::shared_ptr<Shared> shared_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

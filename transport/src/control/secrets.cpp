@@ -49,9 +49,9 @@ char const* nonEmptyVariable(char const* name) {
 }  // namespace
 
 void checkSecrets(std::vector<std::string> const& secrets) {
-  if (secrets.size() > TlsContext::kMaxSecrets) {
+  if (secrets.size() > transport::TlsContext::kMaxSecrets) {
     fail(ErrorCode::InvalidArgument, "{} secrets are given, and at most {} can be valid at once", secrets.size(),
-         TlsContext::kMaxSecrets);
+         transport::TlsContext::kMaxSecrets);
   }
   for (auto const& secret : secrets) {
     if (isTooShort(secret)) {

@@ -8,18 +8,20 @@
 #include <climits>
 #include <system_error>
 
-#include "control/endpoint.hpp"
+#include "control/socket_address.hpp"
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::detail {
 namespace {
 
+using transport::SocketAddress;
+
 void setOption(int socket, int level, int name, int value) { ::setsockopt(socket, level, name, &value, sizeof value); }
 
-Endpoint endpointToBind(Address const& address) {
+SocketAddress addressToBind(Address const& address) {
   try {
-    auto const endpoints = Endpoint::resolve(address);
-    auto const ipv4 = std::ranges::find(endpoints, AF_INET, &Endpoint::family);
+    auto const endpoints = SocketAddress::resolve(address);
+    auto const ipv4 = std::ranges::find(endpoints, AF_INET, &SocketAddress::family);
     return ipv4 != endpoints.end() ? *ipv4 : endpoints.front();
   } catch (Error const& error) {
     fail(ErrorCode::InvalidArgument, "cannot listen on {}: {}", printable(address.toString()), error.what());
@@ -29,7 +31,7 @@ Endpoint endpointToBind(Address const& address) {
 }  // namespace
 
 Listener::Listener(Address const& address, bool beyondLoopback) {
-  auto endpoint = endpointToBind(address);
+  auto endpoint = addressToBind(address);
   if (!beyondLoopback && !endpoint.isLoopback()) {
     fail(ErrorCode::InvalidArgument,
          "listening on {}, beyond loopback, needs a secret (KVFERRY_SECRET or KVFERRY_SECRET_FILE) or the insecure "
@@ -50,7 +52,7 @@ Listener::Listener(Address const& address, bool beyondLoopback) {
 
 Listener::Accepted Listener::accept() const {
   for (;;) {
-    Endpoint remote;
+    SocketAddress remote;
     FileDescriptor socket(::accept4(fd(), remote.data(), &remote.size, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (socket) {
       tuneConnection(socket.get());
@@ -61,7 +63,7 @@ Listener::Accepted Listener::accept() const {
 }
 
 FileDescriptor connectTo(Address const& address, Duration timeout) {
-  auto const endpoints = Endpoint::resolve(address);
+  auto const endpoints = SocketAddress::resolve(address);
   int error = 0;
   for (auto const& endpoint : endpoints) {
     FileDescriptor socket(::socket(endpoint.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));

@@ -6,7 +6,7 @@
 
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 namespace {
 
 constexpr std::string_view kKeyLabel = "kvferry control psk 1";
@@ -138,4 +138,4 @@ void TlsStream::drain(ByteQueue& records) {
   }
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

@@ -10,9 +10,9 @@
 
 #include "control/byte_queue.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 
-/// One node's keys and TLS settings. session.hpp states what they are on the wire.
+/// One node's keys and TLS settings. frame_codec.hpp states what they are on the wire.
 class TlsContext {
  public:
   static constexpr std::size_t kMaxSecrets = 4;
@@ -62,4 +62,4 @@ class TlsStream {
   std::string identity_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

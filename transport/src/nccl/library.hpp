@@ -8,13 +8,13 @@
 #include "kvferry/detail/transport.hpp"
 
 /// All that the NCCL transport needs of NCCL and CUDA, so that the rest of it can be tested without either.
-namespace kvferry::detail::nccl {
+namespace kvferry::detail::transport::nccl {
 
 /// Two ranks and a stream. Transfers have no tags: they match, and finish, in the order in which they were begun.
-class Communicator {
+class PairCommunicator {
  public:
   /// After abort().
-  virtual ~Communicator() = default;
+  virtual ~PairCommunicator() = default;
 
   /// Whether initialisation and every begin() have taken effect. Throws the communicator's error, if it has one.
   virtual bool settled() = 0;
@@ -45,7 +45,7 @@ class Library {
   virtual std::string newUniqueId() = 0;
 
   /// Starts to join the communicator with that id, which may come from the peer.
-  virtual std::unique_ptr<Communicator> join(std::string const& uniqueId, Channel::End end) = 0;
+  virtual std::unique_ptr<PairCommunicator> join(std::string const& uniqueId, Channel::End end) = 0;
 };
 
 /// Both load the real library, and throw Unsupported with the cause.
@@ -54,4 +54,4 @@ std::shared_ptr<Library> loadLibrary(Memory gpu);
 
 std::unique_ptr<Transport> makeTransport(Transport::Options const& options, std::shared_ptr<Library> library);
 
-}  // namespace kvferry::detail::nccl
+}  // namespace kvferry::detail::transport::nccl

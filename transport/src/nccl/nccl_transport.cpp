@@ -10,41 +10,40 @@
 #include "nccl/issuer.hpp"
 
 namespace kvferry::detail {
-namespace nccl {
+namespace transport::nccl {
 namespace {
 
 constexpr auto kLongestAbort = std::chrono::seconds(10);
 
 class NcclChannel final : public Channel {
  public:
-  explicit NcclChannel(std::shared_ptr<Conversation> conversation) : conversation_(std::move(conversation)) {}
-  ~NcclChannel() override { conversation_->close(); }
+  explicit NcclChannel(std::shared_ptr<NcclSession> session) : session_(std::move(session)) {}
+  ~NcclChannel() override { session_->close(); }
 
-  void onSignal(std::string const& bytes) override { conversation_->onSignal(bytes); }
-  void close() override { conversation_->close(); }
+  void onSignal(std::string const& bytes) override { session_->onSignal(bytes); }
+  void close() override { session_->close(); }
 
   void send(unsigned lane, std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) override {
-    conversation_->checkUse(End::Sending, lane);
-    conversation_->post({lane, tag, buffer, bytes, &done});
+    session_->checkUse(End::Sending, lane);
+    session_->post({lane, tag, buffer, bytes, &done});
   }
 
   void receive(unsigned lane, std::uint64_t tag, WireBuffer const& buffer, WireCompletion& done) override {
-    conversation_->checkUse(End::Receiving, lane);
-    conversation_->post({lane, tag, buffer, buffer.capacity, &done});
+    session_->checkUse(End::Receiving, lane);
+    session_->post({lane, tag, buffer, buffer.capacity, &done});
   }
 
  private:
-  std::shared_ptr<Conversation> const conversation_;
+  std::shared_ptr<NcclSession> const session_;
 };
 
 /// It shares ownership of all that it uses, so that it can be left behind if NCCL never returns.
 class IssuingThread {
  public:
-  IssuingThread(std::shared_ptr<Conversation> conversation, std::shared_ptr<Library> library)
-      : conversation_(std::move(conversation)) {
-    std::packaged_task<void()> task([conversation = conversation_, library = std::move(library)] {
+  IssuingThread(std::shared_ptr<NcclSession> session, std::shared_ptr<Library> library) : session_(std::move(session)) {
+    std::packaged_task<void()> task([session = session_, library = std::move(library)] {
       nameThread("kvferry-nccl");
-      issueUntilEnded(*conversation, *library);
+      issueUntilEnded(*session, *library);
     });
     ended_ = task.get_future();
     thread_ = std::thread(std::move(task));
@@ -59,11 +58,11 @@ class IssuingThread {
     }
   }
 
-  void abandon() const { conversation_->abandon(); }
+  void abandon() const { session_->abandon(); }
   bool endsBy(TimePoint deadline) const { return ended_.wait_until(deadline) == std::future_status::ready; }
 
  private:
-  std::shared_ptr<Conversation> const conversation_;
+  std::shared_ptr<NcclSession> const session_;
   std::future<void> ended_;
   std::thread thread_;
 };
@@ -73,10 +72,10 @@ class NcclTransport final : public Transport {
   NcclTransport(Options const& options, std::shared_ptr<Library> library)
       : lanes_(options.lanes),
         library_(std::move(library)),
-        outbox_(std::make_shared<Outbox>(options.lanes, options.wake)) {}
+        completions_(std::make_shared<CompletionQueues>(options.lanes, options.wake)) {}
 
   ~NcclTransport() override {
-    outbox_->shut();
+    completions_->detachLanes();
     for (auto const& thread : threads_) thread.abandon();
     auto const deadline = Clock::now() + kLongestAbort;
     for (auto const& thread : threads_) thread.endsBy(deadline);
@@ -90,21 +89,21 @@ class NcclTransport final : public Transport {
   std::shared_ptr<Channel> open(Channel::End end, unsigned lanes, Channel::Events events) override {
     checkLanes(lanes, lanes_);
     threads_.remove_if([](IssuingThread const& thread) { return thread.endsBy(Clock::now()); });
-    auto const conversation = std::make_shared<Conversation>(end, lanes, std::move(events), library_->version(),
-                                                             library_->scratch().memory, outbox_);
-    threads_.emplace_back(conversation, library_);
-    auto channel = std::make_shared<NcclChannel>(conversation);
-    conversation->start();
+    auto const session = std::make_shared<NcclSession>(end, lanes, std::move(events), library_->version(),
+                                                       library_->scratch().memory, completions_);
+    threads_.emplace_back(session, library_);
+    auto channel = std::make_shared<NcclChannel>(session);
+    session->start();
     return channel;
   }
 
-  bool progress(unsigned lane) override { return outbox_->deliver(lane); }
+  bool progress(unsigned lane) override { return completions_->deliver(lane); }
   Sleep prepareSleep(unsigned /*lane*/) override { return {}; }
 
  private:
   unsigned const lanes_;
   std::shared_ptr<Library> const library_;
-  std::shared_ptr<Outbox> const outbox_;
+  std::shared_ptr<CompletionQueues> const completions_;
   std::list<IssuingThread> threads_;
 };
 
@@ -115,18 +114,18 @@ std::unique_ptr<Transport> makeTransport(Transport::Options const& options, std:
   return std::make_unique<NcclTransport>(options, std::move(library));
 }
 
-}  // namespace nccl
+}  // namespace transport::nccl
 
 std::unique_ptr<Transport> makeNcclTransport(Transport::Options const& options) {
   if (!options.gpu.isCuda()) fail(ErrorCode::Unsupported, "NCCL needs a GPU, and this cache is in host memory");
   cuda::require(options.gpu);
-  return nccl::makeTransport(options, nccl::loadLibrary(options.gpu));
+  return transport::nccl::makeTransport(options, transport::nccl::loadLibrary(options.gpu));
 }
 
 NcclDescription describeNccl() {
   NcclDescription description;
   try {
-    description.version = nccl::loadedVersion();
+    description.version = transport::nccl::loadedVersion();
     if (cuda::deviceCount() == 0) description.whyUnavailable = "NCCL needs a GPU: " + cuda::whyUnavailable();
   } catch (Error const& error) {
     description.whyUnavailable = error.what();

@@ -1,8 +1,6 @@
 #include "ucx/context.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <sstream>
 
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/cuda.hpp"
@@ -10,32 +8,11 @@
 #include "kvferry/detail/log.hpp"
 
 namespace kvferry::detail {
-namespace ucx {
-namespace {
+namespace transport::ucx {
 
 constexpr Bytes kTrialBytes = 2_MiB;
 
-/// A bit for each memory domain that holds the registration. A packed key starts with them, on the wire of every
-/// release.
-std::uint64_t domainsOf(ucp_context_h context, ucp_mem_h registration) {
-  ErrorTrap const trap;
-  void* key = nullptr;
-  std::size_t size = 0;
-  trap.check(ucp_rkey_pack(context, registration, &key, &size), "pack a key");
-  Owner<void, ucp_rkey_buffer_release> const owner(key);
-  std::uint64_t domains = 0;
-  if (size >= sizeof domains) std::memcpy(&domains, key, sizeof domains);
-  return domains;
-}
-
-}  // namespace
-
-bool isRdma(std::string_view transport) {
-  return transport.starts_with("rc") || transport.starts_with("dc") || transport.starts_with("ud") ||
-         transport.starts_with("srd");
-}
-
-Context::Context(UcxSettings const& settings) {
+UcpContext::UcpContext(UcxSettings const& settings) {
   prepareLibrary();
   ErrorTrap const trap;
   ucp_config_t* config = nullptr;
@@ -50,51 +27,39 @@ Context::Context(UcxSettings const& settings) {
   ucp_context_h context = nullptr;
   trap.check(ucp_init(&parameters, config, &context), "start");
   context_.reset(context);
-  listDevices();
+  resources_ = resourcesOf(context);
 }
 
-// No call lists a context's resources. They are printed as "#  resource 0  :  md 0  dev 0  flags -- tcp/lo".
-void Context::listDevices() {
-  std::istringstream lines(printed([&](std::FILE* stream) { ucp_context_print_info(get(), stream); }));
-  for (std::string line; std::getline(lines, line);) {
-    if (line.find(" resource ") == std::string::npos) continue;
-    if (!isRdma(devices_.emplace_back(line.substr(line.rfind(' ') + 1)))) continue;
-    unsigned domain = 0;
-    std::istringstream field(line.substr(line.find(" md ") + 4));
-    if (field >> domain && domain < 64) rdmaDomains_ |= std::uint64_t{1} << domain;
-  }
-}
-
-Context::~Context() {
+UcpContext::~UcpContext() {
   for (auto* const registration : registrations_) ucp_mem_unmap(get(), registration);
 }
 
-bool Context::has(std::string_view transport) const {
-  return std::ranges::any_of(devices_, [&](std::string const& device) {
+bool UcpContext::has(std::string_view transport) const {
+  return std::ranges::any_of(devices(), [&](std::string const& device) {
     return std::string_view(device).substr(0, device.find('/')) == transport;
   });
 }
 
-// Only a trial tells. A device's own attributes leave out dma-buf, which also takes the GPU's driver and UCX's build.
-bool Context::canRegisterForRdma(Memory memory) {
+// Found by trying, because a device's attributes leave out dma-buf, which also depends on the driver and UCX's build.
+bool UcpContext::canRegisterForRdma(Memory memory) {
   if (!hasRdma() || (memory.isCuda() && !hasCuda())) return false;
   try {
     cuda::DeviceScope const device(memory);
     auto const trial = Allocation::plain(memory, kTrialBytes);
     auto const unmap = [this](ucp_mem_h registration) { ucp_mem_unmap(get(), registration); };
     std::unique_ptr<ucp_mem, decltype(unmap)> const registration(map(trial->data(), kTrialBytes, memory), unmap);
-    return (domainsOf(get(), registration.get()) & rdmaDomains_) != 0;
+    return (domainsOf(get(), registration.get()) & resources_.rdmaDomains) != 0;
   } catch (Error const& error) {
     log(LogLevel::Warning, "RDMA devices cannot use memory on {}: {}", memory.toString(), error.what());
     return false;
   }
 }
 
-ucp_mem_h Context::registerBuffer(std::byte* data, Bytes size, Memory memory) {
+ucp_mem_h UcpContext::registerBuffer(std::byte* data, Bytes size, Memory memory) {
   return registrations_.emplace_back(map(data, size, memory));
 }
 
-ucp_mem_h Context::map(std::byte* data, Bytes size, Memory memory) {
+ucp_mem_h UcpContext::map(std::byte* data, Bytes size, Memory memory) {
   ucp_mem_map_params_t parameters{};
   parameters.field_mask =
       UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
@@ -108,10 +73,10 @@ ucp_mem_h Context::map(std::byte* data, Bytes size, Memory memory) {
   return registration;
 }
 
-}  // namespace ucx
+}  // namespace transport::ucx
 
 UcxDescription describeUcx() {
-  ucx::Context context({});
+  transport::ucx::UcpContext context({});
   return {.version = ucp_get_version_string(),
           .devices = context.devices(),
           .cuda = context.hasCuda(),

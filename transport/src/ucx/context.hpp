@@ -1,30 +1,29 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "kvferry/detail/ucx_settings.hpp"
-#include "ucx/library.hpp"
+#include "ucx/workarounds.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 
 /// A UCP context for active messages, and the memory registered with it. It must outlive its workers.
-class Context {
+class UcpContext {
  public:
-  explicit Context(UcxSettings const& settings);
-  Context(Context const&) = delete;
-  Context& operator=(Context const&) = delete;
-  ~Context();
+  explicit UcpContext(UcxSettings const& settings);
+  UcpContext(UcpContext const&) = delete;
+  UcpContext& operator=(UcpContext const&) = delete;
+  ~UcpContext();
 
   ucp_context_h get() const { return context_.get(); }
 
-  /// Each as "TRANSPORT/DEVICE".
-  std::vector<std::string> const& devices() const { return devices_; }
+  /// Each as "TRANSPORT/DEVICE". Empty if they are unknown.
+  std::vector<std::string> const& devices() const { return resources_.devices; }
   bool has(std::string_view transport) const;
   bool hasCuda() const { return has("cuda_copy"); }
-  bool hasRdma() const { return rdmaDomains_ != 0; }
+  bool hasRdma() const { return resources_.rdmaDomains != 0; }
 
   /// Whether an RDMA device can read and write such memory. For a GPU, that is GPUDirect RDMA.
   bool canRegisterForRdma(Memory memory);
@@ -32,19 +31,15 @@ class Context {
   ucp_mem_h registerBuffer(std::byte* data, Bytes size, Memory memory);
 
  private:
-  void listDevices();
   ucp_mem_h map(std::byte* data, Bytes size, Memory memory);
 
   Owner<ucp_context, ucp_cleanup> context_;
-  std::vector<std::string> devices_;
-  std::uint64_t rdmaDomains_ = 0;  ///< A bit for each, by UCX's index.
+  ContextResources resources_;
   std::vector<ucp_mem_h> registrations_;
 };
-
-bool isRdma(std::string_view transport);
 
 inline ucs_memory_type_t memoryType(Memory memory) {
   return memory.isCuda() ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
 }
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

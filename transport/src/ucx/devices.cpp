@@ -1,6 +1,5 @@
 #include "ucx/devices.hpp"
 
-#include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/in.h>
@@ -10,33 +9,29 @@
 #include <sstream>
 #include <vector>
 
+#include <cstring>
+#include "control/socket_address.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
 #include "ucx/library.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 namespace {
 
 namespace fs = std::filesystem;
 
-/// The address in the form that inet_ntop gives, or nothing for another family.
+std::string withoutZone(std::string const& host) { return host.substr(0, host.find('%')); }
+
+/// The address as text, or nothing for a family other than IPv4 and IPv6.
 std::string textOf(sockaddr const* address) {
-  std::string text(INET6_ADDRSTRLEN, '\0');
-  if (address != nullptr && address->sa_family == AF_INET) {
-    inet_ntop(AF_INET, &reinterpret_cast<sockaddr_in const*>(address)->sin_addr, text.data(), INET6_ADDRSTRLEN);
-  } else if (address != nullptr && address->sa_family == AF_INET6) {
-    inet_ntop(AF_INET6, &reinterpret_cast<sockaddr_in6 const*>(address)->sin6_addr, text.data(), INET6_ADDRSTRLEN);
-  }
-  return text.c_str();
+  if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6)) return {};
+  SocketAddress copy;
+  std::memcpy(&copy.storage, address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+  return withoutZone(copy.address().host);
 }
 
 std::string canonical(std::string const& host) {
-  sockaddr_in v4{.sin_family = AF_INET};
-  sockaddr_in6 v6{.sin6_family = AF_INET6};
-  if (inet_pton(AF_INET, host.c_str(), &v4.sin_addr) == 1) return textOf(reinterpret_cast<sockaddr*>(&v4));
-  if (inet_pton(AF_INET6, host.substr(0, host.find('%')).c_str(), &v6.sin6_addr) == 1) {
-    return textOf(reinterpret_cast<sockaddr*>(&v6));
-  }
+  if (auto const numeric = SocketAddress::numeric({withoutZone(host)})) return numeric->address().host;
   fail(ErrorCode::InvalidArgument, "the listen address '{}' is not a numeric IPv4 or IPv6 address", printable(host));
 }
 
@@ -132,4 +127,4 @@ NetDevices netDevices(UcxOptions const& options) {
   return devices;
 }
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

@@ -4,7 +4,7 @@
 
 #include "kvferry/detail/transport.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 
 struct NetDevices {
   std::string names;     ///< For UCX_NET_DEVICES. Empty for all of them.
@@ -21,8 +21,8 @@ struct PortRange {
   /// "FIRST-LAST". Throws InvalidArgument.
   static PortRange parse(std::string const& text);
 
-  /// Throws System unless that many are free. Some releases of UCX search a full range for ever.
+  /// Throws System unless that many are free. UCX might search a full range for ever.
   void requireFree(unsigned count) const;
 };
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
+#include "kvferry/detail/check.hpp"
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 namespace {
 
 /// Below this, UCX's own messages may not fit.
@@ -12,36 +13,36 @@ constexpr Bytes kSmallestSegment = 2_KiB;
 
 std::string addressField(unsigned lane) { return fmt::format("address{}", lane); }
 
-/// UCX aborts on an address in a format that it does not know. The format is the low half of the first byte.
-void checkAddress(std::string const& address, Abilities const& own, Abilities const& peer) {
+void checkAddress(std::string const& address, Capabilities const& own, Capabilities const& peer) {
   if (address.size() < 8) fail(ErrorCode::Protocol, "the peer's UCX address has only {} bytes", address.size());
-  if (unsigned const format = static_cast<unsigned char>(address[0]) & 0xfU; format > 1) {
-    fail(ErrorCode::Mismatch, "UCX {} cannot read address format {} of UCX {}", own.version, format + 1, peer.version);
+  if (unsigned const format = addressFormat(address); format > kNewestAddressFormat) {
+    fail(ErrorCode::Mismatch, "UCX {} cannot read address format {} of UCX {}", own.version, format, peer.version);
   }
 }
 
 }  // namespace
 
-Handshake::Handshake(Channel::End end, unsigned lanes, Channel::Events events, Abilities own,
+Handshake::Handshake(Channel::End end, unsigned lanes, Channel::Events events, Capabilities own,
                      std::function<void(unsigned)> wake)
     : ChannelSession("ucx", end, lanes, std::move(events)),
       own_(std::move(own)),
       wake_(std::move(wake)),
-      awaited_(end == Channel::End::Sending ? Step::Welcome : Step::Hello),
+      awaited_(end == Channel::End::Sending ? Awaited::Welcome : Awaited::Hello),
       ownAddresses_(lanes) {}
 
 void Handshake::start() {
-  auto const held = lock();
+  SessionLock const lock(mutex_);
   if (end() == Channel::End::Receiving) return;
   auto hello = introduction("hello").setBlob(addressField(0), own_.address);
   if (own_.sharedMemory) marker_.emplace().describeIn(hello);
   if (!own_.gpuSample.empty()) hello.setText("gpu_uuid", own_.gpuUuid).setText("gpu_sample", own_.gpuSample);
-  tell(hello);
+  sendSignal(hello);
 }
 
 ChannelSignal Handshake::introduction(std::string type) const {
-  return greeting(std::move(type))
-      .setText("ucx", own_.version)
+  auto signal = greeting(std::move(type));
+  if (own_.devicesUnknown) signal.setNumber("devices_unknown", 1);
+  return signal.setText("ucx", own_.version)
       .setNumber("tcp_segment", own_.segments.tcpReceive)
       .setNumber("shm_segment", own_.segments.sharedMemory)
       .setNumber("tcp_only", own_.tcpOnly)
@@ -52,12 +53,13 @@ ChannelSignal Handshake::introduction(std::string type) const {
       .setNumber("gpu_direct", own_.gpuDirectRdma);
 }
 
-void Handshake::meet(ChannelSignal const& introduction) {
+void Handshake::readIntroduction(ChannelSignal const& introduction) {
   checkGreeting(introduction);
   peer_ = {.version = printable(introduction.text("ucx"), 20),
            .segments = {.tcpReceive = introduction.number("tcp_segment"),
                         .sharedMemory = introduction.number("shm_segment")},
            .tcpOnly = introduction.flag("tcp_only"),
+           .devicesUnknown = introduction.flag("devices_unknown"),
            .sharedMemory = introduction.flag("shm"),
            .rdma = introduction.flag("rdma"),
            .gpu = introduction.flag("gpu"),
@@ -78,27 +80,27 @@ void Handshake::meet(ChannelSignal const& introduction) {
 }
 
 void Handshake::handle(ChannelSignal const& signal) {
-  auto const arrived = [&](char const* type, Step step, Step next) {
+  auto const arrived = [&](char const* type, Awaited step, Awaited next) KVFERRY_REQUIRES(mutex_) {
     if (signal.type() != type) return false;
     if (awaited_ != step) refuseOutOfTurn(signal);
     awaited_ = next;
     return true;
   };
-  if (arrived("hello", Step::Hello, Step::Ready)) {
+  if (arrived("hello", Awaited::Hello, Awaited::Ready)) {
     onHello(signal);
-  } else if (arrived("welcome", Step::Welcome, Step::Heard)) {
+  } else if (arrived("welcome", Awaited::Welcome, Awaited::Heard)) {
     onWelcome(signal);
-  } else if (arrived("dialled", Step::Dialled, Step::Ready)) {
+  } else if (arrived("dialled", Awaited::Dialled, Awaited::Ready)) {
     onDialled(signal);
-  } else if (arrived("heard", Step::Heard, Step::Working)) {
+  } else if (arrived("heard", Awaited::Heard, Awaited::Working)) {
     finishIfProbed();
-  } else if (arrived("ready", Step::Ready, Step::Working)) {
+  } else if (arrived("ready", Awaited::Ready, Awaited::Working)) {
     onReady(signal);
   }
 }
 
 void Handshake::onHello(ChannelSignal const& signal) {
-  meet(signal);
+  readIntroduction(signal);
   if (own_.sharedMemory) terms_.peerMarker = PeerMarker::find(signal);
   terms_.sameHost = terms_.peerMarker.has_value();
   terms_.key = randomWord();
@@ -107,22 +109,23 @@ void Handshake::onHello(ChannelSignal const& signal) {
     terms_.peerGpuSample = signal.text("gpu_sample");
   }
   agree(/*onlyTcpFound=*/false);
-  if (terms_.sameHost || plainTcp_) awaited_ = Step::Dialled;
+  if (terms_.sameHost || plainTcp_) awaited_ = Awaited::Dialled;
 }
 
 void Handshake::laneFoundOnlyTcp() {
-  auto const held = lock();
+  SessionLock const lock(mutex_);
   plainTcp_ = true;
-  awaited_ = Step::Dialled;
+  awaited_ = Awaited::Dialled;
 }
 
 void Handshake::laneCannotMapPeerGpu(std::string const& why) {
-  auto const held = lock();
+  SessionLock const lock(mutex_);
   whyNoCudaIpc_ = why;
 }
 
 void Handshake::laneListens(unsigned lane, std::string address) {
-  auto const held = lock();
+  SessionLock const lock(mutex_);
+  KVFERRY_CHECK(agreed_ && ownAddresses_.at(lane).empty());
   ownAddresses_[lane] = std::move(address);
   if (++listening_ < lanes()) return;
   ChannelSignal signal("dialled");
@@ -132,7 +135,7 @@ void Handshake::laneListens(unsigned lane, std::string address) {
     if (!whyNoCudaIpc_.empty()) signal.setText("no_cuda_ipc", whyNoCudaIpc_);
   }
   for (unsigned i = 0; i < lanes(); ++i) signal.setBlob(addressField(i), ownAddresses_[i]);
-  tell(signal);
+  sendSignal(signal);
 }
 
 std::vector<std::string> Handshake::addressesIn(ChannelSignal const& signal, unsigned count) const {
@@ -150,7 +153,7 @@ void Handshake::onDialled(ChannelSignal const& signal) {
 }
 
 void Handshake::onWelcome(ChannelSignal const& signal) {
-  meet(signal);
+  readIntroduction(signal);
   terms_.key = signal.number("key");
   terms_.sameHost = signal.flag("same_host");
   if (terms_.sameHost && !marker_) detail::fail(ErrorCode::Protocol, "the peer chose shared memory, which is off here");
@@ -161,31 +164,35 @@ void Handshake::onWelcome(ChannelSignal const& signal) {
 }
 
 void Handshake::agree(bool onlyTcpFound) {
+  KVFERRY_CHECK(!agreed_);
   plainTcp_ = !terms_.sameHost && (onlyTcpFound || !own_.rdma || !peer_.rdma);
   agreed_.store(true, std::memory_order_release);
   wakeLanes();
 }
 
 void Handshake::laneHeard() {
-  auto const held = lock();
-  if (++heard_ == lanes()) tell(ChannelSignal("heard"));
+  SessionLock const lock(mutex_);
+  KVFERRY_CHECK(end() == Channel::End::Receiving && heard_ < lanes());
+  if (++heard_ == lanes()) sendSignal(ChannelSignal("heard"));
 }
 
-void Handshake::laneProbed(Route const& route) {
-  auto const held = lock();
-  routes_.push_back(route);
+void Handshake::laneProbed(EndpointTransports const& transports) {
+  SessionLock const lock(mutex_);
+  KVFERRY_CHECK(end() == Channel::End::Sending && transports_.size() < lanes());
+  transports_.push_back(transports);
   finishIfProbed();
 }
 
 void Handshake::finishIfProbed() {
-  if (routes_.size() < lanes() || awaited_ != Step::Working) return;
-  rdmaReads_ = std::ranges::all_of(routes_, &Route::rdmaReads);
+  if (transports_.size() < lanes() || awaited_ != Awaited::Working) return;
+  rdmaReads_ = std::ranges::all_of(transports_, &EndpointTransports::rdmaReads);
   Link const link = chooseLink();
   auto reason = whyNotFaster(link);
-  tell(ChannelSignal("ready")
-           .setText("link", std::string(toString(link)))
-           .setText("reason", reason)
-           .setNumber("rdma_reads", rdmaReads_));
+  ChannelSignal ready("ready");
+  // Version 1 of the signals has no name for an unknown link, so it travels as the slowest one with a flag.
+  if (link == Link::None) ready.setNumber("link_unknown", 1);
+  ready.setText("link", std::string(toString(link == Link::None ? Link::Tcp : link)));
+  sendSignal(ready.setText("reason", reason).setNumber("rdma_reads", rdmaReads_));
   becomeReady(link, std::move(reason));
 }
 
@@ -193,29 +200,41 @@ void Handshake::onReady(ChannelSignal const& signal) {
   if (heard_ < lanes()) refuseOutOfTurn(signal);
   rdmaReads_ = signal.flag("rdma_reads");
   for (Link const link : {Link::CudaIpc, Link::SharedMemory, Link::Rdma, Link::Tcp}) {
-    if (signal.text("link") == toString(link)) return becomeReady(link, printable(signal.text("reason"), 400));
+    if (signal.text("link") != toString(link)) continue;
+    return becomeReady(signal.flag("link_unknown") ? Link::None : link, printable(signal.text("reason"), 400));
   }
   detail::fail(ErrorCode::Protocol, "the peer names the unknown link '{}'", printable(signal.text("link"), 20));
 }
 
 void Handshake::becomeReady(Link link, std::string reason) {
   bool const gains = link == Link::CudaIpc || (rdmaReads_ && own_.gpuDirectRdma);
-  announce({.link = link, .gpuSlots = gains && own_.cuda && peer_.cuda, .reason = std::move(reason)});
+  reportReady({.link = link, .gpuSlots = gains && own_.cuda && peer_.cuda, .reason = std::move(reason)});
 }
 
-/// The slowest of the lanes' links.
+/// The slowest of the lanes' links, or None if that of any is unknown.
 Link Handshake::chooseLink() const {
-  if (own_.cuda && peer_.cuda && whyNoCudaIpc_.empty() && std::ranges::all_of(routes_, &Route::cudaIpc))
+  if (std::ranges::count(transports_, Link::None, &EndpointTransports::messages) > 0) return Link::None;
+  if (own_.cuda && peer_.cuda && whyNoCudaIpc_.empty() &&
+      std::ranges::all_of(transports_, &EndpointTransports::cudaIpc))
     return Link::CudaIpc;
   if (terms_.sameHost) return Link::SharedMemory;
-  auto const usesRdma = [](Route const& route) { return route.rdmaReads || route.messages == Link::Rdma; };
-  return std::ranges::all_of(routes_, usesRdma) ? Link::Rdma : Link::Tcp;
+  auto const usesRdma = [](EndpointTransports const& transports) {
+    return transports.rdmaReads || transports.messages == Link::Rdma;
+  };
+  return std::ranges::all_of(transports_, usesRdma) ? Link::Rdma : Link::Tcp;
 }
 
 std::string Handshake::whyNotFaster(Link link) const {
   auto const which = [](bool sending, bool receiving) {
     return sending && receiving ? "both ends" : sending ? "the sending end" : "the receiving end";
   };
+  if (link == Link::None)
+    return fmt::format("the link is unknown: UCX {} describes it in a way that kvferry does not recognise",
+                       own_.version);
+  if (own_.devicesUnknown || peer_.devicesUnknown) {
+    return fmt::format("UCX's devices are unknown at {}: it lists them in a way that kvferry does not recognise",
+                       which(own_.devicesUnknown, peer_.devicesUnknown));
+  }
   if (link == Link::Tcp) {
     if (own_.tcpOnly || peer_.tcpOnly)
       return fmt::format("TCP was asked for at {}", which(own_.tcpOnly, peer_.tcpOnly));
@@ -235,13 +254,13 @@ std::string Handshake::whyNotFaster(Link link) const {
   return fmt::format("there is no GPUDirect RDMA at {}", which(!own_.gpuDirectRdma, !peer_.gpuDirectRdma));
 }
 
-void Handshake::laneLetGo() {
-  auto const held = lock();
-  if (++letGo_ == lanes()) marker_.reset();
+void Handshake::laneReleased() {
+  SessionLock const lock(mutex_);
+  if (++released_ == lanes()) marker_.reset();
 }
 
 void Handshake::wakeLanes() const {
   for (unsigned lane = 0; lane < lanes(); ++lane) wake_(lane);
 }
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

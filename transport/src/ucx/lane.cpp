@@ -6,9 +6,9 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
-#include "ucx/strand.hpp"
+#include "ucx/endpoint.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 namespace {
 
 using namespace std::chrono_literals;
@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 /// Polling a worker costs a system call, and one that no channel uses has only old connections to clear away.
 constexpr unsigned kTurnsPerUnusedPoll = 64;
 
-constexpr unsigned kMostAnswered = 1024;
+constexpr unsigned kMostChannelsAnswered = 1024;
 
 /// UCX may go on refusing to sleep, as when a peer has stopped in the middle of writing to shared memory.
 Duration pauseAfter(unsigned refusedSleeps) {
@@ -26,43 +26,43 @@ Duration pauseAfter(unsigned refusedSleeps) {
 
 }  // namespace
 
-Lane::Lane(unsigned index, Contexts contexts, std::optional<PortRange> ports)
+UcxLane::UcxLane(unsigned index, Contexts contexts, std::optional<PortRange> ports)
     : index_(index), contexts_(contexts), ports_(ports), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
   if (!epoll_) failSystem("cannot create a lane's epoll descriptor");
   dialling_ = addNetworkWorker(contexts_.dialling);
   answering_ = addNetworkWorker(contexts_.answering);
 }
 
-Lane::~Lane() {
+UcxLane::~UcxLane() {
   abandon();
-  for (auto const& strand : strands_) {
-    strand->advance();
-    if (!strand->finished()) strand->finish();
+  for (auto const& endpoint : endpoints_) {
+    endpoint->advance();
+    if (!endpoint->finished()) endpoint->finish();
   }
 }
 
-void Lane::abandon() {
-  admitNewcomers();
-  for (auto const& strand : strands_) strand->abandon();
+void UcxLane::abandon() {
+  admitAdopted();
+  for (auto const& endpoint : endpoints_) endpoint->abandon();
 }
 
-std::shared_ptr<Worker> Lane::addNetworkWorker(Context const& context) {
+std::shared_ptr<UcpWorker> UcxLane::addNetworkWorker(UcpContext const& context) {
   // Two lanes must not both count on the last free port.
-  static std::mutex portSearch;
-  std::lock_guard const lock(portSearch);
+  static Mutex portSearch;
+  Lock const lock(portSearch);
   if (ports_) ports_->requireFree(1);
-  auto worker = std::make_shared<Worker>(context);
+  auto worker = std::make_shared<UcpWorker>(context);
   run(worker);
   return worker;
 }
 
-void Lane::run(std::shared_ptr<Worker> const& worker) {
+void UcxLane::run(std::shared_ptr<UcpWorker> const& worker) {
   worker->watchWith(epoll_.get());
   std::erase_if(workers_, [](auto const& old) { return old.expired(); });
   workers_.push_back(worker);
 }
 
-std::shared_ptr<Worker> Lane::diallingWorker() {
+std::shared_ptr<UcpWorker> UcxLane::diallingWorker() {
   try {
     if (!dialling_) dialling_ = addNetworkWorker(contexts_.dialling);
   } catch (Error const&) {
@@ -72,11 +72,11 @@ std::shared_ptr<Worker> Lane::diallingWorker() {
   return dialling_;
 }
 
-std::shared_ptr<Worker> Lane::freshAnsweringWorker() {
+std::shared_ptr<UcpWorker> UcxLane::freshAnsweringWorker() {
   // A port of a given range stays in TIME_WAIT, and is better kept for the dialling worker, which cannot do without.
   bool const isSpent = answered_ != 0 && answering_.use_count() == 1 && !ports_;
   try {
-    if (isSpent || answered_ >= kMostAnswered) {
+    if (isSpent || answered_ >= kMostChannelsAnswered) {
       answering_ = addNetworkWorker(contexts_.answering);
       answered_ = 0;
     }
@@ -87,56 +87,56 @@ std::shared_ptr<Worker> Lane::freshAnsweringWorker() {
   return answering_;
 }
 
-void Lane::retire(Worker const& worker) {
+void UcxLane::retire(UcpWorker const& worker) {
   if (dialling_.get() == &worker) retired_ = std::exchange(dialling_, nullptr);
 }
 
-bool Lane::unused(std::shared_ptr<Worker> const& worker) const {
+bool UcxLane::unused(std::shared_ptr<UcpWorker> const& worker) const {
   // One reference is the caller's, and one is this lane's.
   return (worker == dialling_ || worker == answering_) && worker.use_count() == 2;
 }
 
-void Lane::adopt(std::shared_ptr<Strand> strand) {
-  std::lock_guard const lock(mutex_);
-  newcomers_.push_back(std::move(strand));
-  hasNewcomers_ = true;
+void UcxLane::adopt(std::shared_ptr<LaneEndpoint> endpoint) {
+  Lock const lock(mutex_);
+  adopted_.push_back(std::move(endpoint));
+  hasAdopted_ = true;
 }
 
-void Lane::admitNewcomers() {
-  if (!hasNewcomers_) return;
-  std::lock_guard const lock(mutex_);
-  strands_.insert(strands_.end(), newcomers_.begin(), newcomers_.end());
-  newcomers_.clear();
-  hasNewcomers_ = false;
+void UcxLane::admitAdopted() {
+  if (!hasAdopted_) return;
+  Lock const lock(mutex_);
+  endpoints_.insert(endpoints_.end(), adopted_.begin(), adopted_.end());
+  adopted_.clear();
+  hasAdopted_ = false;
 }
 
-bool Lane::progress() {
+bool UcxLane::progress() {
   bool happened = advance();
   happened |= completions_.deliver();
   if (happened) refusedSleeps_ = 0;
   return happened;
 }
 
-bool Lane::advance() {
-  admitNewcomers();
+bool UcxLane::advance() {
+  admitAdopted();
   bool happened = false;
   bool const pollUnused = turns_++ % kTurnsPerUnusedPoll == 0;
   for (auto const& entry : workers_) {
     auto const worker = entry.lock();
     if (worker && (pollUnused || !unused(worker))) happened |= worker->progress();
   }
-  for (auto const& strand : strands_) happened |= strand->advance();
-  std::erase_if(strands_, [](auto const& strand) { return strand->finished(); });
+  for (auto const& endpoint : endpoints_) happened |= endpoint->advance();
+  std::erase_if(endpoints_, [](auto const& endpoint) { return endpoint->finished(); });
   return happened;
 }
 
-Transport::Sleep Lane::prepareSleep() {
-  if (!completions_.empty() || hasNewcomers_) return {.atMost = Duration::zero()};
+Transport::Sleep UcxLane::prepareSleep() {
+  if (!completions_.empty() || hasAdopted_) return {.atMost = Duration::zero()};
   Transport::Sleep sleep{.fd = epoll_.get()};
   auto const limit = [&](Duration most) { sleep.atMost = std::min(sleep.atMost.value_or(most), most); };
 
-  for (auto const& strand : strands_) {
-    if (auto const interval = strand->pollInterval()) limit(*interval);
+  for (auto const& endpoint : endpoints_) {
+    if (auto const interval = endpoint->pollInterval()) limit(*interval);
   }
   turns_ = 0;
   // Arming during a GPU read queues a host function behind it, and CUDA runs those one at a time: a slow one of the
@@ -155,4 +155,4 @@ Transport::Sleep Lane::prepareSleep() {
   return sleep;
 }
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

@@ -2,22 +2,17 @@
 
 #include <ucp/api/ucp.h>
 
-#include <cstdio>
-#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 
 #include "kvferry/error.hpp"
 
-/// UCX as a guest in this process: its log, its signal handler, its errors and its handles.
-namespace kvferry::detail::ucx {
+/// Starting the UCX library, and its log, errors and handles.
+namespace kvferry::detail::transport::ucx {
 
 /// Loads UCX's modules, routes its log to ours and gives SIGHUP back. Only the first call does anything.
 void prepareLibrary();
-
-/// The N of the loaded UCX 1.N, which may differ from that of the headers.
-unsigned minorVersion();
 
 /// UCX explains a failure only in its log. While this lives, the calling thread's errors are kept for a message.
 class ErrorTrap {
@@ -30,15 +25,12 @@ class ErrorTrap {
   /// Throws "UCX could not <action>: <cause>" unless `status` is UCS_OK.
   void check(ucs_status_t status, std::string_view action, ErrorCode code = ErrorCode::System) const;
 
-  bool mentions(std::string_view phrase) const { return firstError_.find(phrase) != std::string::npos; }
+  std::string const& firstError() const { return firstError_; }
 
  private:
   std::string firstError_;
   std::string* outer_;
 };
-
-/// What one of UCX's print functions writes.
-std::string printed(std::function<void(std::FILE*)> const& print);
 
 template <auto Release>
 struct Releaser {
@@ -52,6 +44,6 @@ template <class Handle, auto Release>
 using Owner = std::unique_ptr<Handle, Releaser<Release>>;
 
 /// An operation in flight. Releasing it does not stop it.
-using Request = Owner<void, ucp_request_free>;
+using UcpRequest = Owner<void, ucp_request_free>;
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

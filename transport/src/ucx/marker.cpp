@@ -6,7 +6,7 @@
 
 #include <filesystem>
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 namespace {
 
 std::string fileName(std::uint64_t name) { return fmt::format("kvferry-channel-{:016x}", name); }
@@ -33,4 +33,4 @@ bool PeerMarker::present() const {
   return std::filesystem::read_symlink(path_, gone).string().find(target_) != std::string::npos;
 }
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

@@ -6,7 +6,7 @@
 #include "channel/signal.hpp"
 #include "kvferry/detail/system.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 
 /// A nameless file that a sending end keeps open until it has let go of the channel. A process that can see it under
 /// /proc is on the same host and may share memory with its owner, and can tell when the owner closed or exited.
@@ -32,4 +32,4 @@ class PeerMarker {
   std::string target_;
 };
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

@@ -7,19 +7,16 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "ucx/devices.hpp"
-#include "ucx/library.hpp"
+#include "ucx/workarounds.hpp"
 
 namespace kvferry::detail {
-namespace ucx {
+namespace transport::ucx {
 namespace {
 
 // Whole pages of payload, and a little more for headers.
 constexpr Bytes kGpuTcpSegment = 257_KiB;
 constexpr Bytes kHostTcpSegment = 513_KiB;
 constexpr Bytes kSharedMemorySegment = 61_KiB;
-
-/// UCX takes a larger setting, but keeps the length of a shared-memory message in 16 bits.
-constexpr Bytes kLargestSharedMemorySegment = 63_KiB;
 
 char const* userValue(std::string const& name) {
   // UCX lets one transport's variable override that of its family.
@@ -60,16 +57,6 @@ void addPlacement(UcxSettings& settings, Memory gpu, UcxOptions const& options) 
   settings.emplace_back("TCP_PORT_RANGE", fmt::format("{}-{}", ports.first, ports.last));
 }
 
-/// Releases differ on whether a transport's setting carries the transport's name, so early ones get both spellings.
-bool modify(ucp_config_t* config, std::string const& name, std::string const& value) {
-  bool accepted = ucp_config_modify(config, name.c_str(), value.c_str()) == UCS_OK;
-  for (std::string_view const prefix : {"TCP_", "CUDA_IPC_"}) {
-    if (minorVersion() >= 18 || !name.starts_with(prefix)) continue;
-    accepted |= ucp_config_modify(config, name.c_str() + prefix.size(), value.c_str()) == UCS_OK;
-  }
-  return accepted;
-}
-
 }  // namespace
 
 Segments segments(UcxOptions const& options) {
@@ -86,7 +73,9 @@ void addDefault(UcxSettings& settings, std::string const& name, std::string valu
   if (userValue(name) == nullptr) settings.emplace_back(name, std::move(value));
 }
 
-}  // namespace ucx
+}  // namespace transport::ucx
+
+namespace ucx = transport::ucx;
 
 UcxSettings ucxSettings(Memory gpu, UcxOptions const& options) {
   auto const sizes = ucx::segments(options);
@@ -121,7 +110,7 @@ void applyUcxSettings(UcxSettings const& settings, ucp_config* config) {
     if (std::any_of(entry + 1, settings.end(), [&](auto const& later) { return later.first == entry->first; }))
       continue;
     ucx::ErrorTrap const trap;
-    if (ucx::modify(config, name, value)) continue;
+    if (ucx::modifyConfig(config, name, value)) continue;
     // Tuning may be unknown to a release, but the limits on where UCX listens must hold.
     if (name == "TLS" || name == "NET_DEVICES" || name == "TCP_PORT_RANGE") {
       trap.check(UCS_ERR_INVALID_PARAM, fmt::format("set {}={}", name, printable(value)), ErrorCode::InvalidArgument);

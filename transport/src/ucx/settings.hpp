@@ -3,7 +3,7 @@
 #include "kvferry/detail/ucx_settings.hpp"
 #include "kvferry/units.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 
 /// The sizes of UCX's own buffers in this process: ours, or the user's.
 struct Segments {
@@ -17,4 +17,4 @@ Segments segments(UcxOptions const& options);
 /// Adds a setting unless the user's environment has it.
 void addDefault(UcxSettings& settings, std::string const& name, std::string value);
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

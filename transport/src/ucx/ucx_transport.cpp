@@ -1,3 +1,5 @@
+#include "ucx/ucx_transport.hpp"
+
 #include <algorithm>
 #include <deque>
 #include <thread>
@@ -8,18 +10,23 @@
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/sharing.hpp"
 #include "ucx/devices.hpp"
-#include "ucx/strand.hpp"
+#include "ucx/endpoint.hpp"
 
 namespace kvferry::detail {
-namespace ucx {
+namespace transport::ucx {
 namespace {
+
+/// Below 16 KiB, copying costs less than the round trip of an RDMA read.
+bool gainsFromRendezvous(EndpointTransports const& transports, Bytes bytes) {
+  return transports.rdmaReads && bytes >= 16_KiB;
+}
 
 constexpr auto kLongestAbandon = std::chrono::seconds(1);
 
 class UcxChannel final : public Channel {
  public:
-  UcxChannel(std::shared_ptr<Handshake> handshake, std::vector<std::shared_ptr<Strand>> strands, Memory gpu)
-      : handshake_(std::move(handshake)), strands_(std::move(strands)), gpu_(gpu) {}
+  UcxChannel(std::shared_ptr<Handshake> handshake, std::vector<std::shared_ptr<LaneEndpoint>> endpoints, Memory gpu)
+      : handshake_(std::move(handshake)), endpoints_(std::move(endpoints)), gpu_(gpu) {}
   ~UcxChannel() override { handshake_->close(); }
 
   void onSignal(std::string const& bytes) override { handshake_->onSignal(bytes); }
@@ -27,21 +34,21 @@ class UcxChannel final : public Channel {
 
   void send(unsigned lane, std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) override {
     cuda::DeviceScope const device(gpu_);
-    strandOf(End::Sending, lane).post(tag, buffer, bytes, done);
+    endpointOf(End::Sending, lane).post(tag, buffer, bytes, done);
   }
 
   void receive(unsigned lane, std::uint64_t tag, WireBuffer const& buffer, WireCompletion& done) override {
-    strandOf(End::Receiving, lane).post(tag, buffer, buffer.capacity, done);
+    endpointOf(End::Receiving, lane).post(tag, buffer, buffer.capacity, done);
   }
 
  private:
-  Strand& strandOf(End end, unsigned lane) const {
+  LaneEndpoint& endpointOf(End end, unsigned lane) const {
     handshake_->checkUse(end, lane);
-    return *strands_[lane];
+    return *endpoints_[lane];
   }
 
   std::shared_ptr<Handshake> const handshake_;
-  std::vector<std::shared_ptr<Strand>> const strands_;
+  std::vector<std::shared_ptr<LaneEndpoint>> const endpoints_;
   Memory const gpu_;
 };
 
@@ -54,9 +61,9 @@ UcxSettings settingsWithout(std::string const& devices, Memory gpu, UcxOptions c
   return settings;
 }
 
-std::unique_ptr<Context> networkContext(Memory gpu, UcxOptions const& options) {
-  auto context = std::make_unique<Context>(settingsWithout("SHM_DEVICES", gpu, options));
-  if (!context->has("tcp") && !context->hasRdma()) {
+std::unique_ptr<UcpContext> networkContext(Memory gpu, UcxOptions const& options) {
+  auto context = std::make_unique<UcpContext>(settingsWithout("SHM_DEVICES", gpu, options));
+  if (!context->devices().empty() && !context->has("tcp") && !context->hasRdma()) {
     fail(ErrorCode::Unsupported,
          "UCX has no TCP or RDMA device for {}: check UCX_TLS, UCX_NET_DEVICES and that it is up",
          printable(options.dataInterface.empty() ? options.listenHost : options.dataInterface));
@@ -67,16 +74,16 @@ std::unique_ptr<Context> networkContext(Memory gpu, UcxOptions const& options) {
 /// Over RDMA, UCX sends its handshake on the connection that it adds for keep-alives, and a build with assertions
 /// aborts if the endpoint ends before that has gone out. Only the answering side needs them, to clear away closed
 /// channels.
-std::unique_ptr<Context> rdmaDiallingContext(Memory gpu, UcxOptions const& options) {
+std::unique_ptr<UcpContext> rdmaDiallingContext(Memory gpu, UcxOptions const& options) {
   auto settings = settingsWithout("SHM_DEVICES", gpu, options);
   settings.emplace_back("KEEPALIVE_INTERVAL", "inf");
-  return std::make_unique<Context>(settings);
+  return std::make_unique<UcpContext>(settings);
 }
 
-std::unique_ptr<Context> sameHostContext(Memory gpu, UcxOptions const& options) {
+std::unique_ptr<UcpContext> sameHostContext(Memory gpu, UcxOptions const& options) {
   if (options.tcpOnly) return nullptr;
   try {
-    auto context = std::make_unique<Context>(settingsWithout("NET_DEVICES", gpu, options));
+    auto context = std::make_unique<UcpContext>(settingsWithout("NET_DEVICES", gpu, options));
     if (context->has("posix") || context->has("sysv")) return context;
   } catch (Error const& error) {
     log(LogLevel::Debug, "no shared memory: {}", error.what());
@@ -86,18 +93,18 @@ std::unique_ptr<Context> sameHostContext(Memory gpu, UcxOptions const& options) 
 
 class UcxTransport final : public Transport {
  public:
-  UcxTransport(Options const& common, UcxOptions const& options)
-      : wake_(common.wake), alwaysRendezvous_(options.alwaysRendezvous) {
+  UcxTransport(Options const& common, UcxOptions const& options, RendezvousRule rule)
+      : wake_(common.wake), rendezvousRule_(rule) {
     cuda::DeviceScope const device(common.gpu);
     network_ = networkContext(common.gpu, options);
     sameHost_ = sameHostContext(common.gpu, options);
     bool const cuda = common.gpu.isCuda() && !options.tcpOnly && network_->hasCuda();
-    bool const posesAsRdma = options.alwaysRendezvous && !options.tcpOnly;  // For tests.
     own_ = {.version = ucp_get_version_string(),
             .segments = segments(options),
             .tcpOnly = options.tcpOnly,
+            .devicesUnknown = network_->devices().empty(),
             .sharedMemory = sameHost_ != nullptr,
-            .rdma = network_->hasRdma() || posesAsRdma,
+            .rdma = network_->hasRdma(),
             .gpu = common.gpu.isCuda(),
             .cuda = cuda,
             .gpuDirectRdma = cuda && network_->canRegisterForRdma(common.gpu)};
@@ -107,15 +114,15 @@ class UcxTransport final : public Transport {
     std::optional<PortRange> ports;
     if (!options.dataPorts.empty()) ports = PortRange::parse(options.dataPorts);
     if (ports) ports->requireFree(2 * common.lanes);
-    Lane::Contexts const contexts{rdmaDialling_ ? *rdmaDialling_ : *network_, *network_, sameHost_.get()};
-    for (unsigned i = 0; i < common.lanes; ++i) lanes_.push_back(std::make_unique<Lane>(i, contexts, ports));
+    UcxLane::Contexts const contexts{rdmaDialling_ ? *rdmaDialling_ : *network_, *network_, sameHost_.get()};
+    for (unsigned i = 0; i < common.lanes; ++i) lanes_.push_back(std::make_unique<UcxLane>(i, contexts, ports));
     own_.address = lanes_.front()->answeringWorker()->address();
   }
 
   ~UcxTransport() override {
     try {
       cuda::DeviceScope const device(gpu_);
-      windDownLanes();
+      drainLanes();
       lanes_.clear();
       sameHost_.reset();
       rdmaDialling_.reset();
@@ -143,14 +150,14 @@ class UcxTransport final : public Transport {
   std::shared_ptr<Channel> open(Channel::End end, unsigned lanes, Channel::Events events) override {
     checkLanes(lanes, lanes_.size());
     auto const handshake = std::make_shared<Handshake>(end, lanes, std::move(events), own_, wake_);
-    std::vector<std::shared_ptr<Strand>> strands;
+    std::vector<std::shared_ptr<LaneEndpoint>> endpoints;
     for (unsigned i = 0; i < lanes; ++i) {
-      Lane& lane = *lanes_[i];
-      strands.push_back(end == Channel::End::Sending ? makeSendingStrand(handshake, lane, alwaysRendezvous_)
-                                                     : makeReceivingStrand(handshake, lane));
-      lane.adopt(strands.back());
+      UcxLane& lane = *lanes_[i];
+      endpoints.push_back(end == Channel::End::Sending ? makeSendingEndpoint(handshake, lane, rendezvousRule_)
+                                                       : makeReceivingEndpoint(handshake, lane));
+      lane.adopt(endpoints.back());
     }
-    auto channel = std::make_shared<UcxChannel>(handshake, std::move(strands), gpu_);
+    auto channel = std::make_shared<UcxChannel>(handshake, std::move(endpoints), gpu_);
     handshake->start();
     return channel;
   }
@@ -182,10 +189,10 @@ class UcxTransport final : public Transport {
   }
 
   /// All lanes together, so that the wait does not grow with their number or that of stalled peers.
-  void windDownLanes() {
+  void drainLanes() {
     for (auto const& lane : lanes_) lane->abandon();
     auto const deadline = Clock::now() + kLongestAbandon;
-    while (std::ranges::any_of(lanes_, &Lane::hasChannels) && Clock::now() < deadline) {
+    while (std::ranges::any_of(lanes_, &UcxLane::hasChannels) && Clock::now() < deadline) {
       bool happened = false;
       for (auto const& lane : lanes_) happened |= lane->advance();
       if (!happened) std::this_thread::sleep_for(std::chrono::microseconds(100));
@@ -193,24 +200,30 @@ class UcxTransport final : public Transport {
   }
 
   std::function<void(unsigned)> const wake_;
-  bool const alwaysRendezvous_;
-  Abilities own_;
+  RendezvousRule const rendezvousRule_;
+  Capabilities own_;
   Memory gpu_;  ///< The device whose context UCX needs to be current, if any.
   std::unique_ptr<Export> gpuSample_;
-  std::unique_ptr<Context> network_;
-  std::unique_ptr<Context> rdmaDialling_;  ///< Null without RDMA, where network_ dials too.
-  std::unique_ptr<Context> sameHost_;
+  std::unique_ptr<UcpContext> network_;
+  std::unique_ptr<UcpContext> rdmaDialling_;  ///< Null without RDMA, where network_ dials too.
+  std::unique_ptr<UcpContext> sameHost_;
   std::deque<Registration> registrations_;  ///< Only registerBuffer() touches the deque; lanes read its entries.
-  std::vector<std::unique_ptr<Lane>> lanes_;
+  std::vector<std::unique_ptr<UcxLane>> lanes_;
 };
 
 }  // namespace
-}  // namespace ucx
+
+std::unique_ptr<Transport> makeTransport(Transport::Options const& common, UcxOptions const& options,
+                                         RendezvousRule rule) {
+  checkLanes(common);
+  cuda::require(common.gpu);
+  return std::make_unique<UcxTransport>(common, options, rule);
+}
+
+}  // namespace transport::ucx
 
 std::unique_ptr<Transport> makeUcxTransport(Transport::Options const& options, UcxOptions const& ucxOptions) {
-  checkLanes(options);
-  cuda::require(options.gpu);
-  return std::make_unique<ucx::UcxTransport>(options, ucxOptions);
+  return transport::ucx::makeTransport(options, ucxOptions, transport::ucx::gainsFromRendezvous);
 }
 
 }  // namespace kvferry::detail

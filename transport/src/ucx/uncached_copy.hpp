@@ -9,7 +9,7 @@
 #include <emmintrin.h>
 #endif
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 
 /// A memcpy for bytes that no CPU will read next. It does not first fetch the lines that it overwrites.
 inline void copyUncached(std::byte* to, std::byte const* from, std::size_t size) {
@@ -31,4 +31,4 @@ inline void copyUncached(std::byte* to, std::byte const* from, std::size_t size)
   std::memcpy(to + done, from + done, size - done);
 }
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstdint>
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 
 static_assert(std::endian::native == std::endian::little, "headers travel as they lie in memory");
 
@@ -16,7 +16,7 @@ enum class MessageKind : std::uint64_t {
   Seal,   ///< Follows a rendezvous: the sender's slot held the chunk until it had been read.
 };
 
-struct Header {
+struct MessageHeader {
   std::uint64_t key = 0;  ///< Chosen at random by the channel's receiving end.
   MessageKind kind = MessageKind::Piece;
   std::uint64_t tag = 0;
@@ -24,4 +24,4 @@ struct Header {
   std::uint64_t offset = 0;
 };
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

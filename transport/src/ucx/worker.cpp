@@ -6,9 +6,9 @@
 
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 
-Worker::Worker(Context const& context) {
+UcpWorker::UcpWorker(UcpContext const& context) {
   ErrorTrap const trap;
   ucp_worker_params_t parameters{};
   parameters.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_FLAGS;
@@ -30,20 +30,20 @@ Worker::Worker(Context const& context) {
   trap.check(ucp_worker_get_efd(worker, &fd_), "give a worker's descriptor");
 }
 
-void Worker::watchWith(int epoll) {
+void UcpWorker::watchWith(int epoll) {
   epoll_ = epoll;
   epoll_event interest{.events = EPOLLIN};
   if (epoll_ctl(epoll_, EPOLL_CTL_ADD, fd_, &interest) != 0) failSystem("cannot watch a UCX worker");
 }
 
-Worker::~Worker() {
+UcpWorker::~UcpWorker() {
   if (epoll_ < 0) return;
   epoll_ctl(epoll_, EPOLL_CTL_DEL, fd_, nullptr);
   // UCX defers part of closing an endpoint, and complains of what is left.
   for (int turn = 0; turn < 4; ++turn) progress();
 }
 
-std::string Worker::address() const {
+std::string UcpWorker::address() const {
   ErrorTrap const trap;
   ucp_worker_attr_t attributes{};
   attributes.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS;
@@ -53,28 +53,28 @@ std::string Worker::address() const {
   return bytes;
 }
 
-ucs_status_t Worker::dispatch(void* self, void const* header, std::size_t headerSize, void* data, std::size_t size,
-                              ucp_am_recv_param_t const* attributes) {
-  if (headerSize < sizeof(Header)) return UCS_OK;
-  Header fields;
+ucs_status_t UcpWorker::dispatch(void* self, void const* header, std::size_t headerSize, void* data, std::size_t size,
+                                 ucp_am_recv_param_t const* attributes) {
+  if (headerSize < sizeof(MessageHeader)) return UCS_OK;
+  MessageHeader fields;
   std::memcpy(&fields, header, sizeof fields);
-  auto const& inboxes = static_cast<Worker*>(self)->inboxes_;
-  auto const found = inboxes.find(fields.key);
-  if (found == inboxes.end()) return UCS_OK;
+  auto const& sinks = static_cast<UcpWorker*>(self)->sinks_;
+  auto const found = sinks.find(fields.key);
+  if (found == sinks.end()) return UCS_OK;
 
-  Inbox& inbox = *found->second;
+  MessageSink& sink = *found->second;
   try {
     if ((attributes->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) {
-      inbox.onRendezvous(fields, data, size);
+      sink.onRendezvous(fields, data, size);
       return UCS_INPROGRESS;
     }
-    inbox.onMessage(fields, static_cast<std::byte const*>(data), size);
+    sink.onMessage(fields, static_cast<std::byte const*>(data), size);
   } catch (Error const& error) {
-    inbox.onBadMessage(error);
+    sink.onBadMessage(error);
   } catch (std::bad_alloc const&) {
-    inbox.onBadMessage(Error(ErrorCode::OutOfMemory, "no memory for a chunk that arrived early"));
+    sink.onBadMessage(Error(ErrorCode::OutOfMemory, "no memory for a chunk that arrived early"));
   }
   return UCS_OK;
 }
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

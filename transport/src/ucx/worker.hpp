@@ -7,31 +7,31 @@
 #include "ucx/context.hpp"
 #include "ucx/wire.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 
-/// Takes a channel's messages, from inside Worker::progress.
-class Inbox {
+/// Takes a channel's messages, from inside UcpWorker::progress.
+class MessageSink {
  public:
   /// `data` lasts until the call returns.
-  virtual void onMessage(Header const& header, std::byte const* data, Bytes size) = 0;
+  virtual void onMessage(MessageHeader const& header, std::byte const* data, Bytes size) = 0;
 
-  /// The inbox owns `descriptor` unless it throws, and must fetch or release it.
-  virtual void onRendezvous(Header const& header, void* descriptor, Bytes size) = 0;
+  /// The sink owns `descriptor` unless it throws, and must fetch or release it.
+  virtual void onRendezvous(MessageHeader const& header, void* descriptor, Bytes size) = 0;
 
   /// What one of those threw.
   virtual void onBadMessage(Error const& error) = 0;
 
  protected:
-  ~Inbox() = default;
+  ~MessageSink() = default;
 };
 
 /// A UCP worker, for one thread at a time. Messages for a key that nobody listens to are dropped as they arrive.
-class Worker {
+class UcpWorker {
  public:
-  explicit Worker(Context const& context);
-  Worker(Worker const&) = delete;
-  Worker& operator=(Worker const&) = delete;
-  ~Worker();
+  explicit UcpWorker(UcpContext const& context);
+  UcpWorker(UcpWorker const&) = delete;
+  UcpWorker& operator=(UcpWorker const&) = delete;
+  ~UcpWorker();
 
   ucp_worker_h get() const { return worker_.get(); }
   std::string address() const;
@@ -39,8 +39,8 @@ class Worker {
   /// Puts the worker's descriptor in `epoll` for as long as it lives.
   void watchWith(int epoll);
 
-  void listen(std::uint64_t key, Inbox& inbox) { inboxes_[key] = &inbox; }
-  void forget(std::uint64_t key) { inboxes_.erase(key); }
+  void listen(std::uint64_t key, MessageSink& sink) { sinks_[key] = &sink; }
+  void forget(std::uint64_t key) { sinks_.erase(key); }
 
   bool progress() { return ucp_worker_progress(get()) != 0; }
 
@@ -51,10 +51,10 @@ class Worker {
   static ucs_status_t dispatch(void* self, void const* header, std::size_t headerSize, void* data, std::size_t size,
                                ucp_am_recv_param_t const* attributes);
 
-  std::unordered_map<std::uint64_t, Inbox*> inboxes_;
+  std::unordered_map<std::uint64_t, MessageSink*> sinks_;
   Owner<ucp_worker, ucp_worker_destroy> worker_;
   int epoll_ = -1;
   int fd_ = -1;
 };
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

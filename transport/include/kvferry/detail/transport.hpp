@@ -54,7 +54,7 @@ class Channel {
   enum class End { Sending, Receiving };
 
   struct Ready {
-    Link link = Link::None;
+    Link link = Link::None;  ///< None if the channel works, but its library does not say over what.
 
     /// Whether this end should use GPU slots, because the link gains from them. Otherwise it uses host slots.
     bool gpuSlots = false;
@@ -130,7 +130,6 @@ struct UcxOptions {
   std::string listenHost = "127.0.0.1";  ///< Numeric. TCP uses its interface, or all of them for a wildcard.
   std::string dataInterface;             ///< Overrides that: interface names, separated by commas.
   std::string dataPorts;                 ///< "FIRST-LAST". Any port if empty.
-  bool alwaysRendezvous = false;         ///< Sends chunks as over RDMA on any link, so that tests can reach that code.
 };
 
 /// Both throw Unsupported, InvalidArgument or System, with the cause.

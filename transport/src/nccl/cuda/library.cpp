@@ -13,7 +13,7 @@
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail::nccl {
+namespace kvferry::detail::transport::nccl {
 namespace {
 
 /// The first release whose non-blocking communicators can be aborted at any moment.
@@ -22,7 +22,7 @@ constexpr int kOldestVersion = 21800;
 constexpr Bytes kScratchBytes = 1_MiB;
 
 /// The library is never unloaded, since its threads may outlive a communicator.
-class Api {
+class NcclApi {
   static void* load() {
     // A process that has PyTorch's NCCL must not get a second one.
     void* handle = dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD);
@@ -42,8 +42,8 @@ class Api {
 
  public:
   /// A failure is not remembered, because the process may load NCCL later.
-  static Api const& get() {
-    static Api const api;
+  static NcclApi const& get() {
+    static NcclApi const api;
     return api;
   }
 
@@ -74,7 +74,7 @@ class Api {
 constexpr int kReceivingRank = 0;
 constexpr int kSendingRank = 1;
 
-class NcclCommunicator final : public Communicator {
+class NcclCommunicator final : public PairCommunicator {
  public:
   NcclCommunicator(Memory gpu, ncclUniqueId const& id, Channel::End end)
       : gpu_(gpu), sending_(end == Channel::End::Sending), stream_(gpu), afterAbort_(gpu) {
@@ -137,7 +137,7 @@ class NcclCommunicator final : public Communicator {
     unmarked_ = false;
   }
 
-  Api const& api_ = Api::get();
+  NcclApi const& api_ = NcclApi::get();
   Memory const gpu_;
   bool const sending_;
   cuda::Stream stream_;
@@ -159,11 +159,11 @@ class NcclLibrary final : public Library {
   std::string newUniqueId() override {
     cuda::DeviceScope const device(scratch_->memory());
     ncclUniqueId id{};
-    Api::get().check(Api::get().getUniqueId(&id), "open its bootstrap port");
+    NcclApi::get().check(NcclApi::get().getUniqueId(&id), "open its bootstrap port");
     return {id.internal, sizeof id.internal};
   }
 
-  std::unique_ptr<Communicator> join(std::string const& uniqueId, Channel::End end) override {
+  std::unique_ptr<PairCommunicator> join(std::string const& uniqueId, Channel::End end) override {
     ncclUniqueId id{};
     if (uniqueId.size() != sizeof id.internal)
       fail(ErrorCode::Protocol, "the peer's NCCL id has {} bytes", uniqueId.size());
@@ -180,7 +180,7 @@ class NcclLibrary final : public Library {
 
 std::string loadedVersion() {
   int code = 0;
-  Api::get().check(Api::get().getVersion(&code), "tell its version");
+  NcclApi::get().check(NcclApi::get().getVersion(&code), "tell its version");
   auto version = fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
   if (code < kOldestVersion) fail(ErrorCode::Unsupported, "NCCL {} is too old: kvferry needs 2.18 or later", version);
   return version;
@@ -188,19 +188,17 @@ std::string loadedVersion() {
 
 std::shared_ptr<Library> loadLibrary(Memory gpu) { return std::make_shared<NcclLibrary>(gpu); }
 
-}  // namespace kvferry::detail::nccl
+}  // namespace kvferry::detail::transport::nccl
 
 #else
 
-namespace kvferry::detail::nccl {
+namespace kvferry::detail::transport::nccl {
 
-std::string loadedVersion() { throw Error(ErrorCode::Unsupported, "kvferry was built without NCCL's header, nccl.h"); }
+constexpr char const* kNoNccl = "kvferry was built without NCCL's header, nccl.h";
 
-std::shared_ptr<Library> loadLibrary(Memory /*gpu*/) {
-  loadedVersion();
-  return nullptr;
-}
+std::string loadedVersion() { throw Error(ErrorCode::Unsupported, kNoNccl); }
+std::shared_ptr<Library> loadLibrary(Memory /*gpu*/) { throw Error(ErrorCode::Unsupported, kNoNccl); }
 
-}  // namespace kvferry::detail::nccl
+}  // namespace kvferry::detail::transport::nccl
 
 #endif

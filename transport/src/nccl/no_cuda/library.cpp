@@ -1,12 +1,10 @@
 #include "nccl/library.hpp"
 
-namespace kvferry::detail::nccl {
+namespace kvferry::detail::transport::nccl {
 
-std::string loadedVersion() { throw Error(ErrorCode::Unsupported, "NCCL needs a build of kvferry with CUDA"); }
+constexpr char const* kNoNccl = "NCCL needs a build of kvferry with CUDA";
 
-std::shared_ptr<Library> loadLibrary(Memory /*gpu*/) {
-  loadedVersion();
-  return nullptr;
-}
+std::string loadedVersion() { throw Error(ErrorCode::Unsupported, kNoNccl); }
+std::shared_ptr<Library> loadLibrary(Memory /*gpu*/) { throw Error(ErrorCode::Unsupported, kNoNccl); }
 
-}  // namespace kvferry::detail::nccl
+}  // namespace kvferry::detail::transport::nccl

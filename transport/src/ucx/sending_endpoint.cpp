@@ -2,19 +2,15 @@
 #include <array>
 
 #include "kvferry/detail/fail.hpp"
-#include "ucx/recycling_list.hpp"
-#include "ucx/strand.hpp"
+#include "ucx/endpoint.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 namespace {
 
 using namespace std::chrono_literals;
 
 /// Room in a segment for UCX's headers and ours.
 constexpr Bytes kHeaderRoom = 1_KiB;
-
-/// Below this, copying costs less than the round trip of an RDMA read.
-constexpr Bytes kSmallestRendezvous = 16_KiB;
 
 /// The default segment of UCX's RDMA transports.
 constexpr Bytes kRdmaSegment = 8_KiB;
@@ -23,10 +19,10 @@ constexpr std::array<std::byte, 1_KiB> kProbePayload{};
 
 /// Sends a chunk as eager pieces that each fit one UCX segment, so that UCX at the other end never holds a slot and
 /// nothing waits for a reply. Only where the receiver can read the slot itself does a chunk go by rendezvous.
-class SendingStrand final : public Strand {
+class SendingEndpoint final : public LaneEndpoint {
  public:
-  SendingStrand(std::shared_ptr<Handshake> handshake, Lane& lane, bool alwaysRendezvous)
-      : Strand(std::move(handshake), lane), alwaysRendezvous_(alwaysRendezvous) {}
+  SendingEndpoint(std::shared_ptr<Handshake> handshake, UcxLane& lane, RendezvousRule rule)
+      : LaneEndpoint(std::move(handshake), lane), usesRendezvous_(rule) {}
 
   std::optional<Duration> pollInterval() const override {
     if (closing_) return 1ms;
@@ -38,15 +34,15 @@ class SendingStrand final : public Strand {
 
  private:
   struct Send {
-    Header header;  ///< UCX reads it until `request` ends.
+    MessageHeader header;  ///< UCX reads it until `request` ends.
     WireBuffer buffer;
     WireCompletion* done = nullptr;  ///< Null for the probe.
     bool rendezvous = false;
     unsigned messages = 0;
-    Request request;
+    UcpRequest request;
   };
 
-  std::shared_ptr<Worker> networkWorker() override { return lane().diallingWorker(); }
+  std::shared_ptr<UcpWorker> networkWorker() override { return lane().diallingWorker(); }
 
   void start() override {
     endpoint_ = dial(worker(), terms().addresses[lane().index()]);
@@ -54,17 +50,15 @@ class SendingStrand final : public Strand {
       runWorker();
       handshake().laneListens(lane().index(), worker().address());
     }
-    sends_.add({.header = {.key = terms().key, .kind = MessageKind::Probe}});
+    sends_.push_back({.header = {.key = terms().key, .kind = MessageKind::Probe}});
   }
 
   void enqueue(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) override {
-    if (bytes > buffer.capacity) fail(ErrorCode::Internal, "{} bytes sent from a slot of {}", bytes, buffer.capacity);
-    bool const rendezvous = bytes > 0 && (buffer.memory.isCuda() || alwaysRendezvous_ ||
-                                          (route_.rdmaReads && bytes >= kSmallestRendezvous));
-    sends_.add({.header = {.key = terms().key, .tag = tag, .chunkBytes = bytes},
-                .buffer = buffer,
-                .done = &done,
-                .rendezvous = rendezvous});
+    bool const rendezvous = bytes > 0 && (buffer.memory.isCuda() || usesRendezvous_(transports_, bytes));
+    sends_.push_back({.header = {.key = terms().key, .tag = tag, .chunkBytes = bytes},
+                      .buffer = buffer,
+                      .done = &done,
+                      .rendezvous = rendezvous});
     // The chunk was just packed, so it is still in this core's cache.
     try {
       work();
@@ -84,14 +78,14 @@ class SendingStrand final : public Strand {
       if (!send->request) {
         WireCompletion* const done = send->done;
         Bytes const bytes = send->header.chunkBytes;
-        send = sends_.remove(send);
+        send = sends_.erase(send);
         if (done == nullptr) return onProbed();
         lane().completions().succeed(*done, bytes);
         happened = true;
       } else if (send->rendezvous) {
         ++send;
       } else {
-        break;  // The connection is full, and chunks are of use only when whole.
+        break;  // The connection is full. Later chunks wait, so that each is completed as early as possible.
       }
     }
     return happened;
@@ -112,13 +106,13 @@ class SendingStrand final : public Strand {
   }
 
   void sendNext(Send& send) {
-    Header& header = send.header;
+    MessageHeader& header = send.header;
     ucp_request_param_t parameters = parametersFor({});
     parameters.flags = UCP_AM_SEND_FLAG_EAGER;
     std::byte const* data = kProbePayload.data();
     Bytes size = 0;
     if (header.kind == MessageKind::Probe && handshake().plainTcp()) {
-      // The receiving end speaks first, so this one only waits for its connection.
+      // The receiving end sends the probe, so this end only waits for its connection.
       ucp_request_param_t const none{};
       return track(send, ucp_ep_flush_nbx(endpoint_, &none));
     }
@@ -151,15 +145,16 @@ class SendingStrand final : public Strand {
   }
 
   bool onProbed() {
-    route_ = routeOf(endpoint_);
+    transports_ = transportsOf(endpoint_);
     Segments const& own = handshake().own().segments;
     Segments const& peer = terms().peerSegments;
     Bytes segment = std::min(own.tcpSend, peer.tcpReceive);
     if (terms().sameHost) segment = std::min(own.sharedMemory, peer.sharedMemory);
-    if (route_.messages == Link::Rdma) segment = kRdmaSegment;
+    if (transports_.messages == Link::Rdma) segment = kRdmaSegment;
+    if (transports_.messages == Link::None) segment = std::min(segment, kRdmaSegment);
     pieceBytes_ = std::max(segment, 2 * kHeaderRoom) - kHeaderRoom;
     if (handshake().plainTcp()) handshake().laneListens(lane().index(), worker().address());
-    handshake().laneProbed(route_);
+    handshake().laneProbed(transports_);
     return true;
   }
 
@@ -170,37 +165,38 @@ class SendingStrand final : public Strand {
     fail(ErrorCode::Unreachable, "UCX could not connect to the peer's data port: {}", ucs_status_string(status));
   }
 
-  bool windDown() override {
+  bool drain() override {
     if (endpoint_ != nullptr) {
-      closing_ = hangUp(std::exchange(endpoint_, nullptr));
+      closing_ = closeEndpoint(std::exchange(endpoint_, nullptr));
       if (handshake().plainTcp()) lane().retire(worker());
     }
     // Even a forced close waits for room in a shared-memory queue. Destroying the worker does not.
     return ownsWorker() || !closing_ || ucp_request_check_status(closing_.get()) != UCS_INPROGRESS;
   }
 
-  void letGo() override {
+  void release() override {
     closing_.reset();
     for (auto& send : sends_) send.request.reset();
     dropWorker();
-    for (auto send = sends_.begin(); send != sends_.end(); send = sends_.remove(send)) {
-      if (send->done != nullptr) failOperation(*send->done);
+    for (; !sends_.empty(); sends_.pop_front()) {
+      if (sends_.front().done != nullptr) failOperation(*sends_.front().done);
     }
   }
 
-  bool const alwaysRendezvous_;
+  RendezvousRule const usesRendezvous_;
   ucp_ep_h endpoint_ = nullptr;
-  Request closing_;
-  Route route_;
+  UcpRequest closing_;
+  EndpointTransports transports_;
   TimePoint lastSent_;
   Bytes pieceBytes_ = 0;  ///< Zero until the probe has gone.
-  RecyclingList<Send> sends_;
+  std::pmr::list<Send> sends_{nodePool()};
 };
 
 }  // namespace
 
-std::shared_ptr<Strand> makeSendingStrand(std::shared_ptr<Handshake> handshake, Lane& lane, bool alwaysRendezvous) {
-  return std::make_shared<SendingStrand>(std::move(handshake), lane, alwaysRendezvous);
+std::shared_ptr<LaneEndpoint> makeSendingEndpoint(std::shared_ptr<Handshake> handshake, UcxLane& lane,
+                                                  RendezvousRule rule) {
+  return std::make_shared<SendingEndpoint>(std::move(handshake), lane, rule);
 }
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

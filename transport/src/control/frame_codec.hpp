@@ -34,22 +34,22 @@
 #include "control/byte_queue.hpp"
 #include "control/tls.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 
 /// One TCP connection's bytes, without I/O. A null TlsContext means that this side holds no secret.
-class Session {
+class FrameCodec {
  public:
   /// Which of the dialler's secrets is tried against which of the acceptor's.
-  struct Pairing {
+  struct SecretPair {
     unsigned ours = 0;
     unsigned theirs = 0;
   };
 
   /// The accepting end.
-  explicit Session(TlsContext const* tls) : context_(tls) {}
+  explicit FrameCodec(TlsContext const* tls) : context_(tls) {}
 
   /// The dialling end.
-  Session(TlsContext const* tls, Pairing pairing);
+  FrameCodec(TlsContext const* tls, SecretPair pairing);
 
   /// Where to read into, and how much was read. Invalidates the last frame.
   std::span<std::uint8_t> inputSpace();
@@ -62,7 +62,7 @@ class Session {
   bool established() const { return established_; }
 
   /// What a dialler should try next after its handshake failed, if anything.
-  std::optional<Pairing> nextPairing() const;
+  std::optional<SecretPair> nextSecretPair() const;
 
   /// Throws Protocol.
   std::optional<std::span<std::uint8_t const>> nextFrame();
@@ -75,15 +75,15 @@ class Session {
   std::size_t queuedBytes() const { return wireOut_.size() + plainOut_.size(); }
 
  private:
-  enum class Answer : std::uint8_t { Accepted, Busy, OneSidedSecret, UnknownVersion };
+  enum class PrefaceAnswer : std::uint8_t { Accepted, Busy, OneSidedSecret, UnknownVersion };
 
   unsigned secretCount() const { return context_ != nullptr ? context_->secretCount() : 0; }
-  void writePreface(Answer answer);
+  void writePreface(PrefaceAnswer answer);
   bool readPreface(bool full);
-  void failUnlessAccepted(Answer answer) const;
+  void failUnlessAccepted(PrefaceAnswer answer) const;
 
   TlsContext const* context_;
-  std::optional<Pairing> pairing_;  ///< Set at the dialling end.
+  std::optional<SecretPair> pairing_;  ///< Set at the dialling end.
   unsigned peerSecrets_ = 0;
   bool greeted_ = false;
   bool established_ = false;
@@ -94,4 +94,4 @@ class Session {
   ByteQueue plainOut_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

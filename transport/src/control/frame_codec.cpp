@@ -1,9 +1,9 @@
-#include "control/session.hpp"
+#include "control/frame_codec.hpp"
 
 #include "kvferry/detail/control.hpp"
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 namespace {
 
 constexpr std::array<std::uint8_t, 8> kMagic{0x89, 'K', 'V', 'F', 'E', 'R', 'R', 'Y'};
@@ -19,23 +19,23 @@ constexpr std::size_t kEncryptedAtOnce = 64_KiB;
 
 }  // namespace
 
-Session::Session(TlsContext const* tls, Pairing pairing) : context_(tls), pairing_(pairing) {
-  writePreface(Answer::Accepted);
+FrameCodec::FrameCodec(TlsContext const* tls, SecretPair pairing) : context_(tls), pairing_(pairing) {
+  writePreface(PrefaceAnswer::Accepted);
 }
 
-std::span<std::uint8_t> Session::inputSpace() {
+std::span<std::uint8_t> FrameCodec::inputSpace() {
   wireIn_.shrink();
   plainIn_.shrink();
   return wireIn_.space(established_ ? kFrameRead : kHandshakeRead);
 }
 
-void Session::writePreface(Answer answer) {
+void FrameCodec::writePreface(PrefaceAnswer answer) {
   wireOut_.append(kMagic);
   wireOut_.append(std::array<std::uint8_t, 4>{kVersion, static_cast<std::uint8_t>(secretCount()),
                                               static_cast<std::uint8_t>(answer), 0});
 }
 
-bool Session::readPreface(bool full) {
+bool FrameCodec::readPreface(bool full) {
   auto const preface = wireIn_.bytes();
   auto const known = std::min(preface.size(), kMagic.size());
   if (!std::ranges::equal(preface.first(known), std::span(kMagic).first(known))) {
@@ -44,9 +44,11 @@ bool Session::readPreface(bool full) {
   if (preface.size() < kPrefaceBytes) return false;
 
   peerSecrets_ = std::min<unsigned>(preface[9], TlsContext::kMaxSecrets);
-  auto answer = pairing_ ? static_cast<Answer>(preface[10]) : full ? Answer::Busy : Answer::Accepted;
-  if ((peerSecrets_ == 0) != (secretCount() == 0)) answer = Answer::OneSidedSecret;
-  if (preface[8] != kVersion) answer = Answer::UnknownVersion;
+  auto answer = pairing_ ? static_cast<PrefaceAnswer>(preface[10])
+                : full   ? PrefaceAnswer::Busy
+                         : PrefaceAnswer::Accepted;
+  if ((peerSecrets_ == 0) != (secretCount() == 0)) answer = PrefaceAnswer::OneSidedSecret;
+  if (preface[8] != kVersion) answer = PrefaceAnswer::UnknownVersion;
   wireIn_.consume(kPrefaceBytes);
 
   if (!pairing_) writePreface(answer);
@@ -54,23 +56,23 @@ bool Session::readPreface(bool full) {
   return true;
 }
 
-void Session::failUnlessAccepted(Answer answer) const {
+void FrameCodec::failUnlessAccepted(PrefaceAnswer answer) const {
   switch (answer) {
-    case Answer::Accepted:
+    case PrefaceAnswer::Accepted:
       return;
-    case Answer::Busy:
+    case PrefaceAnswer::Busy:
       fail(ErrorCode::Busy, "{} has reached its limit on connections", pairing_ ? "the peer" : "this node");
-    case Answer::OneSidedSecret:
+    case PrefaceAnswer::OneSidedSecret:
       fail(ErrorCode::Unauthenticated, "{}: give both the same KVFERRY_SECRET or KVFERRY_SECRET_FILE",
            secretCount() == 0 ? "the peer requires a secret and this node has none"
                               : "this node requires a secret and the peer has none");
-    case Answer::UnknownVersion:
+    case PrefaceAnswer::UnknownVersion:
       fail(ErrorCode::Protocol, "the peer uses another version of the control channel's preface");
   }
   fail(ErrorCode::Protocol, "the peer refused the connection with the unknown code {}", static_cast<int>(answer));
 }
 
-void Session::handshake(bool full) {
+void FrameCodec::handshake(bool full) {
   if (!greeted_) {
     if (!readPreface(full)) return;
     greeted_ = true;
@@ -81,20 +83,21 @@ void Session::handshake(bool full) {
     tls_->feed(wireIn_);
     if (!tls_->handshake()) return;
     // Other handshakes may have finished since the preface was answered.
-    if (full && !pairing_) failUnlessAccepted(Answer::Busy);
+    if (full && !pairing_) failUnlessAccepted(PrefaceAnswer::Busy);
     tls_->decrypt(plainIn_);
   }
   established_ = true;
 }
 
-std::optional<Session::Pairing> Session::nextPairing() const {
+std::optional<FrameCodec::SecretPair> FrameCodec::nextSecretPair() const {
   if (!tls_ || !pairing_) return std::nullopt;
-  if (pairing_->theirs + 1 < peerSecrets_) return Pairing{pairing_->ours, pairing_->theirs + 1};
-  if (pairing_->ours + 1 < secretCount()) return Pairing{pairing_->ours + 1, 0};
+  if (pairing_->theirs + 1 < peerSecrets_) return SecretPair{pairing_->ours, pairing_->theirs + 1};
+  if (pairing_->ours + 1 < secretCount()) return SecretPair{pairing_->ours + 1, 0};
   return std::nullopt;
 }
 
-std::optional<std::span<std::uint8_t const>> Session::nextFrame() {
+std::optional<std::span<std::uint8_t const>> FrameCodec::nextFrame() {
+  KVFERRY_CHECK(established_);
   if (tls_ && !wireIn_.empty()) {
     tls_->feed(wireIn_);
     tls_->decrypt(plainIn_);
@@ -114,7 +117,8 @@ std::optional<std::span<std::uint8_t const>> Session::nextFrame() {
   return bytes.subspan(kLengthBytes, length);
 }
 
-void Session::send(std::span<std::uint8_t const> frame) {
+void FrameCodec::send(std::span<std::uint8_t const> frame) {
+  KVFERRY_CHECK(established_);  // Or the frame would bypass TLS.
   auto& queue = tls_ ? plainOut_ : wireOut_;
   auto const space = queue.space(kLengthBytes + frame.size());
   for (std::size_t i = 0; i < kLengthBytes; ++i) space[i] = static_cast<std::uint8_t>(frame.size() >> (8 * i));
@@ -122,7 +126,7 @@ void Session::send(std::span<std::uint8_t const> frame) {
   queue.commit(kLengthBytes + frame.size());
 }
 
-std::span<std::uint8_t const> Session::output() {
+std::span<std::uint8_t const> FrameCodec::output() {
   if (tls_ && wireOut_.empty()) {
     if (auto const count = std::min(plainOut_.size(), kEncryptedAtOnce)) {
       tls_->encrypt(plainOut_.bytes().first(count));
@@ -134,9 +138,9 @@ std::span<std::uint8_t const> Session::output() {
   return wireOut_.bytes();
 }
 
-void Session::sent(std::size_t count) {
+void FrameCodec::sent(std::size_t count) {
   wireOut_.consume(count);
   wireOut_.shrink();
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

@@ -1,13 +1,15 @@
-#include "ucx/strand.hpp"
+#include "ucx/endpoint.hpp"
 
 #include <fmt/core.h>
+#include "kvferry/detail/check.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 
-void Strand::post(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) {
+void LaneEndpoint::post(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) {
   if (handshake_->ended()) return failOperation(done);
   try {
     if (!worker_) throw Error(ErrorCode::Internal, "a channel was used before it was ready");
+    KVFERRY_CHECK(bytes <= buffer.capacity);
     enqueue(tag, buffer, bytes, done);
   } catch (Error const& error) {
     handshake_->fail(error);
@@ -15,7 +17,7 @@ void Strand::post(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, Wire
   }
 }
 
-bool Strand::advance() {
+bool LaneEndpoint::advance() {
   if (finished_) return false;
 
   if (!handshake_->ended()) {
@@ -26,12 +28,12 @@ bool Strand::advance() {
       return true;
     }
   }
-  if (worker_ && !windDown()) return false;
+  if (worker_ && !drain()) return false;
   finish();
   return true;
 }
 
-bool Strand::startOrWork() {
+bool LaneEndpoint::startOrWork() {
   if (worker_) return work();
   if (handshake_->terms() == nullptr) return false;
   worker_ = terms().sameHost ? lane_.sameHostWorker() : networkWorker();
@@ -39,22 +41,23 @@ bool Strand::startOrWork() {
   return true;
 }
 
-void Strand::finish() {
-  if (worker_) letGo();
-  handshake_->laneLetGo();
+void LaneEndpoint::finish() {
+  KVFERRY_CHECK(!finished_ && handshake_->ended());
+  if (worker_) release();
+  handshake_->laneReleased();
   finished_ = true;
 }
 
-ucp_ep_h Strand::dial(Worker const& from, std::string const& address) {
-  // UCX parses an address without knowing its length. Set bits end each of the lists in it.
-  std::string const padded = address + std::string(4_KiB, '\xff');
+ucp_ep_h LaneEndpoint::dial(UcpWorker const& from, std::string const& address) {
+  std::string const padded = paddedAddress(address);
   ucp_ep_params_t parameters{};
   parameters.field_mask =
       UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
   parameters.address = reinterpret_cast<ucp_address_t const*>(padded.data());
   parameters.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   parameters.err_handler = {
-      [](void* self, ucp_ep_h, ucs_status_t status) { static_cast<Strand*>(self)->endpointStatus_ = status; }, this};
+      [](void* self, ucp_ep_h, ucs_status_t status) { static_cast<LaneEndpoint*>(self)->endpointStatus_ = status; },
+      this};
 
   ErrorTrap const trap;
   ucp_ep_h endpoint = nullptr;
@@ -62,7 +65,7 @@ ucp_ep_h Strand::dial(Worker const& from, std::string const& address) {
   auto const& version = handshake_->own().version;
   if (status == UCS_ERR_UNREACHABLE && version != terms().peerVersion) {
     // A dead peer gives the same status: its port refuses, and on one host its shared memory is no route any more.
-    bool const lasting = trap.mentions(" transport to ") && !terms().sameHost;
+    bool const lasting = saysNoCommonTransport(trap.firstError()) && !terms().sameHost;
     trap.check(status, fmt::format("find a route from release {} to release {}", version, terms().peerVersion),
                lasting ? ErrorCode::Mismatch : ErrorCode::Unreachable);
   }
@@ -70,15 +73,15 @@ ucp_ep_h Strand::dial(Worker const& from, std::string const& address) {
   return endpoint;
 }
 
-Request Strand::hangUp(ucp_ep_h endpoint) {
+UcpRequest LaneEndpoint::closeEndpoint(ucp_ep_h endpoint) {
   ucp_request_param_t parameters{};
   parameters.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   parameters.flags = UCP_EP_CLOSE_FLAG_FORCE;
   ucs_status_ptr_t const result = ucp_ep_close_nbx(endpoint, &parameters);
-  return Request(UCS_PTR_IS_PTR(result) ? result : nullptr);
+  return UcpRequest(UCS_PTR_IS_PTR(result) ? result : nullptr);
 }
 
-ucp_request_param_t Strand::parametersFor(WireBuffer const& buffer) const {
+ucp_request_param_t LaneEndpoint::parametersFor(WireBuffer const& buffer) const {
   ucp_request_param_t parameters{};
   parameters.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
   parameters.memory_type = memoryType(buffer.memory);
@@ -90,4 +93,4 @@ ucp_request_param_t Strand::parametersFor(WireBuffer const& buffer) const {
   return parameters;
 }
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

@@ -5,11 +5,10 @@
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/sharing.hpp"
-#include "ucx/recycling_list.hpp"
-#include "ucx/strand.hpp"
+#include "ucx/endpoint.hpp"
 #include "ucx/uncached_copy.hpp"
 
-namespace kvferry::detail::ucx {
+namespace kvferry::detail::transport::ucx {
 namespace {
 
 using namespace std::chrono_literals;
@@ -34,12 +33,12 @@ void copyIn(WireBuffer const& buffer, Bytes offset, std::byte const* data, Bytes
 /// Matches chunks to receives by tag. UCX sees a slot only during a rendezvous.
 ///
 /// UCX crashes if it is dialled by a worker that it cannot dial back, as when that worker has gone since. So this end
-/// tries the way back before it lets UCX see the sender's call. Over TCP it also aborts if the caller goes
-/// while an answer still waits for its connection. So there this end calls, and the sender answers over a connection
-/// that is already made.
-class ReceivingStrand final : public Strand, Inbox {
+/// tries the reverse route before it lets UCX see the sender's request. Over TCP, UCX also aborts if the dialler goes
+/// while the reply still waits for its connection. So over TCP this end sends the probe, and the sender replies over
+/// a connection that is already made.
+class ReceivingEndpoint final : public LaneEndpoint, MessageSink {
  public:
-  ReceivingStrand(std::shared_ptr<Handshake> handshake, Lane& lane) : Strand(std::move(handshake), lane) {}
+  ReceivingEndpoint(std::shared_ptr<Handshake> handshake, UcxLane& lane) : LaneEndpoint(std::move(handshake), lane) {}
 
   std::optional<Duration> pollInterval() const override {
     if (handshake().ended()) return 5ms;
@@ -59,28 +58,28 @@ class ReceivingStrand final : public Strand, Inbox {
     std::vector<std::byte> early;
 
     void* descriptor = nullptr;  ///< A rendezvous that has not started,
-    Request fetch;               ///< and one that has.
+    UcpRequest fetch;            ///< and one that has.
     bool awaitsSeal = false;
   };
 
-  std::shared_ptr<Worker> networkWorker() override {
+  std::shared_ptr<UcpWorker> networkWorker() override {
     // Peers with RDMA try the address in this node's greeting, so its worker must stay.
     return handshake().own().rdma ? lane().answeringWorker() : lane().freshAnsweringWorker();
   }
 
   void start() override {
-    if (lane().index() == 0 && !dialsBack()) tryWayBack();
+    if (lane().index() == 0 && !dialsBack()) tryReverseRoute();
     if (lane().index() == 0 && !terms().peerGpuSample.empty()) tryPeerGpu();
     worker().listen(terms().key, *this);
     handshake().laneListens(lane().index(), worker().address());
   }
 
-  void tryWayBack() {
+  void tryReverseRoute() {
     auto const dialling = lane().diallingWorker();
     auto* const endpoint = dial(*dialling, terms().addresses.front());
-    Route const route = routeOf(endpoint);
-    hangUp(endpoint);
-    if (route.messages != Link::Tcp || route.rdmaReads) return;
+    EndpointTransports const transports = transportsOf(endpoint);
+    closeEndpoint(endpoint);
+    if (transports.messages != Link::Tcp || transports.rdmaReads) return;
     handshake().laneFoundOnlyTcp();
     // UCX pairs two workers' endpoints by counting them, and the peer will never make this one's counterpart.
     lane().retire(*dialling);
@@ -101,7 +100,7 @@ class ReceivingStrand final : public Strand, Inbox {
       if (chunk.tag == tag) return chunk;
     }
     if (chunks_.size() >= kMostChunks) fail(ErrorCode::Protocol, "over {} chunks are pending on a lane", kMostChunks);
-    return *chunks_.add({.tag = tag});
+    return chunks_.emplace_back(Chunk{.tag = tag});
   }
 
   static void checkFits(Bytes size, WireBuffer const& buffer) {
@@ -122,7 +121,7 @@ class ReceivingStrand final : public Strand, Inbox {
     chunk.done = &done;
   }
 
-  void onMessage(Header const& header, std::byte const* data, Bytes size) override {
+  void onMessage(MessageHeader const& header, std::byte const* data, Bytes size) override {
     if (header.kind == MessageKind::Probe) ++probes_;
     if (header.kind == MessageKind::Piece) onPiece(header, data, size);
     if (header.kind == MessageKind::Seal && !std::exchange(chunkFor(header.tag).awaitsSeal, false)) {
@@ -130,7 +129,7 @@ class ReceivingStrand final : public Strand, Inbox {
     }
   }
 
-  void onPiece(Header const& header, std::byte const* data, Bytes size) {
+  void onPiece(MessageHeader const& header, std::byte const* data, Bytes size) {
     Chunk& chunk = chunkFor(header.tag);
     Bytes const whole = header.chunkBytes;
     if (chunk.size.value_or(whole) != whole || size > whole - chunk.arrived || header.offset > whole - size ||
@@ -156,7 +155,7 @@ class ReceivingStrand final : public Strand, Inbox {
     earlyBytes_ += size;
   }
 
-  void onRendezvous(Header const& header, void* descriptor, Bytes size) override {
+  void onRendezvous(MessageHeader const& header, void* descriptor, Bytes size) override {
     Chunk& chunk = chunkFor(header.tag);
     if (header.kind != MessageKind::Piece || chunk.size || size != header.chunkBytes || size == 0) {
       fail(ErrorCode::Protocol, "the peer sent chunk {} twice, or with two sizes", header.tag);
@@ -189,27 +188,27 @@ class ReceivingStrand final : public Strand, Inbox {
     parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     parameters.flags = UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_REPLY;
     ucs_status_ptr_t const result = ucp_am_send_nbx(endpoint, kMessageId, nullptr, 0, nullptr, 0, &parameters);
-    if (UCS_PTR_IS_ERR(result)) failCall(UCS_PTR_STATUS(result));
-    call_.reset(result);
+    if (UCS_PTR_IS_ERR(result)) failToConnect(UCS_PTR_STATUS(result));
+    probe_.reset(result);
     needsWork_ = true;
   }
 
-  void pollCall() {
-    ucs_status_t const status = ucp_request_check_status(call_.get());
+  void pollProbe() {
+    ucs_status_t const status = ucp_request_check_status(probe_.get());
     if (status == UCS_INPROGRESS) return;
-    if (status != UCS_OK) failCall(status);
-    call_.reset();
+    if (status != UCS_OK) failToConnect(status);
+    probe_.reset();
     ++probes_;
   }
 
-  [[noreturn]] static void failCall(ucs_status_t status) {
+  [[noreturn]] static void failToConnect(ucs_status_t status) {
     fail(ErrorCode::Unreachable, "UCX could not connect to the peer's data port: {}", ucs_status_string(status));
   }
 
   bool work() override {
     if (dialsBack() && !dialledBack_) dialBack();
-    if (call_) pollCall();
-    // Once a TCP channel works, the control connection tells better why the peer left.
+    if (probe_) pollProbe();
+    // Once a TCP channel works, the loss of the peer is left to the control connection, which knows the cause.
     if (endpointStatus() != UCS_OK && !(handshake().plainTcp() && heard_))
       fail(ErrorCode::PeerLost, "the peer has gone: {}", ucs_status_string(endpointStatus()));
     if (badMessage_) throw *badMessage_;
@@ -223,7 +222,7 @@ class ReceivingStrand final : public Strand, Inbox {
       if (chunk->fetch) pollFetch(*chunk);
       if (chunk->done != nullptr && chunk->size == chunk->arrived && !chunk->awaitsSeal && !chunk->fetch) {
         lane().completions().succeed(*chunk->done, chunk->arrived);
-        chunk = chunks_.remove(chunk);
+        chunk = chunks_.erase(chunk);
         happened = true;
       } else {
         ++chunk;
@@ -254,10 +253,10 @@ class ReceivingStrand final : public Strand, Inbox {
     fail(ErrorCode::PeerLost, "UCX could not read a chunk from the peer: {}", ucs_status_string(status));
   }
 
-  bool windDown() override {
+  bool drain() override {
     worker().forget(terms().key);
-    if (tcpEndpoint_ != nullptr) hangUp(std::exchange(tcpEndpoint_, nullptr));
-    call_.reset();
+    if (tcpEndpoint_ != nullptr) closeEndpoint(std::exchange(tcpEndpoint_, nullptr));
+    probe_.reset();
     if (terms().peerMarker && !peerGoneAt_ && !terms().peerMarker->present()) peerGoneAt_ = Clock::now();
     for (auto chunk = chunks_.begin(); chunk != chunks_.end();) {
       if (chunk->descriptor != nullptr) ucp_am_data_release(worker().get(), std::exchange(chunk->descriptor, nullptr));
@@ -266,7 +265,7 @@ class ReceivingStrand final : public Strand, Inbox {
         continue;
       }
       if (chunk->done != nullptr) failOperation(*chunk->done);
-      chunk = chunks_.remove(chunk);
+      chunk = chunks_.erase(chunk);
     }
     if (flush_ && ucp_request_check_status(flush_.get()) != UCS_INPROGRESS) flush_.reset();
     if (chunks_.empty() && !flush_) return true;
@@ -291,24 +290,24 @@ class ReceivingStrand final : public Strand, Inbox {
     return status == UCS_INPROGRESS || (status != UCS_OK && terms().sameHost && !peerGoneAt_);
   }
 
-  void letGo() override {
+  void release() override {
     for (auto& chunk : chunks_) chunk.fetch.reset();
     flush_.reset();
     // The endpoint could end with the worker, but UCX may abort if a request still waits on it.
-    if (sameHostEndpoint_ != nullptr && !chunks_.empty()) hangUp(sameHostEndpoint_);
+    if (sameHostEndpoint_ != nullptr && !chunks_.empty()) closeEndpoint(sameHostEndpoint_);
     dropWorker();
-    for (auto chunk = chunks_.begin(); chunk != chunks_.end(); chunk = chunks_.remove(chunk))
-      failOperation(*chunk->done);
+    // Only chunks with a fetch outlast drain(), and each of those has its receive.
+    for (; !chunks_.empty(); chunks_.pop_front()) failOperation(*chunks_.front().done);
   }
 
-  RecyclingList<Chunk> chunks_;
+  std::pmr::list<Chunk> chunks_{nodePool()};
   Bytes earlyBytes_ = 0;
   unsigned probes_ = 0;
   bool dialledBack_ = false;
   ucp_ep_h sameHostEndpoint_ = nullptr;
   ucp_ep_h tcpEndpoint_ = nullptr;
-  Request call_;
-  Request flush_;
+  UcpRequest probe_;
+  UcpRequest flush_;
   bool heard_ = false;
   bool needsWork_ = false;
   std::optional<Error> badMessage_;
@@ -317,8 +316,8 @@ class ReceivingStrand final : public Strand, Inbox {
 
 }  // namespace
 
-std::shared_ptr<Strand> makeReceivingStrand(std::shared_ptr<Handshake> handshake, Lane& lane) {
-  return std::make_shared<ReceivingStrand>(std::move(handshake), lane);
+std::shared_ptr<LaneEndpoint> makeReceivingEndpoint(std::shared_ptr<Handshake> handshake, UcxLane& lane) {
+  return std::make_shared<ReceivingEndpoint>(std::move(handshake), lane);
 }
 
-}  // namespace kvferry::detail::ucx
+}  // namespace kvferry::detail::transport::ucx

@@ -7,18 +7,18 @@
 
 #include "kvferry/detail/address.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 
 /// A numeric address and port, as the socket calls take it.
-struct Endpoint {
+struct SocketAddress {
   sockaddr_storage storage{};
   socklen_t size = sizeof storage;
 
   /// Empty if the host is a name.
-  static std::optional<Endpoint> numeric(Address const& address);
+  static std::optional<SocketAddress> numeric(Address const& address);
 
   /// May block on DNS. Gives at least one, or throws Unreachable.
-  static std::vector<Endpoint> resolve(Address const& address);
+  static std::vector<SocketAddress> resolve(Address const& address);
 
   sockaddr* data() { return reinterpret_cast<sockaddr*>(&storage); }
   sockaddr const* data() const { return reinterpret_cast<sockaddr const*>(&storage); }
@@ -29,4 +29,4 @@ struct Endpoint {
   Address address() const;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 #include <vector>
 
 #include "channel/completions.hpp"
+#include "kvferry/detail/mutex.hpp"
 
-namespace kvferry::detail::nccl {
+namespace kvferry::detail::transport::nccl {
 
 struct Operation {
   unsigned lane = 0;
@@ -17,41 +17,42 @@ struct Operation {
 };
 
 /// Carries completions from any thread to their lanes.
-class Outbox {
+class CompletionQueues {
  public:
-  Outbox(unsigned lanes, std::function<void(unsigned)> wake) : posted_(lanes), taken_(lanes), wake_(std::move(wake)) {}
+  CompletionQueues(unsigned lanes, std::function<void(unsigned)> wake)
+      : posted_(lanes), taken_(lanes), wake_(std::move(wake)) {}
 
   void succeed(Operation const& operation) {
-    std::lock_guard const lock(mutex_);
+    Lock const lock(mutex_);
     posted_[operation.lane].succeed(*operation.done, operation.bytes);
     if (wake_) wake_(operation.lane);
   }
 
   void fail(Operation const& operation, Error const& error) {
-    std::lock_guard const lock(mutex_);
+    Lock const lock(mutex_);
     posted_[operation.lane].fail(*operation.done, error);
     if (wake_) wake_(operation.lane);
   }
 
   /// On that lane. Returns whether there were any.
   bool deliver(unsigned lane) {
-    std::unique_lock lock(mutex_);
+    Lock lock(mutex_);
     taken_[lane].swap(posted_[lane]);
     lock.unlock();
     return taken_[lane].deliver();
   }
 
   /// The lanes are gone, and must not be woken.
-  void shut() {
-    std::lock_guard const lock(mutex_);
+  void detachLanes() {
+    Lock const lock(mutex_);
     wake_ = nullptr;
   }
 
  private:
-  std::mutex mutex_;
-  std::vector<Completions> posted_;
-  std::vector<Completions> taken_;
-  std::function<void(unsigned)> wake_;
+  Mutex mutex_;
+  std::vector<Completions> posted_ KVFERRY_GUARDED_BY(mutex_);
+  std::vector<Completions> taken_;  ///< Each is used by its own lane only.
+  std::function<void(unsigned)> wake_ KVFERRY_GUARDED_BY(mutex_);
 };
 
-}  // namespace kvferry::detail::nccl
+}  // namespace kvferry::detail::transport::nccl

@@ -1,4 +1,4 @@
-#include "control/endpoint.hpp"
+#include "control/socket_address.hpp"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -9,10 +9,10 @@
 
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transport {
 namespace {
 
-int lookUp(Address const& address, int flags, std::vector<Endpoint>& found) {
+int lookUp(Address const& address, int flags, std::vector<SocketAddress>& found) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   hints.ai_flags = flags | AI_NUMERICSERV;
@@ -29,46 +29,46 @@ int lookUp(Address const& address, int flags, std::vector<Endpoint>& found) {
   return 0;
 }
 
-template <class SocketAddress>
-SocketAddress as(Endpoint const& endpoint) {
-  SocketAddress address{};
+template <class Raw>
+Raw as(SocketAddress const& endpoint) {
+  Raw address{};
   std::memcpy(&address, &endpoint.storage, sizeof address);
   return address;
 }
 
 }  // namespace
 
-std::optional<Endpoint> Endpoint::numeric(Address const& address) {
-  std::vector<Endpoint> found;
+std::optional<SocketAddress> SocketAddress::numeric(Address const& address) {
+  std::vector<SocketAddress> found;
   if (lookUp(address, AI_NUMERICHOST, found) != 0) return std::nullopt;
   return found.front();
 }
 
-std::vector<Endpoint> Endpoint::resolve(Address const& address) {
-  std::vector<Endpoint> found;
+std::vector<SocketAddress> SocketAddress::resolve(Address const& address) {
+  std::vector<SocketAddress> found;
   if (int const status = lookUp(address, 0, found)) {
     fail(ErrorCode::Unreachable, "cannot resolve '{}': {}", printable(address.host), ::gai_strerror(status));
   }
   return found;
 }
 
-bool Endpoint::isLoopback() const {
+bool SocketAddress::isLoopback() const {
   if (family() == AF_INET) return ntohl(as<sockaddr_in>(*this).sin_addr.s_addr) >> 24U == IN_LOOPBACKNET;
   auto const ip = as<sockaddr_in6>(*this).sin6_addr;
   return IN6_IS_ADDR_LOOPBACK(&ip) || (IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == IN_LOOPBACKNET);
 }
 
-bool Endpoint::isWildcard() const {
+bool SocketAddress::isWildcard() const {
   if (family() == AF_INET) return as<sockaddr_in>(*this).sin_addr.s_addr == INADDR_ANY;
   auto const ip = as<sockaddr_in6>(*this).sin6_addr;
   return IN6_IS_ADDR_UNSPECIFIED(&ip);
 }
 
-Address Endpoint::address() const {
+Address SocketAddress::address() const {
   std::array<char, NI_MAXHOST> host{};
   ::getnameinfo(data(), size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
   return {host.data(),
           ntohs(family() == AF_INET ? as<sockaddr_in>(*this).sin_port : as<sockaddr_in6>(*this).sin6_port)};
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transport

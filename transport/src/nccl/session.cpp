@@ -1,26 +1,27 @@
-#include "nccl/conversation.hpp"
+#include "nccl/session.hpp"
 
+#include "kvferry/detail/check.hpp"
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail::nccl {
+namespace kvferry::detail::transport::nccl {
 namespace {
 
 constexpr std::size_t kMostWanted = 65536;
 
 }  // namespace
 
-Conversation::Conversation(Channel::End end, unsigned lanes, Channel::Events events, std::string version, Memory slots,
-                           std::shared_ptr<Outbox> outbox)
+NcclSession::NcclSession(Channel::End end, unsigned lanes, Channel::Events events, std::string version, Memory slots,
+                         std::shared_ptr<CompletionQueues> completions)
     : ChannelSession("nccl", end, lanes, std::move(events)),
       version_(std::move(version)),
       slots_(slots),
-      outbox_(std::move(outbox)) {}
+      completions_(std::move(completions)) {}
 
-void Conversation::start() {
-  if (sending()) tell(greeting("hello").setText("nccl", version_));
+void NcclSession::start() {
+  if (sending()) sendSignal(greeting("hello").setText("nccl", version_));
 }
 
-void Conversation::handle(ChannelSignal const& signal) {
+void NcclSession::handle(ChannelSignal const& signal) {
   auto const is = [&](char const* type, bool inTurn) {
     if (signal.type() == type && !inTurn) refuseOutOfTurn(signal);
     return signal.type() == type;
@@ -29,7 +30,7 @@ void Conversation::handle(ChannelSignal const& signal) {
     onIntroduction(signal);
   } else if (is("warm", sending() && uniqueId_ && !peerWarm_)) {
     peerWarm_ = true;
-    announceIfWarm();
+    reportReadyIfWarm();
   } else if (is("want", peerWarm_)) {
     onWant(signal.number("tag"));
   } else if (is("next", !sending() && warm_)) {
@@ -39,7 +40,7 @@ void Conversation::handle(ChannelSignal const& signal) {
   }
 }
 
-void Conversation::onIntroduction(ChannelSignal const& signal) {
+void NcclSession::onIntroduction(ChannelSignal const& signal) {
   checkGreeting(signal);
   if (signal.text("nccl") != version_) {
     detail::fail(ErrorCode::Mismatch, "one end has NCCL {} and the other NCCL {}, and they must be equal", version_,
@@ -49,48 +50,49 @@ void Conversation::onIntroduction(ChannelSignal const& signal) {
   changed_.notify_one();
 }
 
-std::optional<std::string> Conversation::awaitPeer() {
-  auto held = lock();
-  changed_.wait(held, [&] { return uniqueId_ || ended(); });
+std::optional<std::string> NcclSession::awaitPeer() {
+  SessionLock lock(mutex_);
+  while (!uniqueId_ && !ended()) changed_.wait(lock);
   return ended() ? std::nullopt : uniqueId_;
 }
 
-void Conversation::welcome(std::string const& uniqueId) {
-  tell(greeting("welcome").setText("nccl", version_).setBlob("id", uniqueId));
+void NcclSession::welcome(std::string const& uniqueId) {
+  sendSignal(greeting("welcome").setText("nccl", version_).setBlob("id", uniqueId));
 }
 
-void Conversation::warmedUp() {
-  auto const held = lock();
+void NcclSession::warmedUp() {
+  SessionLock const lock(mutex_);
+  KVFERRY_CHECK(uniqueId_ && !warm_);
   warm_ = true;
-  if (!sending()) tell(ChannelSignal("warm"));
-  announceIfWarm();
+  if (!sending()) sendSignal(ChannelSignal("warm"));
+  reportReadyIfWarm();
 }
 
-void Conversation::announceIfWarm() {
-  if (warm_ && (peerWarm_ || !sending())) announce({.link = Link::Nccl, .gpuSlots = slots_.isCuda()});
+void NcclSession::reportReadyIfWarm() {
+  if (warm_ && (peerWarm_ || !sending())) reportReady({.link = Link::Nccl, .gpuSlots = slots_.isCuda()});
 }
 
-void Conversation::post(Operation const& operation) {
-  auto const held = lock();
+void NcclSession::post(Operation const& operation) {
+  SessionLock const lock(mutex_);
   if (operation.bytes > 0 && operation.buffer.memory != slots_) {
     fail(makeError(ErrorCode::Internal, "NCCL was given a slot that is not on {}", slots_.toString()));
   } else if (!warm_ || unordered_.contains(operation.tag) || operation.bytes > operation.buffer.capacity) {
     fail(makeError(ErrorCode::Internal, "chunk {} came before ready, twice, or larger than its slot", operation.tag));
   }
-  if (ended()) return outbox_->fail(operation, error());
+  if (ended()) return completions_->fail(operation, error());
 
   unordered_.emplace(operation.tag, operation);
-  if (!sending()) return tell(ChannelSignal("want").setNumber("tag", operation.tag));
+  if (!sending()) return sendSignal(ChannelSignal("want").setNumber("tag", operation.tag));
   if (wanted_.erase(operation.tag) > 0) order(operation.tag);
 }
 
-void Conversation::onWant(std::uint64_t tag) {
+void NcclSession::onWant(std::uint64_t tag) {
   if (unordered_.contains(tag)) return order(tag);
   if (wanted_.size() >= kMostWanted) detail::fail(ErrorCode::Protocol, "the peer wants over {} chunks", kMostWanted);
   wanted_.insert(tag);
 }
 
-void Conversation::onNext(std::uint64_t tag, Bytes bytes) {
+void NcclSession::onNext(std::uint64_t tag, Bytes bytes) {
   auto const found = unordered_.find(tag);
   if (found == unordered_.end()) detail::fail(ErrorCode::Protocol, "the peer sent chunk {}, which nobody wants", tag);
   if (bytes > found->second.buffer.capacity) {
@@ -100,65 +102,67 @@ void Conversation::onNext(std::uint64_t tag, Bytes bytes) {
   order(tag);
 }
 
-void Conversation::order(std::uint64_t tag) {
+void NcclSession::order(std::uint64_t tag) {
+  KVFERRY_CHECK(unordered_.contains(tag));
   Operation const operation = unordered_.extract(tag).mapped();
   if (operation.bytes == 0) {
-    outbox_->succeed(operation);
+    completions_->succeed(operation);
   } else {
     ordered_.push_back(operation);
     changed_.notify_one();
   }
-  if (sending()) tell(ChannelSignal("next").setNumber("tag", tag).setNumber("bytes", operation.bytes));
+  if (sending()) sendSignal(ChannelSignal("next").setNumber("tag", tag).setNumber("bytes", operation.bytes));
 }
 
-std::optional<Operation> Conversation::takeNext() {
-  auto const held = lock();
+std::optional<Operation> NcclSession::takeNext() {
+  SessionLock const lock(mutex_);
   if (ordered_.empty()) return std::nullopt;
   issued_.push_back(ordered_.front());
   ordered_.pop_front();
   return issued_.back();
 }
 
-void Conversation::leftGpu() {
-  auto const held = lock();
+void NcclSession::onKernelEnded() {
+  SessionLock const lock(mutex_);
+  KVFERRY_CHECK(!issued_.empty());
   Operation const operation = issued_.front();
   issued_.pop_front();
-  if (ended()) return outbox_->fail(operation, error());
+  if (ended()) return completions_->fail(operation, error());
   if (sending()) {
-    tell(ChannelSignal("sent"));
-    outbox_->succeed(operation);
+    sendSignal(ChannelSignal("sent"));
+    completions_->succeed(operation);
   } else {
     unconfirmed_.push_back(operation);
     completeConfirmed();
   }
 }
 
-void Conversation::onSent() {
+void NcclSession::onSent() {
   ++confirmations_;
   completeConfirmed();
 }
 
-void Conversation::completeConfirmed() {
+void NcclSession::completeConfirmed() {
   for (; confirmations_ > 0 && !unconfirmed_.empty(); --confirmations_, unconfirmed_.pop_front()) {
-    outbox_->succeed(unconfirmed_.front());
+    completions_->succeed(unconfirmed_.front());
   }
 }
 
-std::size_t Conversation::issued() const {
-  auto const held = lock();
+std::size_t NcclSession::issued() const {
+  SessionLock const lock(mutex_);
   return issued_.size();
 }
 
-void Conversation::pause(Duration atMost, bool forWork) {
-  auto held = lock();
-  changed_.wait_for(held, atMost, [&] { return ended() || (forWork && !ordered_.empty()); });
+void NcclSession::pause(Duration atMost, bool forWork) {
+  SessionLock lock(mutex_);
+  changed_.wait_for(lock, atMost, [&]() KVFERRY_REQUIRES(mutex_) { return ended() || (forWork && !ordered_.empty()); });
 }
 
-void Conversation::onEnded() {
-  for (auto const& [tag, operation] : std::exchange(unordered_, {})) outbox_->fail(operation, error());
-  for (auto const& operation : std::exchange(ordered_, {})) outbox_->fail(operation, error());
-  for (auto const& operation : std::exchange(unconfirmed_, {})) outbox_->fail(operation, error());
+void NcclSession::onEnded() {
+  for (auto const& [tag, operation] : std::exchange(unordered_, {})) completions_->fail(operation, error());
+  for (auto const& operation : std::exchange(ordered_, {})) completions_->fail(operation, error());
+  for (auto const& operation : std::exchange(unconfirmed_, {})) completions_->fail(operation, error());
   changed_.notify_one();
 }
 
-}  // namespace kvferry::detail::nccl
+}  // namespace kvferry::detail::transport::nccl

@@ -1,0 +1,127 @@
+#include "ucx/workarounds.hpp"
+
+#include <dlfcn.h>
+#include <ucs/debug/debug.h>
+#include <uct/api/uct.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <sstream>
+
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail::transport::ucx {
+namespace {
+
+template <class Handle>
+std::string printed(void (*print)(Handle, std::FILE*), Handle handle) {
+  char* text = nullptr;
+  std::size_t size = 0;
+  std::FILE* const stream = open_memstream(&text, &size);
+  if (stream == nullptr) failSystem("cannot open a memory stream");
+  print(handle, stream);
+  std::fclose(stream);
+  Owner<char, std::free> const owner(text);
+  return {text, size};
+}
+
+Link linkOf(std::string_view transport) {
+  if (transport == "tcp") return Link::Tcp;
+  if (transport == "posix" || transport == "sysv" || transport == "xpmem" || transport == "self")
+    return Link::SharedMemory;
+  return isRdma(transport) ? Link::Rdma : Link::None;
+}
+
+}  // namespace
+
+EndpointTransports transportsOf(ucp_ep_h endpoint) { return parseEndpointInfo(printed(ucp_ep_print_info, endpoint)); }
+
+// A line for each of UCX's own lanes: "#  lane[0]:  2:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] am rma_bw#0".
+EndpointTransports parseEndpointInfo(std::string const& text) {
+  EndpointTransports found;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    auto const slash = line.find('/');
+    if (line.find(" lane[") == std::string::npos || slash == std::string::npos) continue;
+    auto const start = line.rfind(':', slash) + 1;
+    auto const transport = line.substr(start, slash - start);
+    bool const bulk = line.find(" rma_bw#") != std::string::npos;
+    if ((line + ' ').find(" am ") != std::string::npos) found.messages = linkOf(transport);
+    found.rdmaReads |= bulk && isRdma(transport);
+    found.cudaIpc |= bulk && transport == "cuda_ipc";
+  }
+  return found;
+}
+
+ContextResources resourcesOf(ucp_context_h context) {
+  return parseContextInfo(printed(ucp_context_print_info, context));
+}
+
+// A line for each: "#  resource 0  :  md 0  dev 0  flags -- tcp/lo".
+ContextResources parseContextInfo(std::string const& text) {
+  ContextResources found;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    auto const device = line.substr(line.rfind(' ') + 1);
+    unsigned domain = 0;
+    if (std::sscanf(line.c_str(), "# resource %*u : md %u", &domain) != 1 || device.find('/') == device.npos) continue;
+    found.devices.push_back(device);
+    if (isRdma(device) && domain < 64) found.rdmaDomains |= std::uint64_t{1} << domain;
+  }
+  return found;
+}
+
+bool isRdma(std::string_view transport) {
+  return transport.starts_with("rc") || transport.starts_with("dc") || transport.starts_with("ud") ||
+         transport.starts_with("srd");
+}
+
+std::uint64_t domainsOf(ucp_context_h context, ucp_mem_h registration) {
+  ErrorTrap const trap;
+  void* key = nullptr;
+  std::size_t size = 0;
+  trap.check(ucp_rkey_pack(context, registration, &key, &size), "pack a key");
+  Owner<void, ucp_rkey_buffer_release> const owner(key);
+  std::uint64_t domains = 0;
+  if (size >= sizeof domains) std::memcpy(&domains, key, sizeof domains);
+  return domains;
+}
+
+bool isHarmlessWarning(std::string_view logLine) {
+  return logLine.starts_with("invalid configuration") || logLine.find("was not returned to mpool") != logLine.npos;
+}
+
+bool saysNoCommonTransport(std::string_view logLine) { return logLine.find(" transport to ") != logLine.npos; }
+
+bool modifyConfig(ucp_config_t* config, std::string const& name, std::string const& value) {
+  unsigned minor = 0;  // Of the loaded library, which may differ from that of the headers.
+  std::sscanf(ucp_get_version_string(), "%*u.%u", &minor);
+  bool accepted = ucp_config_modify(config, name.c_str(), value.c_str()) == UCS_OK;
+  for (std::string_view const prefix : {"TCP_", "CUDA_IPC_"}) {
+    if (minor >= 18 || !name.starts_with(prefix)) continue;
+    accepted |= ucp_config_modify(config, name.c_str() + prefix.size(), value.c_str()) == UCS_OK;
+  }
+  return accepted;
+}
+
+void loadModules() {
+  uct_component_h* components = nullptr;
+  unsigned count = 0;
+  if (uct_query_components(&components, &count) == UCS_OK) uct_release_component_list(components);
+}
+
+void releaseHangUpSignal() {
+  if (std::getenv("UCX_DEBUG_SIGNO") != nullptr) return;
+  struct sigaction current{};
+  Dl_info owner{};
+  if (sigaction(SIGHUP, nullptr, &current) != 0) return;
+  if (dladdr(reinterpret_cast<void*>(current.sa_handler), &owner) == 0) return;
+  // The handler may belong to another copy of UCX in the process, such as NIXL's.
+  Dl_info ours{};
+  if (dladdr(reinterpret_cast<void*>(&ucs_debug_disable_signal), &ours) == 0) return;
+  if (owner.dli_fbase == ours.dli_fbase) ucs_debug_disable_signal(SIGHUP);
+}
+
+}  // namespace kvferry::detail::transport::ucx
