@@ -18,6 +18,8 @@
 namespace kvferry::detail {
 namespace {
 
+using namespace bufferpool;
+
 using Backing = KnownAllocation::Backing;
 
 /// At least one unit, so that even an empty allocation has an address of its own.

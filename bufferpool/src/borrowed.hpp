@@ -1,12 +1,12 @@
 #pragma once
 
-#include <algorithm>
-#include <mutex>
+#include <map>
 #include <vector>
 
+#include "kvferry/detail/mutex.hpp"
 #include "kvferry/memory.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 
 /// A cuda::Stream or cuda::Event from a process-wide pool, to which it returns.
 template <class Handle>
@@ -16,35 +16,26 @@ class Borrowed {
   Borrowed(Borrowed const&) = delete;
   Borrowed& operator=(Borrowed const&) = delete;
   ~Borrowed() {
-    std::scoped_lock const lock(pool().mutex);
-    pool().idle.push_back(std::move(handle_));
+    Lock const lock(mutex_);
+    idleOn(handle_.memory()).push_back(std::move(handle_));
   }
 
   Handle* operator->() { return &handle_; }
 
  private:
-  struct Pool {
-    std::mutex mutex;
-    std::vector<Handle> idle;
-  };
+  static inline Mutex mutex_;
 
   /// Never destroyed: the driver may be gone before static destructors run.
-  static Pool& pool() {
-    static auto* const instance = new Pool;
-    return *instance;
+  static std::vector<Handle>& idleOn(Memory gpu) KVFERRY_REQUIRES(mutex_) {
+    static auto* const byDevice = new std::map<int, std::vector<Handle>>;
+    return (*byDevice)[gpu.device()];
   }
 
   static Handle take(Memory gpu) {
-    {
-      std::scoped_lock const lock(pool().mutex);
-      auto& idle = pool().idle;
-      auto const found = std::find_if(idle.rbegin(), idle.rend(), [&](auto const& one) { return one.memory() == gpu; });
-      if (found != idle.rend()) {
-        std::swap(*found, idle.back());
-        Handle handle = std::move(idle.back());
-        idle.pop_back();
-        return handle;
-      }
+    if (Lock const lock(mutex_); !idleOn(gpu).empty()) {
+      Handle handle = std::move(idleOn(gpu).back());
+      idleOn(gpu).pop_back();
+      return handle;
     }
     return Handle(gpu);
   }
@@ -52,4 +43,4 @@ class Borrowed {
   Handle handle_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

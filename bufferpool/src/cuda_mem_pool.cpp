@@ -2,17 +2,19 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 
 #include "borrowed.hpp"
 #include "gpu_memory.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
+#include "kvferry/detail/mutex.hpp"
 
 namespace kvferry {
 
 namespace cuda = detail::cuda;
+using detail::Lock;
+using detail::Mutex;
 
 class CudaMemPool::State {
  public:
@@ -27,7 +29,7 @@ class CudaMemPool::State {
     refuseCapture(stream);
     Block block{size, pool_ ? nullptr : cuda::allocateDevice(gpu_, size)};
     auto* const data = pool_ ? pool_->allocate(size, stream) : block.plain.get();
-    std::scoped_lock const lock(mutex_);
+    Lock const lock(mutex_);
     live_.emplace(data, std::move(block));
     liveBytes_ += size;
     return data;
@@ -45,7 +47,7 @@ class CudaMemPool::State {
 
   cuda::OrderedPool::Usage usage() const {
     if (pool_) return pool_->usage();
-    std::scoped_lock const lock(mutex_);
+    Lock const lock(mutex_);
     return {liveBytes_, liveBytes_};
   }
 
@@ -66,7 +68,7 @@ class CudaMemPool::State {
   }
 
   Block forget(std::byte* data) {
-    std::scoped_lock const lock(mutex_);
+    Lock const lock(mutex_);
     auto node = live_.extract(data);
     if (!node) detail::fail(ErrorCode::InvalidArgument, "the memory was freed before, or is not from this pool");
     liveBytes_ -= node.mapped().size;
@@ -75,9 +77,9 @@ class CudaMemPool::State {
 
   Memory gpu_;
   std::unique_ptr<cuda::OrderedPool> pool_;
-  mutable std::mutex mutex_;
-  std::map<std::byte*, Block> live_;
-  Bytes liveBytes_ = 0;
+  mutable Mutex mutex_;
+  std::map<std::byte*, Block> live_ KVFERRY_GUARDED_BY(mutex_);
+  Bytes liveBytes_ KVFERRY_GUARDED_BY(mutex_) = 0;
 };
 
 bool CudaMemPool::isSupported(Memory gpu) noexcept {
@@ -85,10 +87,10 @@ bool CudaMemPool::isSupported(Memory gpu) noexcept {
 }
 
 CudaMemPool& CudaMemPool::primary(Memory gpu) {
-  static std::mutex mutex;
+  static Mutex mutex;
   // Never destroyed: the driver may be gone before static destructors run.
   static auto* const pools = new std::map<int, CudaMemPool>;
-  std::scoped_lock const lock(mutex);
+  Lock const lock(mutex);
   return pools->try_emplace(gpu.device(), gpu).first->second;
 }
 
@@ -103,14 +105,14 @@ void CudaMemPool::deallocate(std::byte* data, CudaStream stream) { state_->deall
 std::shared_ptr<std::byte> CudaMemPool::allocateShared(Bytes size) {
   auto const release = [state = state_](std::byte* data) {
     try {
-      detail::Borrowed<cuda::Stream> stream(state->gpu());
+      detail::bufferpool::Borrowed<cuda::Stream> stream(state->gpu());
       state->deallocate(data, stream->get());
       stream->synchronize();
     } catch (Error const& error) {
       detail::log(detail::LogLevel::Debug, "cannot return memory to its pool: {}", error.what());
     }
   };
-  detail::Borrowed<cuda::Stream> stream(memory());
+  detail::bufferpool::Borrowed<cuda::Stream> stream(memory());
   std::shared_ptr<std::byte> data(allocate(size, stream->get()), release);
   stream->synchronize();
   return data;

@@ -7,69 +7,59 @@
 namespace kvferry::detail {
 namespace {
 
-/// Once open it asks no more, so a caller's condition or event is not touched after it has said yes.
-class Latch : public Gate {
+using namespace bufferpool;
+
+struct ConditionPoll {
+  After::Condition done;
+
+  bool operator()() const try { return done(); } catch (std::exception const& error) {
+    fail(ErrorCode::InvalidArgument, "the caller's condition threw: {}", error.what());
+  } catch (...) {
+    fail(ErrorCode::InvalidArgument, "the caller's condition threw");
+  }
+};
+
+struct EventPoll {
+  CudaEvent event;
+  Memory memory;
+
+  bool operator()() const {
+    cuda::DeviceScope const scope(memory);
+    return cuda::isDone(event);
+  }
+};
+
+struct StreamPoll {
+  Borrowed<cuda::Event> event;
+
+  StreamPoll(CudaStream stream, Memory gpu) : event(gpu) { event->record(stream); }
+  bool operator()() { return event->isDone(); }
+};
+
+/// Stays open without polling again, so the caller's condition or event is not touched after it has reported success.
+template <class Poll>
+class LatchedGate final : public Gate {
  public:
-  bool isOpen() final { return open_ = open_ || ask(); }
+  template <class... Arguments>
+  explicit LatchedGate(Arguments const&... arguments) : poll_{arguments...} {}
+  bool isOpen() override { return open_ = open_ || poll_(); }
+  bool runsCallersCode() const override { return std::is_same_v<Poll, ConditionPoll>; }
 
  private:
-  virtual bool ask() = 0;
-
+  Poll poll_;
   bool open_ = false;
-};
-
-class ConditionGate final : public Latch {
- public:
-  explicit ConditionGate(After::Condition done) : done_(std::move(done)) {}
-
- private:
-  bool ask() override {
-    try {
-      return done_();
-    } catch (std::exception const& error) {
-      fail(ErrorCode::InvalidArgument, "the caller's condition threw: {}", error.what());
-    } catch (...) {
-      fail(ErrorCode::InvalidArgument, "the caller's condition threw");
-    }
-  }
-
-  After::Condition done_;
-};
-
-class EventGate final : public Latch {
- public:
-  EventGate(CudaEvent event, Memory memory) : event_(event), memory_(memory) {}
-
- private:
-  bool ask() override {
-    cuda::DeviceScope const scope(memory_);
-    return cuda::isDone(event_);
-  }
-
-  CudaEvent event_;
-  Memory memory_;
-};
-
-class StreamGate final : public Latch {
- public:
-  StreamGate(CudaStream stream, Memory gpu) : event_(gpu) { event_->record(stream); }
-
- private:
-  bool ask() override { return event_->isDone(); }
-
-  Borrowed<cuda::Event> event_;
 };
 
 std::shared_ptr<Gate> gateFor(std::monostate, Memory) { return nullptr; }
 
 std::shared_ptr<Gate> gateFor(After::Condition const& done, Memory) {
   if (!done) fail(ErrorCode::InvalidArgument, "the condition to wait for is empty");
-  return std::make_shared<ConditionGate>(done);
+  return std::make_shared<LatchedGate<ConditionPoll>>(done);
 }
 
 std::shared_ptr<Gate> gateFor(CudaEvent event, Memory memory) {
   if (event == nullptr) fail(ErrorCode::InvalidArgument, "the CUDA event to wait for is null");
-  auto gate = std::make_shared<EventGate>(event, memory);
+  auto gate = std::make_shared<LatchedGate<EventPoll>>(event, memory);
   // An event that cannot be queried is the caller's mistake, and is thrown on the caller's thread.
   gate->isOpen();
   return gate;
@@ -82,7 +72,7 @@ std::shared_ptr<Gate> gateFor(CudaStream stream, Memory memory) {
          "the stream to wait for is being captured into a CUDA graph, so its work has not been queued: start the "
          "transfer after the graph is launched");
   }
-  return std::make_shared<StreamGate>(stream, gpu);
+  return std::make_shared<LatchedGate<StreamPoll>>(stream, gpu);
 }
 
 }  // namespace

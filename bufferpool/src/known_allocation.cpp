@@ -1,24 +1,24 @@
 #include "known_allocation.hpp"
 
 #include <map>
-#include <mutex>
+#include "kvferry/detail/mutex.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 namespace {
 
-struct Registry {
+struct AllocationRegistry {
   struct Entry {
     Bytes size;
     std::weak_ptr<KnownAllocation> allocation;
   };
 
-  std::mutex mutex;
-  std::map<std::byte const*, Entry> byAddress;
+  Mutex mutex;
+  std::map<std::byte const*, Entry> byAddress KVFERRY_GUARDED_BY(mutex);
 };
 
 /// Never destroyed, because a static object may own an allocation.
-Registry& registry() {
-  static auto* const instance = new Registry;
+AllocationRegistry& registry() {
+  static auto* const instance = new AllocationRegistry;
   return *instance;
 }
 
@@ -29,19 +29,19 @@ KnownAllocation::KnownAllocation(Backing backing, Bytes size, Memory memory)
 
 // The entry goes before the bytes do, so that their address cannot be listed twice.
 KnownAllocation::~KnownAllocation() {
-  std::scoped_lock const lock(registry().mutex);
+  Lock const lock(registry().mutex);
   registry().byAddress.erase(data());
 }
 
 std::shared_ptr<KnownAllocation> KnownAllocation::adopt(Backing backing, Bytes size, Memory memory) {
   std::shared_ptr<KnownAllocation> allocation(new KnownAllocation(std::move(backing), size, memory));
-  std::scoped_lock const lock(registry().mutex);
+  Lock const lock(registry().mutex);
   registry().byAddress[allocation->data()] = {size, allocation};
   return allocation;
 }
 
 std::shared_ptr<KnownAllocation> KnownAllocation::holding(Extent extent) {
-  std::scoped_lock const lock(registry().mutex);
+  Lock const lock(registry().mutex);
   auto const after = registry().byAddress.upper_bound(extent.data);
   if (after == registry().byAddress.begin()) return nullptr;
   auto const& [start, entry] = *std::prev(after);
@@ -49,4 +49,4 @@ std::shared_ptr<KnownAllocation> KnownAllocation::holding(Extent extent) {
   return offset < entry.size && extent.size <= entry.size - offset ? entry.allocation.lock() : nullptr;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

@@ -6,7 +6,7 @@
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/sharing.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 
 /// Every Allocation is one of these. They are listed by address, because a layout holds only pointers.
 class KnownAllocation final : public Allocation {
@@ -32,4 +32,4 @@ class KnownAllocation final : public Allocation {
   Backing backing_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

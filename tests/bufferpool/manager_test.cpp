@@ -80,6 +80,22 @@ TEST(BufferManager, WithSlotsOfNoBytesItIsDynamicOnly) {
   EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"slotBytes"}, [&] { manager.tryLeaseChunk(kSend); }));
 }
 
+TEST(BufferManager, AnotherCallForMoreTargetsLeavesTheEarlierBuffersValid) {
+  Manager manager({.slotBytes = 8_KiB, .fallbackBytes = 40_KiB, .useMemoryPool = true});
+  auto const id = manager.assignBufferIndexForSend();
+  auto const first = manager.getOrAllocateSendBuffers(id, 4, 4_KiB);
+  first.buffers[3].back() = std::byte{7};
+  auto const second = std::async([&] { return manager.getOrAllocateSendBuffers(id, 5, 4_KiB); }).get();
+  EXPECT_EQ(second.buffers[1].data(), first.buffers[1].data());
+  auto all = second.buffers;
+  all.insert(all.end(), first.buffers.begin() + 2, first.buffers.end());
+  EXPECT_TRUE(areDisjoint(all));
+  EXPECT_EQ(first.buffers[3].back(), std::byte{7});
+  EXPECT_EQ(manager.stats().fallbackBytes, 20_KiB);
+  EXPECT_TRUE(
+      throws(ErrorCode::Timeout, {"others hold them"}, [&] { manager.getOrAllocateSendBuffers(id, 3, 4_KiB, 0s); }));
+}
+
 TEST(BufferManager, TargetsFillTheSlotAndTheRestComeFromTheFallback) {
   struct Case {
     std::size_t targets;

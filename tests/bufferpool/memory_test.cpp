@@ -15,6 +15,7 @@ namespace kvferry::test {
 namespace {
 
 using namespace detail;
+using namespace detail::bufferpool;
 
 TEST(Memory, ReadsAndPrintsItsNames) {
   EXPECT_EQ(Memory("host"), Memory::host());

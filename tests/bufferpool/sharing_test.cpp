@@ -12,6 +12,7 @@ namespace kvferry::test {
 namespace {
 
 using namespace detail;
+using namespace detail::bufferpool;
 
 testing::AssertionResult isRefused(std::string const& reference, std::string_view reason) {
   return throws(ErrorCode::Unsupported, {reason}, [&] { Import::open(reference, {}); });

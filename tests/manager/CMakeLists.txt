@@ -1,4 +1,4 @@
 kvferry_test(manager kvferry_transceiver)
 
-# Only the mover itself can be made to wait without a GPU.
+# To make the mover wait without a GPU, and to give a cache a hash that collides.
 target_include_directories(test_manager PRIVATE ${PROJECT_SOURCE_DIR}/kvcache/src)

@@ -13,8 +13,8 @@ TEST(BlockMover, CopiesAfterTheCallersWorkAndGivesUpOnWorkThatStalls) {
   auto const& region = cache.layout().groups[0].regions[0];
   auto* const source = static_cast<char*>(region.base);
   auto const* const destination = source + region.blockStride;
-  detail::BlockMover mover(cache.layout(), {.blockSize = 4, .blocks = {0}});
-  detail::Moves const moves{.clones = {{.from = 0, .to = 1}}};
+  detail::kvcache::BlockMover mover(cache.layout(), {.blockSize = 4, .blocks = {0}});
+  detail::kvcache::BlockMoves const moves{.clones = {{.from = 0, .to = 1}}};
 
   *source = 'a';
   auto const stalled = After::condition([] { return false; });

@@ -1,4 +1,4 @@
-#include "kvferry/detail/cache_access.hpp"
+#include "manager/cache.hpp"
 #include "manager/toy_model.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
@@ -80,8 +80,9 @@ TEST(Pins, TellApartRequestsThatDifferOnlyInTheirOtherInput) {
 }
 
 TEST(PrefixReuse, SurvivesHashesThatAllCollide) {
-  auto cache = toyCache({All}, 32);
-  detail::CacheAccess::maskHashes(cache, 0);
+  detail::kvcache::BlockHash const constant = [](auto, auto, auto) { return std::uint64_t{0}; };
+  KvCacheManager cache(
+      std::make_shared<detail::kvcache::Cache>(toySpec(), KvCacheOptions{.blocks = {32}, .blockSize = 4}, constant));
   serve(cache, {{1, 1, 1, 1, 2, 2, 2, 2, 0}, {.salt = "a"}});
   EXPECT_EQ(serve(cache, {{1, 1, 1, 1, 2, 2, 2, 3, 0}, {.salt = "a"}}), 4U) << "other tokens";
   EXPECT_EQ(serve(cache, {{2, 2, 2, 2, 0}, {.salt = "a"}}), 0U) << "another parent";

@@ -4,7 +4,7 @@
 #include <set>
 #include <thread>
 
-#include "kvferry/detail/cache_access.hpp"
+#include "manager/cache.hpp"
 #include "manager/toy_model.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
@@ -18,7 +18,7 @@ struct Scenario {
   std::string name;
   CacheSpec spec;
   KvCacheOptions options;
-  std::uint64_t hashMask = ~std::uint64_t{0};
+  detail::kvcache::BlockHash hash = detail::kvcache::hashBlock;
 };
 
 Scenario scenario(std::string name, CacheSpec spec, KvCacheOptions options = {}) {
@@ -30,7 +30,9 @@ Scenario scenario(std::string name, CacheSpec spec, KvCacheOptions options = {})
 
 std::vector<Scenario> scenarios() {
   auto colliding = scenario("Colliding", toySpec());
-  colliding.hashMask = 1;
+  colliding.hash = [](auto key, auto parent, auto tokens) {
+    return detail::kvcache::hashBlock(key, parent, tokens) & 1U;
+  };
   return {scenario("Dense", toySpec()),
           colliding,
           scenario("HostTier", toySpec(), {.hostTierBytes = 4_KiB}),
@@ -234,8 +236,7 @@ void expectIdle(KvCacheManager& cache) {
 }
 
 void play(Scenario const& scenario, unsigned seed) {
-  KvCacheManager cache(scenario.spec, scenario.options);
-  detail::CacheAccess::maskHashes(cache, scenario.hashMask);
+  KvCacheManager cache(std::make_shared<detail::kvcache::Cache>(scenario.spec, scenario.options, scenario.hash));
   int refusals = 0;
   {
     Client client(cache, seed);

@@ -13,6 +13,7 @@ namespace kvferry::test {
 namespace {
 
 using namespace detail;
+using namespace detail::kvcache;
 
 Memory const kGpu = Memory::cuda(0);
 

@@ -12,7 +12,7 @@
 namespace kvferry::test {
 namespace {
 
-using namespace detail::gpu;
+using namespace detail::kvcache::gpu;
 
 struct AlignedAccess {
   static void check(std::byte const* address, std::uint32_t width) {
@@ -34,7 +34,7 @@ struct AlignedAccess {
   }
 };
 
-class EmulatedDevice final : public Device {
+class EmulatedDevice final : public CopyDevice {
  public:
   EmulatedDevice(Bytes tableBytes, std::uint64_t refusedLaunch)
       : tableBytes_(tableBytes), refusedLaunch_(refusedLaunch), tables_(kTables * tableBytes) {}
@@ -69,7 +69,7 @@ class EmulatedDevice final : public Device {
 
   void execute(Launch const& launch, std::byte const* table) {
     for (std::uint32_t tile = 0; tile < launch.tiles; ++tile) {
-      Job const& job = *findJob(launch, table, tile);
+      KernelJob const& job = *findJob(launch, table, tile);
       std::uint64_t sum = 0;
       for (std::uint32_t lane = 0; lane < kWarp; ++lane) sum += moveTile<AlignedAccess>(job, table, tile, lane);
       if (job.sum != kNoSum) sums_.at(job.sum) += sum;

@@ -12,8 +12,8 @@
 
 namespace kvferry {
 
-namespace detail {
-class Stock;
+namespace detail::bufferpool {
+class PoolCore;
 }
 
 /// Sole use of one buffer, which goes back to its pool on destruction. Let go of it only when no stream or NIC is still
@@ -28,13 +28,13 @@ class BufferLease {
   }
   ~BufferLease();
 
-  explicit operator bool() const { return stock_ != nullptr; }
+  explicit operator bool() const { return core_ != nullptr; }
   std::byte* data() const { return bytes_.data(); }
 
   /// What was asked for. The buffer behind it may be larger.
   Bytes size() const { return bytes_.size(); }
 
-  bool isFallback() const { return stock_ != nullptr && !slot_; }
+  bool isFallback() const { return core_ != nullptr && !slot_; }
 
   /// The buffer index, if this is a preallocated slot.
   std::optional<std::size_t> slot() const { return slot_; }
@@ -47,15 +47,15 @@ class BufferLease {
   }
 
  private:
-  friend class detail::Stock;
+  friend class detail::bufferpool::PoolCore;
 
   void swap(BufferLease& other) noexcept {
-    stock_.swap(other.stock_);
+    core_.swap(other.core_);
     std::swap(bytes_, other.bytes_);
     slot_.swap(other.slot_);
   }
 
-  std::shared_ptr<detail::Stock> stock_;
+  std::shared_ptr<detail::bufferpool::PoolCore> core_;
   std::span<std::byte> bytes_;
   std::optional<std::size_t> slot_;
 };

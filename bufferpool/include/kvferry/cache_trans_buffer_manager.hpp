@@ -66,7 +66,8 @@ class CacheTransBufferManager {
   std::span<std::byte> getRecvBuffer(BufferId id) const;
 
   /// Cuts a held slot into buffers of `size` bytes. The targets that do not fit come from the fallback, all at once, so
-  /// that two callers cannot each hold half of what they need. That may wait.
+  /// that two callers cannot each hold half of what they need. That may wait. Each result has a fallback buffer of its
+  /// own, so a later call leaves an earlier result valid.
   TargetBuffers getOrAllocateSendBuffers(BufferId id, std::size_t targets, Bytes size,
                                          Duration timeout = kBufferTimeout);
   TargetBuffers getOrAllocateRecvBuffers(BufferId id, std::size_t targets, Bytes size,
@@ -96,11 +97,13 @@ class CacheTransBufferManager {
   BufferStats stats() const;
 
  private:
-  detail::Stock& stock(Direction direction) const { return direction == Direction::Send ? *send_ : *recv_; }
+  detail::bufferpool::PoolCore& core(Direction direction) const {
+    return direction == Direction::Send ? *send_ : *recv_;
+  }
 
   Options options_;
-  std::shared_ptr<detail::Stock> send_;
-  std::shared_ptr<detail::Stock> recv_;
+  std::shared_ptr<detail::bufferpool::PoolCore> send_;
+  std::shared_ptr<detail::bufferpool::PoolCore> recv_;
 };
 
 }  // namespace kvferry

@@ -56,7 +56,7 @@ class FallbackPool {
   BufferStats stats() const;
 
  private:
-  std::shared_ptr<detail::Stock> stock_;
+  std::shared_ptr<detail::bufferpool::PoolCore> core_;
 };
 
 }  // namespace kvferry

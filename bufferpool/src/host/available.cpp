@@ -7,7 +7,7 @@
 
 #include "kvferry/detail/cgroups.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 namespace {
 
 constexpr Bytes kUnlimited = std::numeric_limits<Bytes>::max();
@@ -31,7 +31,7 @@ Bytes roomIn(Cgroup const& group, Bytes machineBytes) {
   if (!limit || *limit >= machineBytes) return kUnlimited;
   auto const usage = group.folder + (group.unified ? "/memory.current" : "/memory.usage_in_bytes");
   Bytes used = readNumber(std::ifstream(usage)).value_or(0);
-  // The page cache is charged to the group, but gives way.
+  // The page cache is charged to the cgroup, but the kernel reclaims it on demand.
   for (std::string const cache : {"active_file", "inactive_file"}) {
     used -=
         std::min(used, readField(group.folder + "/memory.stat", group.unified ? cache : "total_" + cache).value_or(0));
@@ -52,4 +52,4 @@ Bytes availableHostBytes(std::string const& root) {
   return room;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

@@ -10,7 +10,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/rounding.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 namespace {
 
 // MADV_POPULATE_READ and _WRITE (Linux 5.14) and MADV_COLLAPSE (6.1), which older headers lack.
@@ -94,4 +94,4 @@ void prefault(std::byte const* data, Bytes size) {
   }
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

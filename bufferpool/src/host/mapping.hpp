@@ -6,7 +6,7 @@
 #include "kvferry/units.hpp"
 
 /// Mappings are unmapped with their last pointer. Large ones are aligned for huge pages, and ask for them.
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 
 constexpr Bytes kHugePage = 2_MiB;
 
@@ -26,4 +26,4 @@ void commit(int fd, std::byte* data, Bytes size);
 /// Fills the page tables, so that the first read takes no faults.
 void prefault(std::byte const* data, Bytes size);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

@@ -10,7 +10,7 @@
 
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 namespace {
 
 constexpr int kSizeSeals = F_SEAL_SHRINK | F_SEAL_GROW;
@@ -100,4 +100,4 @@ MemoryFile MemoryFile::openFrom(int pid, int fd, std::string const& token, bool 
   return {std::move(opened), token, static_cast<Bytes>(status.st_size)};
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

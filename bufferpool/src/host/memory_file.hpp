@@ -5,7 +5,7 @@
 
 #include "kvferry/detail/system.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 
 /// A memfd whose size is sealed, so that a process that maps it cannot be made to fault.
 struct MemoryFile {
@@ -22,4 +22,4 @@ struct MemoryFile {
   static MemoryFile openFrom(int pid, int fd, std::string const& token, bool writable);
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

@@ -10,6 +10,8 @@
 namespace kvferry::detail {
 namespace {
 
+using namespace bufferpool;
+
 class ManifestExport final : public Export {
  public:
   ManifestExport(Memory memory, std::span<Extent const> extents, std::string_view note)

@@ -16,6 +16,8 @@
 namespace kvferry::detail {
 namespace {
 
+using namespace bufferpool;
+
 using cuda::Access;
 
 /// One region of the exporter's, at its address here.

@@ -9,7 +9,7 @@
 
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 namespace {
 
 using nlohmann::json;
@@ -80,4 +80,4 @@ std::string Manifest::toString() const {
   return root.dump() + '\n' + note;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

@@ -7,7 +7,7 @@
 #include "gpu_memory.hpp"
 #include "host/memory_file.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 
 /// Where an export's manifest is.
 struct Reference {
@@ -64,4 +64,4 @@ struct LocalExport {
   std::vector<std::shared_ptr<void>> owners;  ///< For each region its Allocation, or null for foreign memory.
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

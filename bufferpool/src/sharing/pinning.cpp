@@ -2,44 +2,45 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 #include <set>
 
 #include "host/mapping.hpp"
 #include "known_allocation.hpp"
 #include "kvferry/detail/cuda.hpp"
+#include "kvferry/detail/mutex.hpp"
 
 namespace kvferry::detail {
+namespace bufferpool {
 namespace {
 
-struct Range {
+struct AddressRange {
   std::byte* begin;
   std::byte* end;
 };
 
-struct Pin {
+struct PinnedRange {
   std::byte* end;
   std::shared_ptr<void> registration;
   std::size_t holders = 0;
 };
 
 /// CUDA refuses to register a byte twice, so the process's pins are disjoint and shared. They are counted and ended
-/// under the lock: otherwise a pin on its way out would look like someone else's lasting one.
-struct Pins {
-  std::mutex mutex;
-  std::map<std::byte*, Pin> byStart;
+/// under the lock: otherwise a pin that is ending would be taken for memory that the application has locked for good.
+struct PinTable {
+  Mutex mutex;
+  std::map<std::byte*, PinnedRange> byStart KVFERRY_GUARDED_BY(mutex);
 };
 
 /// Never destroyed, because a static object may hold a pin.
-Pins& pins() {
-  static auto* const instance = new Pins;
+PinTable& pins() {
+  static auto* const instance = new PinTable;
   return *instance;
 }
 
 /// A cudaMemcpy cannot span two registrations, so ranges that touch become one.
-std::vector<Range> merged(std::vector<Range> ranges) {
-  std::ranges::sort(ranges, {}, &Range::begin);
-  std::vector<Range> result;
+std::vector<AddressRange> merged(std::vector<AddressRange> ranges) {
+  std::ranges::sort(ranges, {}, &AddressRange::begin);
+  std::vector<AddressRange> result;
   for (auto const range : ranges) {
     if (result.empty() || range.begin > result.back().end) {
       result.push_back(range);
@@ -51,33 +52,33 @@ std::vector<Range> merged(std::vector<Range> ranges) {
 }
 
 /// One caller's share of the pins.
-class Holder {
+class PinHolder {
  public:
-  Holder(Memory gpu, cuda::Access access) : gpu_(gpu), access_(access) {}
-  Holder(Holder const&) = delete;
-  Holder& operator=(Holder const&) = delete;
-  ~Holder() {
-    std::scoped_lock const lock(pins().mutex);
+  PinHolder(Memory gpu, cuda::Access access) : gpu_(gpu), access_(access) {}
+  PinHolder(PinHolder const&) = delete;
+  PinHolder& operator=(PinHolder const&) = delete;
+  ~PinHolder() {
+    Lock const lock(pins().mutex);
     for (auto* const start : held_) {
       if (--pins().byStart.at(start).holders == 0) pins().byStart.erase(start);
     }
   }
 
   void pin(std::span<Extent const> extents) {
-    std::scoped_lock const lock(pins().mutex);
-    std::vector<Range> missing;
+    Lock const lock(pins().mutex);
+    std::vector<AddressRange> missing;
     for (auto const extent : extents) {
       if (extent.size > 0) holdWhatIsPinned(widened(extent), missing);
     }
     for (auto const [begin, end] : merged(std::move(missing))) {
       auto registration = cuda::registerHost({begin, static_cast<Bytes>(end - begin)}, gpu_, access_);
-      hold(*pins().byStart.emplace(begin, Pin{end, std::move(registration)}).first);
+      hold(*pins().byStart.emplace(begin, PinnedRange{end, std::move(registration)}).first);
     }
   }
 
  private:
   /// An Allocation is pinned whole, so that it is one registration whichever parts are asked for.
-  Range widened(Extent extent) {
+  AddressRange widened(Extent extent) {
     if (auto const allocation = KnownAllocation::holding(extent)) {
       allocations_.insert(allocation);
       extent = {allocation->data(), allocation->size()};
@@ -85,7 +86,7 @@ class Holder {
     return {extent.data, extent.data + extent.size};
   }
 
-  void holdWhatIsPinned(Range range, std::vector<Range>& missing) {
+  void holdWhatIsPinned(AddressRange range, std::vector<AddressRange>& missing) KVFERRY_REQUIRES(pins().mutex) {
     auto& all = pins().byStart;
     for (std::byte* at = range.begin; at < range.end;) {
       auto const next = all.upper_bound(at);
@@ -107,7 +108,7 @@ class Holder {
 
   static Bytes pageOf(std::byte const* address) { return reinterpret_cast<std::uintptr_t>(address) / pageSize(); }
 
-  void hold(std::pair<std::byte* const, Pin>& entry) {
+  void hold(std::pair<std::byte* const, PinnedRange>& entry) {
     if (held_.insert(entry.first).second) ++entry.second.holders;
   }
 
@@ -122,13 +123,15 @@ class Holder {
 std::shared_ptr<void> pinHostMemory(std::span<Extent const> extents, Memory gpu, cuda::Access access) {
   if (!gpu.isCuda()) return nullptr;
   cuda::require(gpu);
-  auto holder = std::make_shared<Holder>(gpu, access);
+  auto holder = std::make_shared<PinHolder>(gpu, access);
   holder->pin(extents);
   return holder;
 }
 
+}  // namespace bufferpool
+
 std::shared_ptr<void> pinHostMemory(std::span<Extent const> extents, Memory gpu) {
-  return pinHostMemory(extents, gpu, cuda::Access::ReadWrite);
+  return bufferpool::pinHostMemory(extents, gpu, cuda::Access::ReadWrite);
 }
 
 }  // namespace kvferry::detail

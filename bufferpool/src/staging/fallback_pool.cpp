@@ -2,11 +2,11 @@
 
 #include "kvferry/cuda_mem_pool.hpp"
 #include "kvferry/error.hpp"
-#include "staging/stock.hpp"
+#include "staging/pool_core.hpp"
 
 namespace kvferry {
 
-FallbackPool::Options detail::withDefaultPool(FallbackPool::Options options) {
+FallbackPool::Options detail::bufferpool::withDefaultPool(FallbackPool::Options options) {
   if (options.memoryPool || !CudaMemPool::isSupported(options.memory)) return options;
   options.memoryPool = [gpu = options.memory](Bytes size) {
     auto& pool = CudaMemPool::primary(gpu);
@@ -25,22 +25,22 @@ FallbackPool::Options detail::withDefaultPool(FallbackPool::Options options) {
 }
 
 FallbackPool::FallbackPool(Options const& options)
-    : stock_(std::make_shared<detail::Stock>("fallback", detail::SlotTable(), detail::withDefaultPool(options))) {}
+    : core_(std::make_shared<detail::bufferpool::PoolCore>("fallback", detail::bufferpool::withDefaultPool(options))) {}
 
 FallbackPool::~FallbackPool() { shutdown(); }
 
 BufferLease FallbackPool::acquire(Request const& request, Duration timeout) {
-  return stock_->lease({.fallback = request}, timeout);
+  return core_->lease({.fallback = request}, timeout);
 }
 
 std::optional<BufferLease> FallbackPool::tryAcquire(Request const& request) {
-  return stock_->tryLease({.fallback = request});
+  return core_->tryLease({.fallback = request});
 }
 
-void FallbackPool::trim() { stock_->trim(); }
+void FallbackPool::trim() { core_->trim(); }
 
-void FallbackPool::shutdown() { stock_->shutdown(); }
+void FallbackPool::shutdown() { core_->shutdown(); }
 
-BufferStats FallbackPool::stats() const { return stock_->stats(); }
+BufferStats FallbackPool::stats() const { return core_->stats(); }
 
 }  // namespace kvferry

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
-namespace kvferry::detail {
+#include "kvferry/detail/check.hpp"
+
+namespace kvferry::detail::bufferpool {
 namespace {
 
 using Buffer = FallbackTable::Buffer;
@@ -63,6 +65,7 @@ std::optional<FallbackTable::Growth> FallbackTable::beginGrowth(Request const& r
 }
 
 void FallbackTable::endGrowth(Growth const& growth, Request const& request, std::shared_ptr<std::byte> bytes) {
+  KVFERRY_CHECK(growth.claim <= claimed_ && claimed_ <= cap_ - bytesWhere(exists));
   claimed_ -= growth.claim;
   if (!bytes) return;
   buffers_.push_front({std::string(request.name), request.size, request.reserve, true, std::move(bytes)});
@@ -72,6 +75,7 @@ void FallbackTable::endGrowth(Growth const& growth, Request const& request, std:
 
 void FallbackTable::giveBack(std::byte const* data) {
   auto const buffer = std::ranges::find_if(buffers_, [&](Buffer const& one) { return one.bytes.get() == data; });
+  KVFERRY_CHECK(buffer != buffers_.end() && buffer->leased);
   buffer->leased = false;
   buffers_.splice(buffers_.begin(), buffers_, buffer);
 }
@@ -85,14 +89,13 @@ Bytes FallbackTable::reservedBytes() const {
   return bytesWhere([](Buffer const& buffer) { return buffer.reserved; });
 }
 
-BufferStats FallbackTable::stats() const {
-  Bytes const allocated = bytesWhere(exists);
-  return {.allocatedBytes = allocated,
-          .limitBytes = cap_,
-          .usedBytes = bytesWhere([](Buffer const& buffer) { return buffer.leased; }),
-          .fallbackBytes = allocated,
-          .allocations = allocations_,
-          .fallbackUses = uses_};
+void FallbackTable::addTo(BufferStats& sum) const {
+  sum.allocatedBytes += bytesWhere(exists);
+  sum.fallbackBytes += bytesWhere(exists);
+  sum.limitBytes += cap_;
+  sum.usedBytes += bytesWhere([](Buffer const& buffer) { return buffer.leased; });
+  sum.allocations += allocations_;
+  sum.fallbackUses += uses_;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

@@ -5,7 +5,7 @@
 
 #include "kvferry/fallback_pool.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::bufferpool {
 
 /// The accounts of fallback buffers under a cap. It allocates and frees no buffer itself, so that its owner can do
 /// those slow things unlocked. Not thread-safe.
@@ -45,9 +45,8 @@ class FallbackTable {
   /// Whether the request could be met if every lease ended.
   bool canEverMeet(Request const& request) const;
 
-  Bytes cap() const { return cap_; }
   Bytes reservedBytes() const;
-  BufferStats stats() const;
+  void addTo(BufferStats& sum) const;
 
  private:
   template <class Predicate>
@@ -60,4 +59,4 @@ class FallbackTable {
   std::list<Buffer> buffers_;  ///< The one freed last comes first.
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::bufferpool

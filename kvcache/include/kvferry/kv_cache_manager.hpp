@@ -11,11 +11,11 @@
 #include "kvferry/layout.hpp"
 
 namespace kvferry {
-namespace detail {
+namespace detail::kvcache {
 class Cache;
-struct CacheAccess;
+struct SequenceAccess;
 struct SequenceState;
-}  // namespace detail
+}  // namespace detail::kvcache
 
 using TokenId = std::int32_t;
 
@@ -172,9 +172,9 @@ class Sequence {
   void release();
 
  private:
-  friend struct detail::CacheAccess;
+  friend struct detail::kvcache::SequenceAccess;
 
-  std::shared_ptr<detail::SequenceState> state_;
+  std::shared_ptr<detail::kvcache::SequenceState> state_;
 };
 
 /// One rank's paged cache, in memory that other processes can map. All calls are thread-safe.
@@ -182,6 +182,10 @@ class KvCacheManager {
  public:
   /// Allocates the pool. Throws InvalidArgument if the budget does not hold one block of each group, and OutOfMemory.
   KvCacheManager(CacheSpec const& spec, KvCacheOptions const& options);
+
+  /// Internal: a handle to state that exists.
+  explicit KvCacheManager(std::shared_ptr<detail::kvcache::Cache> cache) : cache_(std::move(cache)) {}
+
   KvCacheManager(KvCacheManager&&) noexcept;
   KvCacheManager& operator=(KvCacheManager&&) noexcept;
   ~KvCacheManager();
@@ -213,9 +217,7 @@ class KvCacheManager {
   CacheStats stats() const;
 
  private:
-  friend struct detail::CacheAccess;
-
-  std::shared_ptr<detail::Cache> cache_;
+  std::shared_ptr<detail::kvcache::Cache> cache_;
 };
 
 }  // namespace kvferry

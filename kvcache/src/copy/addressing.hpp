@@ -13,7 +13,7 @@
 
 /// The arithmetic that finds a cell, shared by the CPU and the kernel. The types are trivial, so that they can lie in a
 /// kernel's parameters and shared memory.
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// Divides numbers below 2^31 with a multiplication and a shift.
 struct Divider {
@@ -35,7 +35,7 @@ struct Divider {
 };
 
 /// One of a row's tokens: the `index`th, which comes after `runs` gaps.
-struct Step {
+struct TokenStep {
   std::uint32_t index;
   std::uint32_t runs;
 };
@@ -45,7 +45,7 @@ struct Numbering {
   std::uint32_t first;
   std::uint32_t gap;  ///< The numbers skipped between two runs.
 
-  KVFERRY_HOST_DEVICE std::uint32_t of(Step step) const { return first + step.index + step.runs * gap; }
+  KVFERRY_HOST_DEVICE std::uint32_t of(TokenStep step) const { return first + step.index + step.runs * gap; }
 };
 
 struct Strides {
@@ -67,7 +67,7 @@ struct Placement {
     std::uint32_t inBlock;  ///< This token and the others up to the end of its block.
   };
 
-  KVFERRY_HOST_DEVICE Spot find(BlockId const* ids, Step step) const {
+  KVFERRY_HOST_DEVICE Spot find(BlockId const* ids, TokenStep step) const {
     std::uint32_t const position = positions.of(step);
     std::uint32_t const entry = blockSize.quotient(position);
     std::uint32_t const slot = position - entry * blockSize.divisor;
@@ -87,10 +87,12 @@ struct RowShape {
   std::uint32_t heads;
   std::uint32_t cellBytes;
 
-  KVFERRY_HOST_DEVICE Step step(std::uint32_t index) const { return {index, run.quotient(index + lead)}; }
+  KVFERRY_HOST_DEVICE TokenStep step(std::uint32_t index) const { return {index, run.quotient(index + lead)}; }
 
   /// This token and the others up to the end of its run.
-  KVFERRY_HOST_DEVICE std::uint32_t inRun(Step at) const { return (at.runs + 1) * run.divisor - (at.index + lead); }
+  KVFERRY_HOST_DEVICE std::uint32_t inRun(TokenStep at) const {
+    return (at.runs + 1) * run.divisor - (at.index + lead);
+  }
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -20,7 +20,7 @@
 ///     x[n] = w[n] ^ s[n] ^ (s[n] >> 15)
 ///
 /// The checksum is the sum mod 2^64, over all cells and all even n, of the 64-bit products x[n] × x[n + 1].
-namespace kvferry::detail::checksum {
+namespace kvferry::detail::kvcache::checksum {
 
 static_assert(std::endian::native == std::endian::little);
 
@@ -56,4 +56,4 @@ KVFERRY_HOST_DEVICE std::uint64_t term(CellKey key, std::uint32_t n, std::uint32
   return std::uint64_t{even ^ low ^ (low >> kFold)} * (odd ^ high ^ (high >> kFold));
 }
 
-}  // namespace kvferry::detail::checksum
+}  // namespace kvferry::detail::kvcache::checksum

@@ -5,6 +5,8 @@
 
 namespace kvferry::detail {
 
+using namespace kvcache;
+
 std::unique_ptr<Copier> Copier::create(Memory executor, Tables tables) {
   return executor.isCuda() ? makeCudaCopier(executor, bytesOnGpu(tables)) : makeCpuCopier(instructionSets().back());
 }

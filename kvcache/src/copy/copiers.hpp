@@ -5,7 +5,7 @@
 
 #include "kvferry/detail/copy.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 enum class InstructionSet { Portable, Avx2, Avx512 };
 
@@ -15,4 +15,4 @@ std::vector<InstructionSet> instructionSets();
 std::unique_ptr<Copier> makeCpuCopier(InstructionSet instructions);
 std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Bytes bytes);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

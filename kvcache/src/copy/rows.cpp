@@ -4,7 +4,7 @@
 #include "layout/sharding.hpp"
 #include "plan/footprint.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 constexpr std::array<BlockId, 1> kOnlyBlock{0};
@@ -73,11 +73,11 @@ std::byte* BoxRows::baseOf(End const& end, std::uint32_t layer, Placement& place
   return static_cast<std::byte*>(region.base) + end.localHead * region.headStride;
 }
 
-Row BoxRows::row(std::uint32_t layer) const {
-  Row row{.shape = shape_};
+CopyRow BoxRows::row(std::uint32_t layer) const {
+  CopyRow row{.shape = shape_};
   row.source = baseOf(source_, layer, row.shape.source);
   row.destination = baseOf(destination_, layer, row.shape.destination);
   return row;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

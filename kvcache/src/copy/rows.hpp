@@ -6,9 +6,9 @@
 #include "copy/addressing.hpp"
 #include "kvferry/detail/copy.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
-struct Row {
+struct CopyRow {
   RowShape shape;
   std::byte const* source;
   std::byte* destination;  ///< Null for Nowhere.
@@ -21,7 +21,7 @@ class BoxRows {
   BoxRows(Copy const& copy, Box const& box, Bytes denseOffset, Range tokens);
 
   /// `layer` is one of the box's.
-  Row row(std::uint32_t layer) const;
+  CopyRow row(std::uint32_t layer) const;
 
   std::span<BlockId const> sourceIds() const { return source_.ids; }
   std::span<BlockId const> destinationIds() const { return destination_.ids; }
@@ -48,4 +48,4 @@ class BoxRows {
 /// That of the copy's Paged side.
 CacheSpec const& specOf(Copy const& copy);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

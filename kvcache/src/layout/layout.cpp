@@ -17,7 +17,7 @@ using detail::printable;
 /// More than any address space, and small enough that sums of a few do not overflow.
 constexpr Bytes kMaxSpan = Bytes{1} << 60U;
 
-struct Axis {
+struct RegionAxis {
   char const* name;
   Bytes stride;
   std::uint32_t count;
@@ -29,7 +29,7 @@ struct RegionView {
   PartSpec const& part;
   std::uint32_t layer;
   Region const& region;
-  std::array<Axis, 3> axes;
+  std::array<RegionAxis, 3> axes;
 
   [[noreturn]] void refuse(std::string_view reason) const {
     fail(ErrorCode::InvalidArgument, "part '{}' of layer {} in group '{}' {}", printable(part.name), layer,
@@ -60,7 +60,7 @@ void forEachRegion(Layout const& layout, Shard const& shard, Visit&& visit) {
 /// Cells cannot overlap if each stride clears all that the smaller strides span.
 Bytes spanOf(RegionView const& view) {
   auto axes = view.axes;
-  std::sort(axes.begin(), axes.end(), [](Axis const& a, Axis const& b) { return a.stride < b.stride; });
+  std::sort(axes.begin(), axes.end(), [](RegionAxis const& a, RegionAxis const& b) { return a.stride < b.stride; });
   Bytes span = view.part.cellBytes;
   for (auto const& [name, stride, count] : axes) {
     if (count == 1) continue;
@@ -78,7 +78,7 @@ void validateRegion(RegionView const& view) {
   auto const base = reinterpret_cast<std::uintptr_t>(view.region.base);
   if (base == 0) view.refuse("has a null base");
   if (spanOf(view) > std::numeric_limits<std::uintptr_t>::max() - base) view.refuse("runs past the end of memory");
-  Axis const& tokens = view.axes[0];
+  RegionAxis const& tokens = view.axes[0];
   if (view.group.tiled && tokens.count > 1 && tokens.stride != view.part.cellBytes) {
     view.refuse(fmt::format("is tiled, so its token stride must be the cell's {} bytes, not {}", view.part.cellBytes,
                             tokens.stride));

@@ -10,6 +10,8 @@
 namespace kvferry::detail {
 namespace {
 
+using namespace kvcache;
+
 constexpr std::array kOrders{
     MemoryOrder::TokenMajor,  MemoryOrder::HeadMajor,     MemoryOrder::PartsInBlock, MemoryOrder::PartsInBlockHeadMajor,
     MemoryOrder::PartsInCell, MemoryOrder::LayersInBlock, MemoryOrder::Padded};

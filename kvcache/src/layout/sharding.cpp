@@ -7,7 +7,7 @@
 #include "kvferry/detail/rounding.hpp"
 
 namespace kvferry {
-namespace detail {
+namespace detail::kvcache {
 namespace {
 
 /// The first shares take the remainder.
@@ -120,6 +120,12 @@ Tokens tokensOfGroup(CacheSpec const& spec, Blocks const& blocks, std::uint32_t 
   return tokens;
 }
 
+}  // namespace detail::kvcache
+
+namespace detail {
+
+using namespace kvcache;
+
 Tokens tokensOnRank(GroupSpec const& group, Topology const& topology, Rank rank, std::uint32_t blockSize,
                     Tokens tokens) {
   if (group.retention == Retention::State) return 1;
@@ -143,12 +149,12 @@ TableShape tableShape(GroupSpec const& group, Topology const& topology, Rank ran
 }  // namespace detail
 
 Shard Shard::of(CacheSpec const& spec, Topology const& topology, Rank rank) {
-  detail::requireFit(spec, topology, rank);
-  auto const place = detail::placeOf(topology, rank);
-  Shard shard{.layers = detail::layersOfStage(topology, spec.layers, place.stage)};
+  detail::kvcache::requireFit(spec, topology, rank);
+  auto const place = detail::kvcache::placeOf(topology, rank);
+  Shard shard{.layers = detail::kvcache::layersOfStage(topology, spec.layers, place.stage)};
   for (auto const& group : spec.groups) {
-    auto& held = shard.groups.emplace_back(Group{.layers = detail::layersInGroup(group, shard.layers)});
-    for (auto const& part : group.parts) held.heads.push_back(detail::headsOf(part, topology, place.tp));
+    auto& held = shard.groups.emplace_back(Group{.layers = detail::kvcache::layersInGroup(group, shard.layers)});
+    for (auto const& part : group.parts) held.heads.push_back(detail::kvcache::headsOf(part, topology, place.tp));
   }
   return shard;
 }

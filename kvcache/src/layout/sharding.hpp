@@ -7,7 +7,7 @@
 #include "kvferry/detail/plan.hpp"
 
 /// What a rank holds, one dimension at a time and without allocating. Topologies here have passed requireFit.
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 struct RankPlace {
   std::uint32_t stage = 0;
@@ -51,4 +51,4 @@ std::array<Range, 2> retainedTokens(GroupSpec const& group, std::uint32_t blockS
 /// The token count that applies to a group. Throws InvalidArgument if it is too large or the group has no table.
 Tokens tokensOfGroup(CacheSpec const& spec, Blocks const& blocks, std::uint32_t group);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -2,13 +2,12 @@
 
 #include <cstring>
 
-#include "kvferry/detail/cache_access.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/sha256.hpp"
 #include "manager/cache.hpp"
 #include "manager/capacity.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 /// Everything but the tokens that a block's contents depend on. The length keeps the two strings apart.
@@ -69,11 +68,12 @@ std::vector<NodeId> Cache::match(std::span<TokenId const> ids, SequenceOptions c
 }
 
 Tokens Cache::cachedTokens(std::span<TokenId const> ids, SequenceOptions const& options) const {
-  std::scoped_lock const lock(accounts_);
+  Lock const lock(accounts_);
   return match(ids, options).size() * tokensInNode_;
 }
 
-EntrySet Cache::entriesAtStart(Contents const& sequence, std::uint32_t group, SequenceOptions const& options) const {
+EntrySet Cache::entriesAtStart(SequenceContents const& sequence, std::uint32_t group,
+                               SequenceOptions const& options) const {
   TableMap const map = mapOf(sequence, group);
   Tokens const tokens = sequence.tokens;
   if (spec(group).retention == Retention::Cross) return {map.cover(0, options.crossTokens)};
@@ -86,18 +86,22 @@ EntrySet Cache::entriesAtStart(Contents const& sequence, std::uint32_t group, Se
   return {sinks, map.cover(windowStart(spec(group), sequence.reused), sequence.reused + chunk), kept};
 }
 
-void Cache::fillTable(Contents& sequence, std::uint32_t group, EntrySet const& entries,
+void Cache::fillTable(SequenceContents& sequence, std::uint32_t group, EntrySet const& entries,
                       std::span<NodeId const> prefix) {
   auto const& index = store_.index();
   // Holding the whole prefix first keeps it from being evicted for the blocks that are taken below.
-  entries.forEachBelow(prefix.size(), [&](std::uint32_t i) { store_.hold(group, index.place(prefix[i], group)); });
+  entries.forEachBelow(prefix.size(), [&](std::uint32_t i) {
+    accounts_.assumeHeld();
+    store_.hold(group, index.place(prefix[i], group));
+  });
   auto& ids = sequence.tables[group].ids;
   entries.forEachBelow(ids.size(), [&](std::uint32_t i) {
+    accounts_.assumeHeld();
     if (i >= prefix.size()) {
       ids[i] = store_.take(group, sequence.saltTag);
       return;
     }
-    Place const place = index.place(prefix[i], group);
+    BlockPlace const place = index.place(prefix[i], group);
     ids[i] = place.tier == Tier::Pool ? place.block : store_.restore(group, prefix[i], sequence.saltTag);
   });
 }
@@ -110,17 +114,17 @@ Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOp
   if (options.crossTokens != 0 && !has(Retention::Cross)) {
     fail(ErrorCode::InvalidArgument, "crossTokens is {}, but the model has no cross attention", options.crossTokens);
   }
-  Contents contents{.tokens = tokens,
-                    .promptTokens = tokens,
-                    .ids = {ids.begin(), ids.end()},
-                    .salt = options.salt,
-                    .saltTag = tagOf(options.salt),
-                    .inputKey = options.inputKey,
-                    .tables = std::vector<BlockTable>(groups()),
-                    .validFrom = std::vector<Tokens>(groups())};
+  SequenceContents contents{.tokens = tokens,
+                            .promptTokens = tokens,
+                            .ids = {ids.begin(), ids.end()},
+                            .salt = options.salt,
+                            .saltTag = tagOf(options.salt),
+                            .inputKey = options.inputKey,
+                            .tables = std::vector<BlockTable>(groups()),
+                            .validFrom = std::vector<Tokens>(groups())};
 
   Sequence result;  // Before the locks, which its destructor needs.
-  Taking taking(*this);
+  BlockTransaction transaction(*this);
   auto const path = match(ids, options);
   auto const prefixOf = [&](std::uint32_t g) {
     return std::span(path).first(holdsPrefixes(spec(g)) ? path.size() : 0);
@@ -136,7 +140,8 @@ Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOp
     EntrySet const entries = entriesAtStart(contents, g, options);
     std::uint64_t needed = entries.size();
     entries.forEachBelow(prefixOf(g).size(), [&](std::uint32_t i) {
-      Place const place = store_.index().place(path[i], g);
+      accounts_.assumeHeld();
+      BlockPlace const place = store_.index().place(path[i], g);
       if (place.tier == Tier::Pool && store_.pool(g).holds(place.block) != 0) --needed;
     });
     requireAvailable(g, needed);
@@ -145,7 +150,7 @@ Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOp
   }
 
   auto const sequence = newSequence(std::move(contents));
-  result = CacheAccess::own(sequence);
+  result = SequenceAccess::own(sequence);
   if (!path.empty()) {
     store_.index().hold(sequence->tip = path.back());
   } else if (mayShare(ids, options)) {
@@ -158,8 +163,8 @@ Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOp
   totals_.prefixHits += path.empty() ? 0 : 1;
   totals_.queriedTokens += ids.size();
   totals_.reusedTokens += sequence->reused;
-  taking.finish();
+  transaction.finish();
   return result;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -8,7 +8,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/gate.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 /// Keeps a copy's tokens far below kMaxTokens at any block size.
@@ -49,20 +49,20 @@ Layout allocateZeros(Layout layout) {
   return layout;
 }
 
-void waitFor(After const& after, Memory memory, Duration patience) {
+void waitFor(After const& after, Memory memory, Duration timeout) {
   auto const gate = Gate::capture(after, memory);
   for (auto const start = Clock::now(); gate && !gate->isOpen();) {
     auto const waited = Clock::now() - start;
-    if (waited > patience) {
-      fail(ErrorCode::Timeout, "the work queued before it did not finish within {}", formatDuration(patience));
+    if (waited > timeout) {
+      fail(ErrorCode::Timeout, "the work queued before it did not finish within {}", formatDuration(timeout));
     }
     waited < kSpin ? std::this_thread::yield() : std::this_thread::sleep_for(kNap);
   }
 }
 
 /// Sorts by group, and keeps only the last move to each block: those of one copy run in no order.
-void tidy(std::vector<Move>& moves) {
-  auto const destination = [](Move const& move) { return std::tuple(move.group, move.to); };
+void sortAndDeduplicate(std::vector<BlockMove>& moves) {
+  auto const destination = [](BlockMove const& move) { return std::tuple(move.group, move.to); };
   std::reverse(moves.begin(), moves.end());
   std::ranges::stable_sort(moves, {}, destination);
   moves.erase(std::ranges::unique(moves, {}, destination).begin(), moves.end());
@@ -77,17 +77,17 @@ BlockMover::BlockMover(Layout const& pool, PoolShape hostTier)
       shard_(Shard::of(pool.spec, pool.topology, pool.rank)),
       copier_(Copier::create(pool.memory, Copier::Tables::Short)) {}
 
-void BlockMover::run(Moves moves, After const& after, Duration patience) {
-  waitFor(after, pool_.memory, patience);
+void BlockMover::run(BlockMoves moves, After const& after, Duration timeout) {
+  waitFor(after, pool_.memory, timeout);
   copy(moves.evictions, pool_, hostTier_);
   copy(moves.restores, hostTier_, pool_);
   copy(moves.clones, pool_, pool_);
   copy(moves.zeroings, zeros_, pool_);
 }
 
-void BlockMover::copy(std::vector<Move>& moves, Layout const& from, Layout const& to) {
-  tidy(moves);
-  for (std::span<Move const> rest = moves; !rest.empty();) {
+void BlockMover::copy(std::vector<BlockMove>& moves, Layout const& from, Layout const& to) {
+  sortAndDeduplicate(moves);
+  for (std::span<BlockMove const> rest = moves; !rest.empty();) {
     std::size_t count = 1;
     while (count < std::min(rest.size(), kMaxBlocksInCopy) && rest[count].group == rest[0].group) ++count;
     copyInGroup(rest.first(count), from, to);
@@ -95,7 +95,7 @@ void BlockMover::copy(std::vector<Move>& moves, Layout const& from, Layout const
   }
 }
 
-void BlockMover::copyInGroup(std::span<Move const> moves, Layout const& from, Layout const& to) {
+void BlockMover::copyInGroup(std::span<BlockMove const> moves, Layout const& from, Layout const& to) {
   std::uint32_t const group = moves[0].group;
   auto const& held = shard_.groups[group];
   if (held.layers.empty()) return;
@@ -115,4 +115,4 @@ void BlockMover::copyInGroup(std::span<Move const> moves, Layout const& from, La
   copier_->run({.boxes = boxes, .source = Paged{&from, &source}, .destination = Paged{&to, &destination}});
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -7,21 +7,21 @@
 #include "kvferry/detail/copy.hpp"
 #include "kvferry/detail/pool_layout.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
-struct Move {
+struct BlockMove {
   std::uint32_t group = 0;
   BlockId from = kNoBlock;
   BlockId to = kNoBlock;
 };
 
 /// The copies that one call needs. Evictions go first, because they empty the blocks that the others fill.
-struct Moves {
-  std::vector<Move> evictions;  ///< From the pool to the host tier. A later one to the same block replaces an earlier.
-  std::vector<Move> restores;   ///< From the host tier to the pool.
-  std::vector<Move> clones;     ///< Within the pool.
-  std::vector<Move>
-      zeroings;  ///< Of blocks that pass to another salt. Each is from block 0 of an endless pool of zeros.
+struct BlockMoves {
+  /// From the pool to the host tier. A later one to the same block replaces an earlier.
+  std::vector<BlockMove> evictions;
+  std::vector<BlockMove> restores;  ///< From the host tier to the pool.
+  std::vector<BlockMove> clones;    ///< Within the pool.
+  std::vector<BlockMove> zeroings;  ///< Of blocks that pass to another salt. Their `from` is always 0.
 
   bool empty() const { return evictions.empty() && restores.empty() && clones.empty() && zeroings.empty(); }
 };
@@ -32,12 +32,12 @@ class BlockMover {
   BlockMover(Layout const& pool, PoolShape hostTier);
 
   /// Waits for the caller's work, and then for the copies. Throws Timeout, with nothing copied, if that work outlasts
-  /// `patience`.
-  void run(Moves moves, After const& after, Duration patience);
+  /// `timeout`.
+  void run(BlockMoves moves, After const& after, Duration timeout);
 
  private:
-  void copy(std::vector<Move>& moves, Layout const& from, Layout const& to);
-  void copyInGroup(std::span<Move const> moves, Layout const& from, Layout const& to);
+  void copy(std::vector<BlockMove>& moves, Layout const& from, Layout const& to);
+  void copyInGroup(std::span<BlockMove const> moves, Layout const& from, Layout const& to);
 
   Layout pool_;
   Layout hostTier_;
@@ -46,4 +46,4 @@ class BlockMover {
   std::unique_ptr<Copier> copier_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -5,10 +5,11 @@
 #include <utility>
 #include <vector>
 
+#include "kvferry/detail/check.hpp"
 #include "manager/huge_pages.hpp"
 #include "manager/prefix_index.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// Stands for a salt. It is keyed at random, so that no tenant can choose a salt with another's tag.
 using SaltTag = std::uint64_t;
@@ -54,15 +55,18 @@ class BlockPool {
 
   /// A free block, held once.
   BlockId takeFree() {
+    KVFERRY_CHECK(!free_.empty());
     BlockId const id = free_.back();
     free_.pop_back();
     if (free_.size() >= kLookAhead) prefetch(free_[free_.size() - kLookAhead]);
+    KVFERRY_CHECK(at(id).holds == 0 && at(id).node == kNoNode);
     at(id).holds = 1;
     return id;
   }
 
   /// For a block that is cached or held.
   void hold(BlockId id) {
+    KVFERRY_CHECK(id >= 0 && id < end_ && (at(id).holds != 0 || at(id).node != kNoNode));
     if (at(id).holds++ != 0) return;
     at(at(id).older).newer = at(id).newer;
     at(at(id).newer).older = at(id).older;
@@ -71,6 +75,7 @@ class BlockPool {
 
   /// With its last hold gone, a block is cached if it has a node, and free if not.
   void drop(BlockId id) {
+    KVFERRY_CHECK(id >= 0 && id < end_ && at(id).holds > at(id).pins);
     if (--at(id).holds != 0) return;
     if (at(id).node == kNoNode) {
       free_.push_back(id);
@@ -85,7 +90,10 @@ class BlockPool {
 
   /// These mark one of a block's holds as a pin's.
   void pin(BlockId id) { pinned_ += at(id).pins++ == 0 ? 1 : 0; }
-  void unpin(BlockId id) { pinned_ -= --at(id).pins == 0 ? 1 : 0; }
+  void unpin(BlockId id) {
+    KVFERRY_CHECK(at(id).pins != 0);
+    pinned_ -= --at(id).pins == 0 ? 1 : 0;
+  }
 
  private:
   static constexpr std::size_t kLookAhead = 8;
@@ -112,4 +120,4 @@ class BlockPool {
   std::uint64_t pinned_ = 0;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -5,7 +5,7 @@
 
 // A block that has a node holds it. Several held blocks may have the same node, when two sequences computed the same
 // prefix at once, but only the one that is the node's place is found by later sequences or stays cached.
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 void add(BlockCounts& sum, BlockCounts const& counts) {
@@ -19,29 +19,29 @@ void add(BlockCounts& sum, BlockCounts const& counts) {
 }  // namespace
 
 BlockStore::BlockStore(std::span<std::uint32_t const> poolBlocks, std::span<std::uint32_t const> hostBlocks,
-                       std::size_t tokensInNode)
+                       std::size_t tokensInNode, BlockHash hash)
     : index_(tokensInNode, poolBlocks.size(),
-             tokensInNode == 0 ? 0 : std::size_t{std::ranges::max(poolBlocks)} + std::ranges::max(hostBlocks)) {
+             tokensInNode == 0 ? 0 : std::size_t{std::ranges::max(poolBlocks)} + std::ranges::max(hostBlocks), hash) {
   tiers_.reserve(poolBlocks.size());
   for (std::size_t g = 0; g < poolBlocks.size(); ++g) {
     tiers_.push_back({BlockPool(poolBlocks[g]), BlockPool(hostBlocks[g])});
   }
 }
 
-BlockId BlockStore::takeAsItIs(std::uint32_t group) {
+BlockId BlockStore::takeWithoutZeroing(std::uint32_t group) {
   if (!pool(group).hasFree()) evictOldest(group);
   return tier(group, Tier::Pool).takeFree();
 }
 
 BlockId BlockStore::take(std::uint32_t group, SaltTag salt) {
-  BlockId const block = takeAsItIs(group);
+  BlockId const block = takeWithoutZeroing(group);
   SaltTag const last = tier(group, Tier::Pool).exchangeSalt(block, salt);
   if (last != salt && last != kNeverUsed) moves_.zeroings.push_back({group, 0, block});
   return block;
 }
 
 BlockId BlockStore::clone(std::uint32_t group, BlockId source, SaltTag salt) {
-  BlockId const block = takeAsItIs(group);
+  BlockId const block = takeWithoutZeroing(group);
   tier(group, Tier::Pool).exchangeSalt(block, salt);
   moves_.clones.push_back({group, source, block});
   ++cloned_;
@@ -49,7 +49,8 @@ BlockId BlockStore::clone(std::uint32_t group, BlockId source, SaltTag salt) {
 }
 
 BlockId BlockStore::restore(std::uint32_t group, NodeId node, SaltTag salt) {
-  BlockId const block = takeAsItIs(group);
+  KVFERRY_CHECK(index_.place(node, group).tier == Tier::Host);
+  BlockId const block = takeWithoutZeroing(group);
   tier(group, Tier::Pool).exchangeSalt(block, salt);
   moves_.restores.push_back({group, index_.place(node, group).block, block});
   publish(group, block, node);
@@ -57,13 +58,14 @@ BlockId BlockStore::restore(std::uint32_t group, NodeId node, SaltTag salt) {
   return block;
 }
 
-Moves BlockStore::finishMoves() {
+BlockMoves BlockStore::finishMoves() {
   for (auto const& move : moves_.restores) tier(move.group, Tier::Host).drop(move.from);
   return std::exchange(moves_, {});
 }
 
 void BlockStore::evictOldest(std::uint32_t group) {
   BlockId const block = pool(group).oldest();
+  KVFERRY_CHECK(block != kNoBlock);
   // In a large cache a block's record and then its node are two misses in a row. Start both for later evictions.
   BlockId const soon = pool(group).ahead(block);
   pool(group).prefetch(pool(group).ahead(soon));
@@ -86,8 +88,8 @@ void BlockStore::demote(std::uint32_t group, BlockId block) {
   moves_.evictions.push_back({group, block, copy});
 }
 
-/// Parts a block from its node, which frees it unless it is held.
-void BlockStore::forget(std::uint32_t group, Place place) noexcept {
+/// Detaches a block from its node, which frees the block unless it is held.
+void BlockStore::forget(std::uint32_t group, BlockPlace place) noexcept {
   auto& blocks = tier(group, place.tier);
   NodeId const node = blocks.node(place.block);
   if (index_.place(node, group) == place) index_.place(node, group) = {};
@@ -101,12 +103,12 @@ void BlockStore::publish(std::uint32_t group, BlockId block, NodeId node) {
   if (pool(group).node(block) != kNoNode) return;
   index_.hold(node);
   tier(group, Tier::Pool).setNode(block, node);
-  offer(group, block);
+  makeFindable(group, block);
 }
 
 /// Makes a block its node's place, unless another block of the pool is.
-void BlockStore::offer(std::uint32_t group, BlockId block) noexcept {
-  Place& place = index_.place(pool(group).node(block), group);
+void BlockStore::makeFindable(std::uint32_t group, BlockId block) noexcept {
+  BlockPlace& place = index_.place(pool(group).node(block), group);
   if (place && place.tier == Tier::Host) forget(group, place);
   if (!place) place = {block};
 }
@@ -114,10 +116,10 @@ void BlockStore::offer(std::uint32_t group, BlockId block) noexcept {
 void BlockStore::drop(std::uint32_t group, BlockId block) noexcept {
   auto& blocks = tier(group, Tier::Pool);
   if (NodeId const node = blocks.node(block); node != kNoNode && blocks.holds(block) == 1) {
-    offer(group, block);
+    makeFindable(group, block);
     BlockId const kept = index_.place(node, group).block;
     if (kept != block) {
-      // The other copy takes this one's turn, or it would be evicted before the blocks that follow it.
+      // The other copy counts as just used, or it would be evicted before the later blocks of its prefix.
       blocks.hold(kept);
       blocks.drop(kept);
     }
@@ -172,4 +174,4 @@ void BlockStore::report(CacheStats& stats) const {
   stats.copiedBlocks = cloned_;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

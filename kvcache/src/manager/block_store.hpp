@@ -9,14 +9,14 @@
 #include "manager/block_pool.hpp"
 #include "manager/prefix_index.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// Which block holds what, in the pool and the host tier. It touches no cache memory: it lists the copies that its
 /// accounts assume, and its caller makes them before any other block is taken.
 class BlockStore {
  public:
   BlockStore(std::span<std::uint32_t const> poolBlocks, std::span<std::uint32_t const> hostBlocks,
-             std::size_t tokensInNode);
+             std::size_t tokensInNode, BlockHash hash);
 
   PrefixIndex& index() { return index_; }
   PrefixIndex const& index() const { return index_; }
@@ -33,9 +33,9 @@ class BlockStore {
   BlockId restore(std::uint32_t group, NodeId node, SaltTag salt);
 
   /// The copies that the calls since the last one need.
-  Moves finishMoves();
+  BlockMoves finishMoves();
 
-  void hold(std::uint32_t group, Place place) { tier(group, place.tier).hold(place.block); }
+  void hold(std::uint32_t group, BlockPlace place) { tier(group, place.tier).hold(place.block); }
   void drop(std::uint32_t group, BlockId block) noexcept;
 
   /// From the end, so that a prefix's later blocks are evicted before the earlier ones that they depend on.
@@ -63,18 +63,18 @@ class BlockStore {
     return tiers_[group][static_cast<std::size_t>(which)];
   }
 
-  BlockId takeAsItIs(std::uint32_t group);
+  BlockId takeWithoutZeroing(std::uint32_t group);
   void evictOldest(std::uint32_t group);
   void demote(std::uint32_t group, BlockId block);
-  void offer(std::uint32_t group, BlockId block) noexcept;
-  void forget(std::uint32_t group, Place place) noexcept;
+  void makeFindable(std::uint32_t group, BlockId block) noexcept;
+  void forget(std::uint32_t group, BlockPlace place) noexcept;
 
   std::vector<std::array<BlockPool, 2>> tiers_;
   PrefixIndex index_;
-  Moves moves_;
+  BlockMoves moves_;
   std::uint64_t evictions_ = 0;
   std::uint64_t restored_ = 0;
   std::uint64_t cloned_ = 0;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

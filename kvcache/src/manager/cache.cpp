@@ -4,11 +4,11 @@
 #include "kvferry/detail/fail.hpp"
 #include "manager/capacity.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 /// Giving up costs the whole cache, so this is far longer than any step of a model.
-constexpr Duration kStreamPatience = std::chrono::minutes(5);
+constexpr Duration kStreamTimeout = std::chrono::minutes(5);
 
 Layout allocatePool(CacheSpec const& spec, KvCacheOptions const& options, CacheCapacity const& capacity) {
   // A PP stage with no cache has an empty pool.
@@ -39,44 +39,43 @@ char const* adviceFor(Retention retention) {
 
 }  // namespace
 
-Cache::Cache(CacheSpec const& spec, KvCacheOptions const& options)
+Cache::Cache(CacheSpec const& spec, KvCacheOptions const& options, BlockHash hash)
     : capacity_(planCapacity(spec, options)),
       layout_(allocatePool(spec, options, capacity_)),
       tokensInNode_(tokensInNode(spec, options)),
       stream_(options.stream),
       mover_(layout_, poolShape(options, planHostTier(spec, options, capacity_))),
-      store_(capacity_.blocks, planHostTier(spec, options, capacity_), tokensInNode_) {}
+      store_(capacity_.blocks, planHostTier(spec, options, capacity_), tokensInNode_, hash) {}
 
 CacheStats Cache::stats() const {
-  std::scoped_lock const lock(accounts_);
+  Lock const lock(accounts_);
   CacheStats stats = totals_;
   store_.report(stats);
   return stats;
 }
 
 void Cache::clearPrefixes() {
-  std::scoped_lock const lock(accounts_);
+  Lock const lock(accounts_);
   store_.clearPrefixes();
 }
 
-void Cache::maskHashes(std::uint64_t mask) {
-  std::scoped_lock const lock(accounts_);
-  store_.index().maskHashes(mask);
-}
-
-Cache::Taking::Taking(Cache& cache) : cache_(cache), taking_(cache.taking_), accounts_(cache.accounts_) {
+Cache::BlockTransaction::BlockTransaction(Cache& cache)
+    : cache_(cache), transactions_(cache.transactions_), accounts_(cache.accounts_) {
+  cache.transactions_.assumeHeld();
   if (cache.fault_) throw Error(*cache.fault_);
 }
 
-void Cache::Taking::finish() {
-  Moves moves = cache_.store_.finishMoves();
+void Cache::BlockTransaction::finish() {
+  cache_.transactions_.assumeHeld();
+  cache_.accounts_.assumeHeld();
+  BlockMoves moves = cache_.store_.finishMoves();
   accounts_.unlock();
   if (moves.empty()) return;
   try {
     auto const after = cache_.layout_.memory.isCuda() ? After(cache_.stream_.load()) : After();
-    cache_.mover_.run(std::move(moves), after, kStreamPatience);
+    cache_.mover_.run(std::move(moves), after, kStreamTimeout);
   } catch (std::exception const& error) {
-    // The accounts have changed already, so no code that promises otherwise may reach the caller.
+    // The accounts have changed already, so an error that means "nothing changed", such as OutOfMemory, would mislead.
     cache_.fault_ = makeError(ErrorCode::DeviceFault,
                               "the cache's contents are unknown, because a copy in it failed: {}", error.what());
     throw Error(*cache_.fault_);
@@ -87,7 +86,7 @@ bool Cache::has(Retention retention) const {
   return std::ranges::any_of(layout_.spec.groups, [&](GroupSpec const& group) { return group.retention == retention; });
 }
 
-TableMap Cache::mapOf(Contents const& sequence, std::uint32_t group) const {
+TableMap Cache::mapOf(SequenceContents const& sequence, std::uint32_t group) const {
   bool const isCross = spec(group).retention == Retention::Cross;
   return {layout_, group, isCross ? sequence.tables[group].tokens : sequence.promptTokens};
 }
@@ -102,12 +101,12 @@ void Cache::requireAvailable(std::uint32_t group, std::uint64_t blocks) const {
        counts.total, counts.used, counts.pinned, adviceFor(spec(group).retention));
 }
 
-std::shared_ptr<SequenceState> Cache::newSequence(Contents contents) {
+std::shared_ptr<SequenceState> Cache::newSequence(SequenceContents contents) {
   auto sequence = std::make_shared<SequenceState>();
-  static_cast<Contents&>(*sequence) = std::move(contents);
+  static_cast<SequenceContents&>(*sequence) = std::move(contents);
   sequence->cache = shared_from_this();
   ++totals_.sequences;
   return sequence;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

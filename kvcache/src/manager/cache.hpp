@@ -2,11 +2,11 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "kvferry/detail/mutex.hpp"
 #include "kvferry/detail/system.hpp"
 #include "kvferry/error.hpp"
 #include "kvferry/kv_cache_manager.hpp"
@@ -14,10 +14,10 @@
 #include "manager/block_store.hpp"
 #include "manager/table_map.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// What a sequence has. A block with a token that is not computed belongs to no other sequence, and has no node.
-struct Contents {
+struct SequenceContents {
   Tokens tokens = 0;
   Tokens computed = 0;
   Tokens reused = 0;
@@ -45,11 +45,11 @@ struct Contents {
 };
 
 /// Shared by a Sequence and its pins. Guarded by the cache's accounts lock.
-struct SequenceState : Contents {
+struct SequenceState : SequenceContents {
   std::shared_ptr<Cache> cache;
 
   /// Held for the whole of each call on the Sequence, so that none sees blocks that are still being copied.
-  std::mutex calls;
+  Mutex calls;
 
   std::uint64_t version = 0;      ///< Changes with the tokens.
   std::uint32_t currentPins = 0;  ///< Those taken at this version.
@@ -58,21 +58,27 @@ struct SequenceState : Contents {
   bool mayBeFilling() const { return currentPins != 0 && !isComplete(); }
 };
 
+/// Converts between a Sequence and its state.
+struct SequenceAccess {
+  /// Throws InvalidArgument if the sequence holds nothing.
+  static SequenceState& stateOf(Sequence const& sequence);
+  static Sequence own(std::shared_ptr<SequenceState> state) noexcept;
+};
+
 /// A manager's state, which its sequences and pins keep alive.
 ///
-/// Calls that take blocks run one at a time, under `taking_`, and copy without the accounts lock. So a pin, which ends
-/// on a transceiver's thread, never waits for a GPU.
+/// Calls that take blocks run one at a time, under `transactions_`, and copy without the accounts lock. So a pin, which
+/// ends on a transceiver's thread, never waits for a GPU.
 class Cache : public std::enable_shared_from_this<Cache> {
  public:
-  Cache(CacheSpec const& spec, KvCacheOptions const& options);
+  Cache(CacheSpec const& spec, KvCacheOptions const& options, BlockHash hash = hashBlock);
 
   Layout const& layout() const { return layout_; }
   CacheCapacity const& capacity() const { return capacity_; }
   CacheStats stats() const;
   void clearPrefixes();
   void setStream(CudaStream stream) { stream_ = stream; }
-  void maskHashes(std::uint64_t mask);
-  std::unique_lock<std::mutex> lockAccounts() const { return std::unique_lock(accounts_); }
+  Mutex& accounts() const { return accounts_; }
 
   // In allocate.cpp. `ids` is empty if the tokens are unknown.
   Sequence allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOptions const& options);
@@ -94,44 +100,49 @@ class Cache : public std::enable_shared_from_this<Cache> {
   class Pin;
 
   /// The locks of a call that takes blocks. It checks everything, then changes the accounts, then calls finish().
-  class Taking {
+  class KVFERRY_THREAD_SAFETY(scoped_lockable) BlockTransaction {
    public:
-    explicit Taking(Cache& cache);
+    explicit BlockTransaction(Cache& cache) KVFERRY_THREAD_SAFETY(acquire_capability(cache.accounts_));
+    ~BlockTransaction() KVFERRY_THREAD_SAFETY(release_capability()) {}
 
-    /// Makes the copies that the accounts now assume.
-    void finish();
+    /// Releases the accounts, and makes the copies that they now assume.
+    void finish() KVFERRY_THREAD_SAFETY(release_capability());
 
    private:
     Cache& cache_;
-    std::scoped_lock<std::mutex> taking_;
+    std::scoped_lock<std::mutex> transactions_;
     std::unique_lock<std::mutex> accounts_;
   };
 
   std::uint32_t groups() const { return static_cast<std::uint32_t>(layout_.groups.size()); }
   GroupSpec const& spec(std::uint32_t group) const { return layout_.spec.groups[group]; }
   bool has(Retention retention) const;
-  TableMap mapOf(Contents const& sequence, std::uint32_t group) const;
-  void requireAvailable(std::uint32_t group, std::uint64_t blocks) const;
-  std::shared_ptr<SequenceState> newSequence(Contents contents);
+  TableMap mapOf(SequenceContents const& sequence, std::uint32_t group) const;
+  void requireAvailable(std::uint32_t group, std::uint64_t blocks) const KVFERRY_REQUIRES(accounts_);
+  std::shared_ptr<SequenceState> newSequence(SequenceContents contents) KVFERRY_REQUIRES(accounts_);
 
   SaltTag tagOf(std::string const& salt) const;
   bool mayShare(std::span<TokenId const> ids, SequenceOptions const& options) const;
-  std::vector<NodeId> match(std::span<TokenId const> ids, SequenceOptions const& options) const;
-  EntrySet entriesAtStart(Contents const& sequence, std::uint32_t group, SequenceOptions const& options) const;
-  void fillTable(Contents& sequence, std::uint32_t group, EntrySet const& entries, std::span<NodeId const> prefix);
+  std::vector<NodeId> match(std::span<TokenId const> ids, SequenceOptions const& options) const
+      KVFERRY_REQUIRES(accounts_);
+  EntrySet entriesAtStart(SequenceContents const& sequence, std::uint32_t group, SequenceOptions const& options) const;
+  void fillTable(SequenceContents& sequence, std::uint32_t group, EntrySet const& entries,
+                 std::span<NodeId const> prefix) KVFERRY_REQUIRES(accounts_);
 
-  std::uint64_t countMissing(Contents const& sequence, std::uint32_t group, EntrySet const& entries) const;
-  void takeMissing(Contents& sequence, std::uint32_t group, EntrySet const& entries);
-  std::optional<std::uint32_t> entryToClone(Contents const& sequence, std::uint32_t group, Tokens count) const;
-  std::uint32_t firstUnsharedEntry(Contents const& sequence, std::uint32_t group) const;
-  bool hasWindow(Contents const& sequence, std::uint32_t group, Tokens at) const;
-  void rewindChain(Contents& sequence);
+  std::uint64_t countMissing(SequenceContents const& sequence, std::uint32_t group, EntrySet const& entries) const;
+  void takeMissing(SequenceContents& sequence, std::uint32_t group, EntrySet const& entries)
+      KVFERRY_REQUIRES(accounts_);
+  std::optional<std::uint32_t> entryToClone(SequenceContents const& sequence, std::uint32_t group, Tokens count) const
+      KVFERRY_REQUIRES(accounts_);
+  std::uint32_t firstUnsharedEntry(SequenceContents const& sequence, std::uint32_t group) const;
+  bool hasWindow(SequenceContents const& sequence, std::uint32_t group, Tokens at) const;
+  void rewindChain(SequenceContents& sequence) KVFERRY_REQUIRES(accounts_);
 
-  void fill(Contents& sequence, Tokens tokens);
-  void advance(Contents& sequence, Tokens tokens);
-  void publish(Contents& sequence);
-  void slideWindow(Contents& sequence, std::uint32_t group, Tokens before);
-  void dropBlocks(Contents& sequence) noexcept;
+  void fill(SequenceContents& sequence, Tokens tokens) KVFERRY_REQUIRES(accounts_);
+  void advance(SequenceContents& sequence, Tokens tokens) KVFERRY_REQUIRES(accounts_);
+  void publish(SequenceContents& sequence) KVFERRY_REQUIRES(accounts_);
+  void slideWindow(SequenceContents& sequence, std::uint32_t group, Tokens before) KVFERRY_REQUIRES(accounts_);
+  void dropBlocks(SequenceContents& sequence) noexcept KVFERRY_REQUIRES(accounts_);
 
   CacheCapacity const capacity_;
   Layout const layout_;
@@ -139,14 +150,14 @@ class Cache : public std::enable_shared_from_this<Cache> {
   std::string const saltKey_ = randomId();
   std::atomic<CudaStream> stream_;
 
-  std::mutex taking_;
-  BlockMover mover_;
-  std::optional<Error> fault_;
+  Mutex transactions_;
+  BlockMover mover_ KVFERRY_GUARDED_BY(transactions_);
+  std::optional<Error> fault_ KVFERRY_GUARDED_BY(transactions_);
 
-  mutable std::mutex accounts_;
-  BlockStore store_;
-  CacheStats totals_;
-  std::vector<NodeId> path_;  ///< Scratch for publish().
+  mutable Mutex accounts_;
+  BlockStore store_ KVFERRY_GUARDED_BY(accounts_);
+  CacheStats totals_ KVFERRY_GUARDED_BY(accounts_);
+  std::vector<NodeId> path_ KVFERRY_GUARDED_BY(accounts_);  ///< Scratch for publish().
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

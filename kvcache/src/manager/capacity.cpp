@@ -11,7 +11,7 @@
 #include "kvferry/sizing.hpp"
 #include "layout/sharding.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 constexpr std::uint32_t kMaxBlockSize = 1U << 16U;
@@ -47,9 +47,9 @@ void requireValid(KvCacheOptions const& options) {
 }
 
 /// Turns a number of tokens into blocks for each group, and back. Both grow with the tokens.
-class Apportioner {
+class BlockBudget {
  public:
-  Apportioner(CacheSpec const& spec, KvCacheOptions const& options)
+  BlockBudget(CacheSpec const& spec, KvCacheOptions const& options)
       : spec_(spec),
         options_(options),
         size_(sizeOf(spec, options.topology, options.rank)),
@@ -113,7 +113,7 @@ class Apportioner {
   Tokens tokensInBlock_;
 };
 
-CacheCapacity fromTokens(Apportioner const& apportioner, Tokens tokens) {
+CacheCapacity fromTokens(BlockBudget const& apportioner, Tokens tokens) {
   if (tokens > apportioner.mostTokens()) {
     fail(ErrorCode::InvalidArgument, "a cache of {} tokens is over the limit of {}", tokens, apportioner.mostTokens());
   }
@@ -121,7 +121,7 @@ CacheCapacity fromTokens(Apportioner const& apportioner, Tokens tokens) {
   return {.tokens = tokens, .blocks = apportioner.blocksFor(tokens)};
 }
 
-CacheCapacity fromBlocks(Apportioner const& apportioner, CacheSpec const& spec,
+CacheCapacity fromBlocks(BlockBudget const& apportioner, CacheSpec const& spec,
                          std::vector<std::uint32_t> const& blocks) {
   if (blocks.size() != spec.groups.size()) {
     fail(ErrorCode::InvalidArgument, "{} block counts were given, but the model has {} groups", blocks.size(),
@@ -152,7 +152,7 @@ Bytes setAside(CacheSpec const& spec, KvCacheOptions const& options) {
   return checkedSum(options.stagingBytes.value_or(kDefaultGpuStaging), own);
 }
 
-CacheCapacity fromBudget(Apportioner const& apportioner, CacheSpec const& spec, KvCacheOptions const& options) {
+CacheCapacity fromBudget(BlockBudget const& apportioner, CacheSpec const& spec, KvCacheOptions const& options) {
   Bytes const budget = budgetOf(options);
   Bytes const staging = setAside(spec, options);
   Bytes const left = budget - std::min(budget, staging);
@@ -172,7 +172,7 @@ CacheCapacity fromBudget(Apportioner const& apportioner, CacheSpec const& spec, 
 
 CacheCapacity planCapacity(CacheSpec const& spec, KvCacheOptions const& options) {
   requireValid(options);
-  Apportioner const apportioner(spec, options);
+  BlockBudget const apportioner(spec, options);
   CacheCapacity capacity;
   if (options.tokens != 0) {
     capacity = fromTokens(apportioner, options.tokens);
@@ -208,4 +208,4 @@ std::vector<std::uint32_t> planHostTier(CacheSpec const& spec, KvCacheOptions co
   return blocks;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

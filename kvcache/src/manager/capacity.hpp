@@ -6,7 +6,7 @@
 #include "kvferry/detail/pool_layout.hpp"
 #include "kvferry/kv_cache_manager.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// Whether a group's full blocks depend only on the tokens up to their end, and so can serve as a prefix.
 inline bool holdsPrefixes(GroupSpec const& group) {
@@ -24,4 +24,4 @@ CacheCapacity planCapacity(CacheSpec const& spec, KvCacheOptions const& options)
 std::vector<std::uint32_t> planHostTier(CacheSpec const& spec, KvCacheOptions const& options,
                                         CacheCapacity const& pool);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

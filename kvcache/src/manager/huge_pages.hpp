@@ -8,7 +8,7 @@
 
 #include "kvferry/units.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// Reserves room in a table that is read at random, on huge pages where the system allows: in a large cache, misses in
 /// the TLB would otherwise cost more than the work.
@@ -22,4 +22,4 @@ void reserveOnHugePages(std::vector<Value>& table, std::size_t count) {
   madvise(reinterpret_cast<std::byte*>(table.data()) + lead, (size - lead) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

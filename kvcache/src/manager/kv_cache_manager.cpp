@@ -1,6 +1,5 @@
 #include "kvferry/kv_cache_manager.hpp"
 
-#include "kvferry/detail/cache_access.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "manager/cache.hpp"
 #include "manager/capacity.hpp"
@@ -8,26 +7,24 @@
 namespace kvferry {
 namespace {
 
-detail::Cache& use(std::shared_ptr<detail::Cache> const& cache) {
+using detail::kvcache::Cache;
+
+Cache& use(std::shared_ptr<Cache> const& cache) {
   if (!cache) detail::fail(ErrorCode::InvalidArgument, "the cache manager was moved from");
   return *cache;
 }
 
 }  // namespace
 
-void detail::CacheAccess::maskHashes(KvCacheManager& manager, std::uint64_t mask) {
-  use(manager.cache_).maskHashes(mask);
-}
-
 KvCacheManager::KvCacheManager(CacheSpec const& spec, KvCacheOptions const& options)
-    : cache_(std::make_shared<detail::Cache>(spec, options)) {}
+    : KvCacheManager(std::make_shared<Cache>(spec, options)) {}
 
 KvCacheManager::KvCacheManager(KvCacheManager&&) noexcept = default;
 KvCacheManager& KvCacheManager::operator=(KvCacheManager&&) noexcept = default;
 KvCacheManager::~KvCacheManager() = default;
 
 CacheCapacity KvCacheManager::capacityFor(CacheSpec const& spec, KvCacheOptions const& options) {
-  return detail::planCapacity(spec, options);
+  return detail::kvcache::planCapacity(spec, options);
 }
 
 CacheCapacity const& KvCacheManager::capacity() const { return use(cache_).capacity(); }

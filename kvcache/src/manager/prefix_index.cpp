@@ -3,23 +3,28 @@
 #include <algorithm>
 #include <bit>
 
+#include <array>
+#include "kvferry/detail/check.hpp"
 #include "kvferry/detail/system.hpp"
 #include "manager/huge_pages.hpp"
 
-namespace kvferry::detail {
-namespace {
+namespace kvferry::detail::kvcache {
 
-std::uint64_t fold(std::uint64_t a, std::uint64_t b) {
-  auto const product = static_cast<__uint128_t>(a) * b;
-  return static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64U);
+std::uint64_t hashBlock(std::uint64_t key, std::uint64_t parentHash, std::span<TokenId const> tokens) {
+  constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15;
+  std::uint64_t hash = parentHash;
+  for (auto const token : tokens) {
+    auto const product = static_cast<__uint128_t>(hash ^ kOdd) * (key ^ static_cast<std::uint32_t>(token));
+    hash = static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64U);
+  }
+  return hash;
 }
 
-}  // namespace
-
-PrefixIndex::PrefixIndex(std::size_t tokensInNode, std::size_t groups, std::size_t expectedNodes)
+PrefixIndex::PrefixIndex(std::size_t tokensInNode, std::size_t groups, std::size_t expectedNodes, BlockHash hash)
     : tokensInNode_(tokensInNode),
       groups_(groups),
       key_(randomWord() | std::uint64_t{1} << 63U),
+      hash_(hash),
       buckets_(std::bit_ceil(expectedNodes + 1), kNoNode) {
   // Growing these would stall a step. Pages that are never used cost nothing.
   std::size_t const room = expectedNodes + expectedNodes / 8;
@@ -28,20 +33,13 @@ PrefixIndex::PrefixIndex(std::size_t tokensInNode, std::size_t groups, std::size
   reserveOnHugePages(places_, room * groups);
 }
 
-std::uint64_t PrefixIndex::hashOf(std::uint64_t parentHash, std::span<TokenId const> tokens) const {
-  constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15;
-  std::uint64_t hash = parentHash;
-  for (auto const token : tokens) hash = fold(hash ^ kOdd, key_ ^ static_cast<std::uint32_t>(token));
-  return hash & hashMask_;
-}
-
 NodeId PrefixIndex::findRoot(std::string const& key) const {
   auto const found = roots_.find(key);
   return found == roots_.end() ? kNoNode : found->second;
 }
 
 NodeId PrefixIndex::findChild(NodeId parent, std::span<TokenId const> tokens) const {
-  return find(parent, hashOf(nodes_[parent].hash, tokens), tokens);
+  return find(parent, hash_(key_, nodes_[parent].hash, tokens), tokens);
 }
 
 NodeId PrefixIndex::find(NodeId parent, std::uint64_t hash, std::span<TokenId const> tokens) const {
@@ -59,7 +57,7 @@ NodeId PrefixIndex::find(NodeId parent, std::uint64_t hash, std::span<TokenId co
 NodeId PrefixIndex::holdRoot(std::string const& key) {
   NodeId root = findRoot(key);
   if (root == kNoNode) {
-    root = add({.hash = fold(key_, key_ + nextRoot_++) & hashMask_, .era = era_});
+    root = add({.hash = hash_(key_, nextRoot_++, std::array<TokenId, 1>{}), .epoch = epoch_});
     rootEntries_.emplace(root, roots_.emplace(key, root).first);
   }
   hold(root);
@@ -71,7 +69,7 @@ void PrefixIndex::extend(NodeId& tip, std::span<TokenId const> tokens, std::vect
   NodeId node = tip;
   for (; !tokens.empty(); tokens = tokens.subspan(tokensInNode_)) {
     auto const own = tokens.first(tokensInNode_);
-    std::uint64_t const hash = hashOf(nodes_[node].hash, own);
+    std::uint64_t const hash = hash_(key_, nodes_[node].hash, own);
     NodeId const known = find(node, hash, own);
     node = path.emplace_back(known != kNoNode ? known : addChild(node, hash, own));
   }
@@ -79,7 +77,7 @@ void PrefixIndex::extend(NodeId& tip, std::span<TokenId const> tokens, std::vect
   drop(std::exchange(tip, node));
 }
 
-NodeId PrefixIndex::add(Node const& node) {
+NodeId PrefixIndex::add(TreeNode const& node) {
   if (unused_ != kNoNode) {
     NodeId const id = std::exchange(unused_, nodes_[unused_].next);
     nodes_[id] = node;
@@ -92,7 +90,7 @@ NodeId PrefixIndex::add(Node const& node) {
 }
 
 NodeId PrefixIndex::addChild(NodeId parent, std::uint64_t hash, std::span<TokenId const> tokens) {
-  NodeId const id = add({.hash = hash, .parent = parent, .era = nodes_[parent].era});
+  NodeId const id = add({.hash = hash, .parent = parent, .epoch = nodes_[parent].epoch});
   std::copy(tokens.begin(), tokens.end(), &tokens_[id * tokensInNode_]);
   if (nodes_[parent].child == kNoNode) {
     nodes_[parent].child = id;
@@ -105,7 +103,10 @@ NodeId PrefixIndex::addChild(NodeId parent, std::uint64_t hash, std::span<TokenI
 }
 
 void PrefixIndex::drop(NodeId node) noexcept {
-  while (node != kNoNode && --nodes_[node].holds == 0) {
+  while (node != kNoNode) {
+    KVFERRY_CHECK(nodes_[node].holds != 0);
+    if (--nodes_[node].holds != 0) return;
+    KVFERRY_CHECK(nodes_[node].child == kNoNode && nodes_[node].otherChildren == 0);
     unlist(node);
     nodes_[node].next = std::exchange(unused_, node);
     node = nodes_[node].parent;
@@ -127,9 +128,9 @@ void PrefixIndex::unlist(NodeId node) noexcept {
 }
 
 void PrefixIndex::retireAll() {
-  ++era_;
+  ++epoch_;
   rootEntries_.clear();
   roots_.clear();
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

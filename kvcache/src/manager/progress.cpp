@@ -4,7 +4,7 @@
 #include "manager/cache.hpp"
 #include "manager/capacity.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 /// It crosses the wire inside Blocks::tokenHash, so it is fixed: the hash of the key's bytes, each taken as a token.
@@ -18,10 +18,11 @@ std::uint64_t hashOfKey(std::string const& key) {
 
 class Cache::Pin final : public BlockPin {
  public:
-  /// Under the accounts lock.
   explicit Pin(std::shared_ptr<SequenceState> sequence)
       : sequence_(std::move(sequence)), tables_(sequence_->tables), version_(sequence_->version) {
-    for (std::uint32_t g = 0; g < tables_.size(); ++g) sequence_->cache->store_.pinAll(g, tables_[g].ids);
+    Cache& cache = *sequence_->cache;
+    cache.accounts_.assumeHeld();
+    for (std::uint32_t g = 0; g < tables_.size(); ++g) cache.store_.pinAll(g, tables_[g].ids);
     ++sequence_->currentPins;
   }
 
@@ -30,19 +31,19 @@ class Cache::Pin final : public BlockPin {
 
   ~Pin() override {
     Cache& cache = *sequence_->cache;
-    std::scoped_lock const lock(cache.accounts_);
+    Lock const lock(cache.accounts_);
     for (std::uint32_t g = 0; g < tables_.size(); ++g) cache.store_.unpinAll(g, tables_[g].ids);
     if (isCurrent() && --sequence_->currentPins == 0 && sequence_->abandoned) cache.dropBlocks(*sequence_);
   }
 
   void vouched() noexcept override {
-    std::scoped_lock const lock(sequence_->cache->accounts_);
+    Lock const lock(sequence_->cache->accounts_);
     vouched_ = true;
   }
 
   void fetched() noexcept override {
     Cache& cache = *sequence_->cache;
-    std::scoped_lock const lock(cache.accounts_);
+    Lock const lock(cache.accounts_);
     // A sequence changes under a pin only once it is complete, and then there is nothing to add.
     if (!isCurrent()) return;
     if (!std::exchange(vouched_, false) && !sequence_->isComplete() && !sequence_->unvouchedFrom) {
@@ -73,7 +74,7 @@ Blocks Cache::pin(std::shared_ptr<SequenceState> const& sequence) {
     blocks.tokenDigest = digestTokens(sequence->ids);
   }
 
-  std::scoped_lock const lock(accounts_);
+  Lock const lock(accounts_);
   if (sequence->unvouchedFrom) blocks.tokenDigest.reset();
   blocks.tables = sequence->tables;
   blocks.cachedTokens = sequence->computed;
@@ -82,7 +83,7 @@ Blocks Cache::pin(std::shared_ptr<SequenceState> const& sequence) {
 }
 
 void Cache::markComputed(SequenceState& sequence, std::optional<Tokens> tokens) {
-  std::scoped_lock const lock(accounts_);
+  Lock const lock(accounts_);
   Tokens const computed = tokens.value_or(sequence.tokens);
   if (computed > sequence.tokens) {
     fail(ErrorCode::InvalidArgument, "cannot mark {} tokens computed in a sequence of {}", computed, sequence.tokens);
@@ -103,12 +104,13 @@ void Cache::markComputed(SequenceState& sequence, std::optional<Tokens> tokens) 
 }
 
 void Cache::markFilled(SequenceState& sequence) {
-  std::scoped_lock const lock(accounts_);
+  Lock const lock(accounts_);
   fill(sequence, sequence.tokens);
 }
 
 /// As advance(), for tokens that were copied in, which leaves out those before each group's last window.
-void Cache::fill(Contents& sequence, Tokens tokens) {
+void Cache::fill(SequenceContents& sequence, Tokens tokens) {
+  KVFERRY_CHECK(tokens <= sequence.tokens);
   if (tokens < sequence.computed) return;
   for (std::uint32_t g = 0; g < groups(); ++g) {
     Tokens const first = std::min(tokens, windowStart(spec(g), sequence.tokens));
@@ -117,7 +119,7 @@ void Cache::fill(Contents& sequence, Tokens tokens) {
   advance(sequence, tokens);
 }
 
-void Cache::advance(Contents& sequence, Tokens tokens) {
+void Cache::advance(SequenceContents& sequence, Tokens tokens) {
   Tokens const before = std::exchange(sequence.computed, tokens);
   if (tokens == sequence.tokens) sequence.awaitsFill = false;
   sequence.hasRun = sequence.hasRun || !sequence.awaitsFill;
@@ -128,7 +130,7 @@ void Cache::advance(Contents& sequence, Tokens tokens) {
 }
 
 /// Makes the full, computed blocks of known tokens findable.
-void Cache::publish(Contents& sequence) {
+void Cache::publish(SequenceContents& sequence) {
   if (sequence.tip == kNoNode) return;
   std::size_t const first = sequence.chained;
   Tokens const known = std::min<Tokens>(sequence.ids.size(), sequence.unvouchedFrom.value_or(kMaxTokens));
@@ -150,7 +152,7 @@ void Cache::publish(Contents& sequence) {
 }
 
 /// Drops the blocks that have left the window since `before` tokens were computed.
-void Cache::slideWindow(Contents& sequence, std::uint32_t group, Tokens before) {
+void Cache::slideWindow(SequenceContents& sequence, std::uint32_t group, Tokens before) {
   TableMap const map = mapOf(sequence, group);
   auto const boundaryAt = [&](Tokens computed) {
     Tokens const start = windowStart(spec(group), computed);
@@ -166,7 +168,7 @@ void Cache::slideWindow(Contents& sequence, std::uint32_t group, Tokens before) 
 }
 
 void Cache::release(SequenceState& sequence) noexcept {
-  std::scoped_lock const lock(accounts_);
+  Lock const lock(accounts_);
   --totals_.sequences;
   sequence.abandoned = sequence.mayBeFilling();
   if (sequence.abandoned) return;
@@ -174,9 +176,9 @@ void Cache::release(SequenceState& sequence) noexcept {
   dropBlocks(sequence);
 }
 
-void Cache::dropBlocks(Contents& sequence) noexcept {
+void Cache::dropBlocks(SequenceContents& sequence) noexcept {
   for (std::uint32_t g = 0; g < groups(); ++g) store_.dropAll(g, sequence.tables[g].ids);
   store_.index().drop(sequence.tip);
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -1,11 +1,10 @@
 // Changing a sequence's tables: reserving, appending, truncating and forking.
 
-#include "kvferry/detail/cache_access.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "manager/cache.hpp"
 #include "manager/capacity.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 void requireSettled(SequenceState const& sequence, char const* action) {
@@ -24,28 +23,30 @@ void setTokens(SequenceState& sequence, Tokens tokens) {
 
 }  // namespace
 
-std::uint64_t Cache::countMissing(Contents const& sequence, std::uint32_t group, EntrySet const& entries) const {
+std::uint64_t Cache::countMissing(SequenceContents const& sequence, std::uint32_t group,
+                                  EntrySet const& entries) const {
   auto const& ids = sequence.tables[group].ids;
   std::uint64_t missing = entries.size();
   entries.forEachBelow(ids.size(), [&](std::uint32_t i) { missing -= ids[i] == kNoBlock ? 0 : 1; });
   return missing;
 }
 
-void Cache::takeMissing(Contents& sequence, std::uint32_t group, EntrySet const& entries) {
+void Cache::takeMissing(SequenceContents& sequence, std::uint32_t group, EntrySet const& entries) {
   auto& ids = sequence.tables[group].ids;
   entries.forEachBelow(ids.size(), [&](std::uint32_t i) {
+    accounts_.assumeHeld();
     if (ids[i] == kNoBlock) ids[i] = store_.take(group, sequence.saltTag);
   });
 }
 
 /// Whether a group still has the computed tokens of the window that ends at `at`.
-bool Cache::hasWindow(Contents const& sequence, std::uint32_t group, Tokens at) const {
+bool Cache::hasWindow(SequenceContents const& sequence, std::uint32_t group, Tokens at) const {
   Tokens const first = std::max(spec(group).sinkTokens, windowStart(spec(group), at));
   return first >= std::min({at, sequence.computed, sequence.validFrom[group]});
 }
 
 void Cache::reserve(SequenceState& sequence, Tokens tokens) {
-  Taking taking(*this);
+  BlockTransaction transaction(*this);
   if (tokens > sequence.tokens) {
     fail(ErrorCode::InvalidArgument, "cannot reserve {} tokens of a sequence of {}", tokens, sequence.tokens);
   }
@@ -65,11 +66,12 @@ void Cache::reserve(SequenceState& sequence, Tokens tokens) {
   }
   for (std::uint32_t g = 0; g < groups(); ++g) takeMissing(sequence, g, entriesOf(g));
   sequence.awaitsFill = false;
-  taking.finish();
+  transaction.finish();
 }
 
 /// The entry that computing `count` more tokens would write to, if its block is not the sequence's alone.
-std::optional<std::uint32_t> Cache::entryToClone(Contents const& sequence, std::uint32_t group, Tokens count) const {
+std::optional<std::uint32_t> Cache::entryToClone(SequenceContents const& sequence, std::uint32_t group,
+                                                 Tokens count) const {
   if (spec(group).retention == Retention::Cross) return std::nullopt;
   Range const written = spec(group).retention == Retention::State
                             ? Range{0, 1}
@@ -81,7 +83,7 @@ std::optional<std::uint32_t> Cache::entryToClone(Contents const& sequence, std::
 
 void Cache::append(SequenceState& sequence, Tokens count, std::span<TokenId const> ids) {
   if (count == 0) return;
-  Taking taking(*this);
+  BlockTransaction transaction(*this);
   if (count > kMaxTokens - sequence.tokens) {
     fail(ErrorCode::InvalidArgument, "{} more tokens would take a sequence past the limit of {}", count, kMaxTokens);
   }
@@ -106,11 +108,11 @@ void Cache::append(SequenceState& sequence, Tokens count, std::span<TokenId cons
   }
   if (sequence.ids.size() == sequence.tokens) sequence.ids.insert(sequence.ids.end(), ids.begin(), ids.end());
   setTokens(sequence, tokens);
-  taking.finish();
+  transaction.finish();
 }
 
 void Cache::truncate(SequenceState& sequence, Tokens tokens) {
-  Taking taking(*this);
+  BlockTransaction transaction(*this);
   if (tokens > sequence.tokens) {
     fail(ErrorCode::InvalidArgument, "cannot truncate a sequence of {} tokens to {}", sequence.tokens, tokens);
   }
@@ -145,10 +147,10 @@ void Cache::truncate(SequenceState& sequence, Tokens tokens) {
   sequence.computed = std::min(sequence.computed, tokens);
   if (sequence.ids.size() > tokens) sequence.ids.resize(tokens);
   rewindChain(sequence);
-  taking.finish();
+  transaction.finish();
 }
 
-void Cache::rewindChain(Contents& sequence) {
+void Cache::rewindChain(SequenceContents& sequence) {
   if (sequence.tip == kNoNode) return;
   auto& index = store_.index();
   NodeId node = sequence.tip;
@@ -158,7 +160,7 @@ void Cache::rewindChain(Contents& sequence) {
 }
 
 /// A fork shares the entries before this one. The rest are still to be written, by both sequences.
-std::uint32_t Cache::firstUnsharedEntry(Contents const& sequence, std::uint32_t group) const {
+std::uint32_t Cache::firstUnsharedEntry(SequenceContents const& sequence, std::uint32_t group) const {
   auto const all = static_cast<std::uint32_t>(sequence.tables[group].ids.size());
   if (spec(group).retention == Retention::State) return 0;
   if (spec(group).retention == Retention::Cross) return sequence.hasRun ? all : 0;
@@ -168,7 +170,7 @@ std::uint32_t Cache::firstUnsharedEntry(Contents const& sequence, std::uint32_t 
 
 Sequence Cache::fork(SequenceState const& parent) {
   Sequence result;  // Before the locks, which its destructor needs.
-  Taking taking(*this);
+  BlockTransaction transaction(*this);
   for (std::uint32_t g = 0; g < groups(); ++g) {
     auto const copied = std::span(parent.tables[g].ids).subspan(firstUnsharedEntry(parent, g));
     requireAvailable(g, copied.size() - static_cast<std::size_t>(std::ranges::count(copied, kNoBlock)));
@@ -188,9 +190,9 @@ Sequence Cache::fork(SequenceState const& parent) {
       }
     }
   }
-  result = CacheAccess::own(child);
-  taking.finish();
+  result = SequenceAccess::own(child);
+  transaction.finish();
   return result;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

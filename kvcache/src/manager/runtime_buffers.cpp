@@ -10,7 +10,7 @@
 namespace kvferry {
 namespace {
 
-/// An upload reads its source when the stream reaches it, so each one that may be queued needs its own.
+/// An upload reads its image when the stream reaches it, so each one that may be queued needs its own.
 constexpr std::size_t kUploadsInFlight = 4;
 
 }  // namespace
@@ -23,12 +23,12 @@ class RuntimeBuffers::Impl {
         target_(detail::Allocation::plain(memory_, format_.size())),
         arrays_(format_.arraysAt(target_->data())) {
     std::size_t const count = memory_.isCuda() ? kUploadsInFlight : 1;
-    sources_.reserve(count);
-    while (sources_.size() < count) {
-      sources_.push_back({detail::StepImage(format_, memory_),
+    uploads_.reserve(count);
+    while (uploads_.size() < count) {
+      uploads_.push_back({detail::kvcache::StepImage(format_, memory_),
                           memory_.isCuda() ? detail::cuda::Event(memory_) : detail::cuda::Event()});
     }
-    detail::copyBytes(target_->data(), memory_, sources_[0].image.data(), Memory::host(), format_.size());
+    detail::copyBytes(target_->data(), memory_, uploads_[0].image.data(), Memory::host(), format_.size());
   }
 
   Impl(Impl const&) = delete;
@@ -37,7 +37,7 @@ class RuntimeBuffers::Impl {
   ~Impl() {
     if (!memory_.isCuda()) return;
     try {
-      for (auto const& source : sources_) source.uploaded.synchronize();
+      for (auto const& upload : uploads_) upload.done.synchronize();
     } catch (Error const&) {
       return;  // A GPU that has failed runs no more uploads.
     }
@@ -46,40 +46,40 @@ class RuntimeBuffers::Impl {
   StepArrays const& arrays() const { return arrays_; }
 
   StepCounts prepareStep(std::span<StepRequest const> requests, CudaStream stream) {
-    Source& source = sources_[next_];
+    Upload& upload = uploads_[next_];
     if (memory_.isCuda()) {
       if (detail::cuda::isCapturing(memory_, stream)) {
         detail::fail(ErrorCode::InvalidArgument,
                      "prepareStep cannot be captured in a graph: call it before the capture, and before each launch");
       }
-      source.uploaded.synchronize();
+      upload.done.synchronize();
     }
-    StepCounts const counts = source.image.write(requests);
+    StepCounts const counts = upload.image.write(requests);
 
     // Rows past both this batch and the last hold padding already.
     Bytes const size = format_.sizeWithRows(std::max(rows_, requests.size()));
     if (memory_.isCuda()) {
-      detail::cuda::copyAsync(target_->data(), source.image.data(), size, memory_, stream);
-      source.uploaded.record(stream);
+      detail::cuda::copyAsync(target_->data(), upload.image.data(), size, memory_, stream);
+      upload.done.record(stream);
     } else {
-      std::memcpy(target_->data(), source.image.data(), size);
+      std::memcpy(target_->data(), upload.image.data(), size);
     }
     rows_ = requests.size();
-    next_ = (next_ + 1) % sources_.size();
+    next_ = (next_ + 1) % uploads_.size();
     return counts;
   }
 
  private:
-  struct Source {
-    detail::StepImage image;
-    detail::cuda::Event uploaded;
+  struct Upload {
+    detail::kvcache::StepImage image;
+    detail::cuda::Event done;
   };
 
-  detail::StepFormat format_;
+  detail::kvcache::StepFormat format_;
   Memory memory_;
   std::shared_ptr<detail::Allocation> target_;
   StepArrays arrays_;
-  std::vector<Source> sources_;
+  std::vector<Upload> uploads_;
   std::size_t next_ = 0;
   std::size_t rows_ = 0;
 };

@@ -1,46 +1,46 @@
 #include <bit>
+#include <functional>
 
-#include "kvferry/detail/cache_access.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/sha256.hpp"
 #include "manager/cache.hpp"
 
 namespace kvferry {
-namespace detail {
+namespace detail::kvcache {
 
-SequenceState& CacheAccess::stateOf(Sequence const& sequence) {
+SequenceState& SequenceAccess::stateOf(Sequence const& sequence) {
   if (!sequence) fail(ErrorCode::InvalidArgument, "the sequence holds no blocks: it was released or moved from");
   return *sequence.state_;
 }
 
-Sequence CacheAccess::own(std::shared_ptr<SequenceState> state) noexcept {
+Sequence SequenceAccess::own(std::shared_ptr<SequenceState> state) noexcept {
   Sequence sequence;
   sequence.state_ = std::move(state);
   return sequence;
 }
 
-}  // namespace detail
+}  // namespace detail::kvcache
 
 namespace {
 
-/// One call on a sequence, to the exclusion of others.
-class Call {
- public:
-  explicit Call(Sequence const& sequence) : state_(detail::CacheAccess::stateOf(sequence)), lock_(state_.calls) {}
+using detail::kvcache::Cache, detail::kvcache::SequenceAccess;
+using detail::kvcache::SequenceContents, detail::kvcache::SequenceState;
 
-  detail::SequenceState& state() const { return state_; }
-  detail::Cache& cache() const { return *state_.cache; }
+/// Runs `action` with a sequence's cache and state, to the exclusion of other calls on that sequence.
+template <class Action, class... Arguments>
+auto callOn(Sequence const& sequence, Action action, Arguments... arguments) {
+  SequenceState& state = SequenceAccess::stateOf(sequence);
+  detail::Lock const lock(state.calls);
+  return std::invoke(action, *state.cache, state, arguments...);
+}
 
-  template <class Value>
-  Value read(Value detail::Contents::* member) const {
-    auto const accounts = cache().lockAccounts();
-    return state_.*member;
-  }
-
- private:
-  detail::SequenceState& state_;
-  std::scoped_lock<std::mutex> lock_;
-};
+template <class Value>
+Value fieldOf(Sequence const& sequence, Value SequenceContents::* field) {
+  return callOn(sequence, [field](Cache const& cache, SequenceState const& state) {
+    detail::Lock const lock(cache.accounts());
+    return state.*field;
+  });
+}
 
 }  // namespace
 
@@ -74,49 +74,25 @@ Sequence::~Sequence() {
 }
 
 void Sequence::release() {
-  detail::CacheAccess::stateOf(*this);
+  SequenceAccess::stateOf(*this);
   *this = Sequence();
 }
 
-Tokens Sequence::tokens() const { return Call(*this).read(&detail::Contents::tokens); }
-Tokens Sequence::computedTokens() const { return Call(*this).read(&detail::Contents::computed); }
-Tokens Sequence::cachedTokens() const { return Call(*this).read(&detail::Contents::reused); }
-std::vector<BlockTable> Sequence::tables() const { return Call(*this).read(&detail::Contents::tables); }
-Blocks Sequence::blocks() const { return Call(*this).cache().pin(state_); }
+Tokens Sequence::tokens() const { return fieldOf(*this, &SequenceContents::tokens); }
+Tokens Sequence::computedTokens() const { return fieldOf(*this, &SequenceContents::computed); }
+Tokens Sequence::cachedTokens() const { return fieldOf(*this, &SequenceContents::reused); }
+std::vector<BlockTable> Sequence::tables() const { return fieldOf(*this, &SequenceContents::tables); }
 
-void Sequence::markComputed(std::optional<Tokens> tokens) {
-  Call const call(*this);
-  call.cache().markComputed(call.state(), tokens);
+Blocks Sequence::blocks() const {
+  return callOn(*this, [this](Cache& cache, SequenceState const& /*state*/) { return cache.pin(state_); });
 }
 
-void Sequence::markFilled() {
-  Call const call(*this);
-  call.cache().markFilled(call.state());
-}
-
-void Sequence::reserve(Tokens tokens) {
-  Call const call(*this);
-  call.cache().reserve(call.state(), tokens);
-}
-
-void Sequence::append(std::span<TokenId const> tokens) {
-  Call const call(*this);
-  call.cache().append(call.state(), tokens.size(), tokens);
-}
-
-void Sequence::append(Tokens count) {
-  Call const call(*this);
-  call.cache().append(call.state(), count, {});
-}
-
-void Sequence::truncate(Tokens tokens) {
-  Call const call(*this);
-  call.cache().truncate(call.state(), tokens);
-}
-
-Sequence Sequence::fork() const {
-  Call const call(*this);
-  return call.cache().fork(call.state());
-}
+void Sequence::markComputed(std::optional<Tokens> tokens) { callOn(*this, &Cache::markComputed, tokens); }
+void Sequence::markFilled() { callOn(*this, &Cache::markFilled); }
+void Sequence::reserve(Tokens tokens) { callOn(*this, &Cache::reserve, tokens); }
+void Sequence::append(std::span<TokenId const> tokens) { callOn(*this, &Cache::append, tokens.size(), tokens); }
+void Sequence::append(Tokens count) { callOn(*this, &Cache::append, count, std::span<TokenId const>()); }
+void Sequence::truncate(Tokens tokens) { callOn(*this, &Cache::truncate, tokens); }
+Sequence Sequence::fork() const { return callOn(*this, &Cache::fork); }
 
 }  // namespace kvferry

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 
-#include "kvferry/detail/cache_access.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/rounding.hpp"
 #include "manager/cache.hpp"
 #include "manager/capacity.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 constexpr Bytes kAlignment = 256;
@@ -135,9 +134,9 @@ void StepImage::writeRequest(Row const& row, StepRequest const& request) {
     writeGroups(row, request.tables, request.promptTokens);
     return;
   }
-  auto& sequence = CacheAccess::stateOf(*request.sequence);
-  std::scoped_lock const call(sequence.calls);
-  auto const accounts = sequence.cache->lockAccounts();
+  auto& sequence = SequenceAccess::stateOf(*request.sequence);
+  Lock const call(sequence.calls);
+  Lock const accounts(sequence.cache->accounts());
   if (row.pastTokens < sequence.computed || length > sequence.tokens) {
     fail(ErrorCode::InvalidArgument,
          "request {} computes tokens {} to {}, but its sequence has only those from {} to {} left to compute",
@@ -230,4 +229,4 @@ void StepImage::pad(std::size_t requests, Tokens tokens) {
   }
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

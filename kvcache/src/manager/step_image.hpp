@@ -9,7 +9,7 @@
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/runtime_buffers.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// Where a step's arrays lie in one run of bytes. The block tables come last, one row for each request, so that a small
 /// batch is a short prefix of the run.
@@ -80,4 +80,4 @@ class StepImage {
   std::vector<std::uint32_t> written_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -7,7 +7,7 @@
 #include "kvferry/detail/rounding.hpp"
 #include "layout/sharding.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// Where one group of one request has its tokens in this rank's block table, however long the request grows.
 /// A State group has the one token 0.
@@ -72,4 +72,4 @@ class EntrySet {
   std::array<Range, 3> ranges_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

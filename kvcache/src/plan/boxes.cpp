@@ -10,6 +10,8 @@
 namespace kvferry::detail {
 namespace {
 
+using namespace kvcache;
+
 constexpr Bytes kTooLarge = std::numeric_limits<Bytes>::max();
 
 bool covers(Range outer, Range inner) {
@@ -148,7 +150,8 @@ Bytes bytesOf(CacheSpec const& spec, std::span<Box const> boxes) {
   return total;
 }
 
-Footprint footprintOf(Layout const& layout, Blocks const& blocks, std::uint32_t group, TokenSet const& tokens) {
+Footprint kvcache::footprintOf(Layout const& layout, Blocks const& blocks, std::uint32_t group,
+                               TokenSet const& tokens) {
   std::uint32_t const blockSize = layout.groups[group].blockSize;
   TokenSet const dealt = dealtTo(layout, blocks, group);
   Range const bounds = boundsOf(tokens);

@@ -8,6 +8,8 @@
 
 namespace kvferry::detail {
 
+using namespace kvcache;
+
 Cutter::Cutter(Layout const& receiver, Tokens requestTokens, std::span<Box const> boxes)
     : receiver_(&receiver), requestTokens_(requestTokens) {
   std::size_t rows = 0;

@@ -2,7 +2,7 @@
 
 #include "kvferry/detail/plan.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// Where some tokens lie in a rank's block table.
 struct Footprint {
@@ -22,4 +22,4 @@ inline TokenSet sliceOf(TokenSet set, std::uint32_t skipped, std::uint32_t count
   return set;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

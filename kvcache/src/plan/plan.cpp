@@ -8,11 +8,13 @@
 namespace kvferry::detail {
 namespace {
 
+using namespace kvcache;
+
 /// Who reads what between two topologies. Both sides derive it alike, and it never depends on a request's tokens.
-class Pairing {
+class RankPairing {
  public:
   /// `member` is a generation rank of the request.
-  Pairing(CacheSpec const& spec, Topology const& context, Topology const& generation, Rank member)
+  RankPairing(CacheSpec const& spec, Topology const& context, Topology const& generation, Rank member)
       : spec_(spec), context_(context), generation_(generation), tpIndices_{0, generation.tp} {
     if (generation.attentionDp) {
       std::uint32_t const index = placeOf(generation, member).tp;
@@ -24,7 +26,7 @@ class Pairing {
   Range generationLayers(std::uint32_t stage) const { return layersOfStage(generation_, spec_.layers, stage); }
 
   /// The heads that `reader` takes from a context TP index. The readers of a replicated head spread evenly over its
-  /// replicas, so that between equal topologies each rank reads its twin.
+  /// replicas, so that between equal topologies each rank reads the one with its own number.
   Range headsTaken(PartSpec const& part, std::uint32_t contextTp, RankPlace reader) const {
     Range const shared = intersect(headsOf(part, context_, contextTp), headsOf(part, generation_, reader.tp));
     if (shared.empty() || context_.attentionDp || part.heads >= context_.tp) return shared;
@@ -178,7 +180,7 @@ Plan makePlan(Layout const& receiver, Blocks const& blocks, Tokens skipTokens, T
               std::span<Rank const> available) {
   requirePair(receiver.spec, context, 0, receiver.topology, receiver.rank);
   Range const tpIndices = requireRanks(context, receiver.topology, available);
-  Pairing const pairing(receiver.spec, context, receiver.topology, receiver.rank);
+  RankPairing const pairing(receiver.spec, context, receiver.topology, receiver.rank);
   RankPlace const reader = placeOf(receiver.topology, receiver.rank);
   Range const held = pairing.generationLayers(reader.stage);
 
@@ -187,7 +189,7 @@ Plan makePlan(Layout const& receiver, Blocks const& blocks, Tokens skipTokens, T
     Range const layers = intersect(held, pairing.contextLayers(stage));
     for (std::uint32_t tp = tpIndices.begin; tp < tpIndices.end; ++tp) {
       RankPlace const place{.stage = stage, .tp = tp};
-      Source source{.rank = rankAt(context, place)};
+      SourceBoxes source{.rank = rankAt(context, place)};
       auto const headsFor = [&](PartSpec const& part) { return pairing.headsTaken(part, tp, reader); };
       if (!layers.empty() && appendBoxes(receiver, blocks, skipTokens, layers, headsFor, source.boxes)) {
         plan.sources.push_back(std::move(source));
@@ -202,7 +204,7 @@ Plan makePlan(Layout const& receiver, Blocks const& blocks, Tokens skipTokens, T
 std::vector<Rank> readersOf(CacheSpec const& spec, Topology const& context, Rank contextRank,
                             Topology const& generation, Rank member) {
   requirePair(spec, context, contextRank, generation, member);
-  Pairing const pairing(spec, context, generation, member);
+  RankPairing const pairing(spec, context, generation, member);
   RankPlace const source = placeOf(context, contextRank);
   std::vector<Rank> readers;
   pairing.forEachReader(source, [&](Rank reader) {

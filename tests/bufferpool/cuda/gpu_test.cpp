@@ -158,6 +158,17 @@ TEST(GpuStaging, SlotsAndFallbackChunksAreOfTheSameKind) {
   }
 }
 
+TEST(GpuStaging, TheManagerDrawsOnThePrimaryPoolOnlyIfAsked) {
+  KVFERRY_NEEDS_GPU();
+  if (!CudaMemPool::isSupported(kGpu)) GTEST_SKIP() << "this GPU has no stream-ordered pools";
+  for (bool const asked : {false, true}) {
+    CacheTransBufferManager manager({.memory = kGpu, .useMemoryPool = asked});
+    Bytes const before = CudaMemPool::primary(kGpu).usedBytes();
+    auto const targets = manager.getOrAllocateSendBuffers({}, 2, 1_MiB);
+    EXPECT_EQ(CudaMemPool::primary(kGpu).usedBytes() - before, asked ? 2_MiB : 0);
+  }
+}
+
 TEST(GpuStaging, TheFallbackDrawsOnThePrimaryPoolAndWaitsWhenTheDeviceIsFull) {
   KVFERRY_NEEDS_GPU();
   auto& primary = CudaMemPool::primary(kGpu);

@@ -42,9 +42,7 @@ ChannelSignal ChannelSignal::decode(std::string const& bytes) {
 }
 
 std::string ChannelSignal::encode() const {
-  auto json = nlohmann::json::object();
-  for (auto const& [name, value] : fields_) json[name] = value;
-  return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  return nlohmann::json(fields_).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 ChannelSignal& ChannelSignal::setText(std::string const& name, std::string value) {

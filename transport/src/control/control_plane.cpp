@@ -172,6 +172,7 @@ class AsioControlPlane final : public ControlPlane {
       auto const lost = c->state == State::Open ? ErrorCode::PeerLost : ErrorCode::Unreachable;
       auto const code = error != nullptr ? error->code() : lost;
       if (code == ErrorCode::Internal || dynamic_cast<std::logic_error const*>(&thrown) != nullptr) {
+        // As a task, so that the handler is not called from inside its own call to dial().
         loop_.post([fault = std::current_exception()] { std::rethrow_exception(fault); });
       }
       lose(c, code, thrown.what());

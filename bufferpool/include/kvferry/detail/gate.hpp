@@ -17,6 +17,9 @@ class Gate {
 
   /// Whether the work has finished. Never blocks. Throws DeviceFault.
   virtual bool isOpen() = 0;
+
+  /// Whether isOpen() calls an After::condition.
+  virtual bool runsCallersCode() const { return false; }
 };
 
 }  // namespace kvferry::detail

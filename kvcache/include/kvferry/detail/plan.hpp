@@ -54,14 +54,14 @@ Bytes bytesOf(CacheSpec const& spec, std::span<Box const> boxes);
 Bytes largestCell(CacheSpec const& spec);
 
 /// What one generation rank takes from one context rank.
-struct Source {
+struct SourceBoxes {
   Rank rank = 0;
   std::vector<Box> boxes;  ///< None is empty. There are none if the receiver has all these tokens already.
 };
 
 struct Plan {
   /// The context ranks that hold layers and heads of the receiver's, whatever the tokens. Ascending.
-  std::vector<Source> sources;
+  std::vector<SourceBoxes> sources;
 
   /// Context ranks that no generation rank reads, and that fall to this one to release.
   std::vector<Rank> unread;

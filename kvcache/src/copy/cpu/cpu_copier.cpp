@@ -1,17 +1,18 @@
 #include <numeric>
 
+#include <deque>
+#include <memory_resource>
 #include "copy/copiers.hpp"
 #include "copy/cpu/row_walker.hpp"
-#include "copy/fifo.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 /// A smaller copy is better left in the cache.
 constexpr Bytes kStreamingBytes = 128_KiB;
 
 /// Streaming pays only for whole lines, so it needs runs that are aligned or long.
-bool suitsStreaming(Row const& row) {
+bool suitsStreaming(CopyRow const& row) {
   auto const& shape = row.shape;
   Strides const& to = shape.destination.strides;
   bool const headsAdjoin = shape.source.strides.head == shape.cellBytes && to.head == shape.cellBytes;
@@ -62,13 +63,15 @@ class CpuCopier final : public Copier {
 
   bool hasRoom() override { return true; }
   void add(Copy const& copy, std::uint64_t cookie, unsigned /*maxSms*/) override {
-    done_.push({cookie, copyNow(copy)});
+    done_.push_back({cookie, copyNow(copy)});
   }
   void flush() override {}
 
   std::optional<Done> poll() override {
     if (done_.empty()) return std::nullopt;
-    return done_.pop();
+    Done const oldest = done_.front();
+    done_.pop_front();
+    return oldest;
   }
 
  private:
@@ -97,7 +100,8 @@ class CpuCopier final : public Copier {
   }
 
   Routines routines_;
-  Fifo<Done> done_{256};
+  std::pmr::unsynchronized_pool_resource pool_;  ///< Recycles the queue's nodes, so a steady flow allocates nothing.
+  std::pmr::deque<Done> done_{&pool_};
 };
 
 }  // namespace
@@ -113,4 +117,4 @@ std::vector<InstructionSet> instructionSets() {
 
 std::unique_ptr<Copier> makeCpuCopier(InstructionSet instructions) { return std::make_unique<CpuCopier>(instructions); }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -12,7 +12,7 @@
 
 /// What the CPU copy does to whole cache lines, once for each instruction set. No vector crosses these functions'
 /// boundaries, so that code compiled for any x86-64 can call them.
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 inline constexpr std::size_t kLine = 64;
 
@@ -115,4 +115,4 @@ struct Avx512Lines {
 
 #endif
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

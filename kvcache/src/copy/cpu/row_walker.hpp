@@ -7,12 +7,12 @@
 #include "copy/cpu/lines.hpp"
 #include "copy/rows.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 enum class Store { None, Cached, Streaming };
 
 struct RowTask {
-  Row row;
+  CopyRow row;
   BlockId const* sourceIds;
   BlockId const* destinationIds;
   bool toPool;
@@ -92,7 +92,7 @@ class RowWalker {
   };
 
   Segment segmentAt(std::uint32_t index) const {
-    Step const step = shape_.step(index);
+    TokenStep const step = shape_.step(index);
     auto const from = shape_.source.find(task_.sourceIds, step);
     auto const to = shape_.destination.find(task_.destinationIds, step);
     std::uint32_t const inBlocks = std::min(from.inBlock, to.inBlock);
@@ -204,4 +204,4 @@ class RowWalker {
   Order order_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

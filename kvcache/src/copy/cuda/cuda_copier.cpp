@@ -10,11 +10,11 @@
 #include "kvferry/detail/rounding.hpp"
 #include "kvferry/error.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace gpu {
 namespace {
 
-static_assert(sizeof(Progress) <= kHeaderBytes && sizeof(Report) <= kHeaderBytes);
+static_assert(sizeof(LaunchProgress) <= kHeaderBytes && sizeof(LaunchReport) <= kHeaderBytes);
 
 /// A kernel that faults never reports, so the driver is asked too, but seldom: its lock is shared with the engine.
 constexpr Duration kHealthInterval = std::chrono::milliseconds(1);
@@ -40,7 +40,7 @@ Grid wideGrid(Launch const& launch, unsigned sms) {
   return {.blocks = all, .threads = kSmallBlock, .reportsApart = true};
 }
 
-class CudaDevice final : public Device {
+class CudaDevice final : public CopyDevice {
  public:
   CudaDevice(Memory gpu, Bytes bytes)
       : gpu_(gpu),
@@ -53,8 +53,8 @@ class CudaDevice final : public Device {
     cuda::check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, gpu.device()), "cannot count the SMs");
     sms_ = static_cast<unsigned>(sms);
     std::memset(host_->data(), 0, kHeaderBytes);
-    parameters_.control.report = reinterpret_cast<Report*>(host_->data());
-    parameters_.control.progress = reinterpret_cast<Progress*>(device_->data());
+    parameters_.control.report = reinterpret_cast<LaunchReport*>(host_->data());
+    parameters_.control.progress = reinterpret_cast<LaunchProgress*>(device_->data());
     cuda::copyAsync(device_->data(), host_->data(), kHeaderBytes, gpu_, stream_.get());
 
     // CUDA loads a kernel at its first launch, which may wait for every stream, and later one of them may be stalled.
@@ -129,7 +129,7 @@ class CudaDevice final : public Device {
   std::shared_ptr<Allocation> host_;    ///< The report, then the tables.
   std::shared_ptr<Allocation> device_;  ///< The progress, then a copy of each table.
   unsigned sms_ = 0;
-  Parameters parameters_{};
+  KernelParameters parameters_{};
   std::uint64_t finished_ = 0;
   TimePoint nextHealthCheck_;
 };
@@ -142,4 +142,4 @@ std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Bytes bytes) {
   return gpu::makeCopier(std::make_unique<gpu::CudaDevice>(gpu, bytes));
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

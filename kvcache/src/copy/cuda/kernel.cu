@@ -2,7 +2,7 @@
 
 #include "copy/cuda/kernel.hpp"
 
-namespace kvferry::detail::gpu {
+namespace kvferry::detail::kvcache::gpu {
 namespace {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFFU;
@@ -44,17 +44,18 @@ struct Streaming {
 };
 
 /// For a whole warp.
-__device__ __forceinline__ void loadJob(Job& shared, Job const* job, unsigned lane) {
-  static_assert(sizeof(Job) <= kWarp * sizeof(std::uint64_t));
+__device__ __forceinline__ void loadJob(KernelJob& shared, KernelJob const* job, unsigned lane) {
+  static_assert(sizeof(KernelJob) <= kWarp * sizeof(std::uint64_t));
   __syncwarp();
-  if (lane < sizeof(Job) / sizeof(std::uint64_t)) {
+  if (lane < sizeof(KernelJob) / sizeof(std::uint64_t)) {
     reinterpret_cast<std::uint64_t*>(&shared)[lane] = reinterpret_cast<std::uint64_t const*>(job)[lane];
   }
   __syncwarp();
 }
 
 /// For a whole warp.
-__device__ __forceinline__ void addSum(Progress& progress, std::uint32_t slot, unsigned long long sum, unsigned lane) {
+__device__ __forceinline__ void addSum(LaunchProgress& progress, std::uint32_t slot, unsigned long long sum,
+                                       unsigned lane) {
   if (slot == kNoSum) return;
   for (unsigned distance = kWarp / 2; distance > 0; distance /= 2) sum += __shfl_down_sync(kAllLanes, sum, distance);
   if (lane == 0) atomicAdd(&progress.sums[slot], sum);
@@ -62,7 +63,7 @@ __device__ __forceinline__ void addSum(Progress& progress, std::uint32_t slot, u
 
 /// For one warp of each block, after a barrier. The fences are cumulative: when the host sees the report of the last
 /// block, every block's stores are visible to the whole system.
-__device__ __forceinline__ void finishBlock(Control const& control, unsigned lane) {
+__device__ __forceinline__ void finishBlock(LaunchControl const& control, unsigned lane) {
   unsigned earlier = 0;
   if (lane == 0) {
     __threadfence_system();
@@ -71,7 +72,7 @@ __device__ __forceinline__ void finishBlock(Control const& control, unsigned lan
   if (__shfl_sync(kAllLanes, earlier, 0) != gridDim.x - 1) return;
 
   Launch const& launch = control.launch;
-  Report volatile& report = *control.report;
+  LaunchReport volatile& report = *control.report;
   if (launch.sumCount != 0) {
     __threadfence();
     __syncwarp();
@@ -88,14 +89,15 @@ __device__ __forceinline__ void finishBlock(Control const& control, unsigned lan
 }
 
 /// The warps take the tiles in turn, each keeping its current job in shared memory.
-__global__ void __launch_bounds__(kMaxThreads) copyKernel(__grid_constant__ Parameters const parameters, bool reports) {
-  __shared__ Job jobs[kMaxThreads / kWarp];
+__global__ void __launch_bounds__(kMaxThreads)
+    copyKernel(__grid_constant__ KernelParameters const parameters, bool reports) {
+  __shared__ KernelJob jobs[kMaxThreads / kWarp];
   unsigned const lane = threadIdx.x % kWarp;
   unsigned const warp = threadIdx.x / kWarp;
   unsigned const warps = blockDim.x / kWarp;
-  Control const& control = parameters.control;
+  LaunchControl const& control = parameters.control;
   std::byte const* const table = parameters.table != nullptr ? parameters.table : parameters.inlineTable;
-  Job& job = jobs[warp];
+  KernelJob& job = jobs[warp];
 
   for (std::uint32_t tile = blockIdx.x * warps + warp; tile < control.launch.tiles;) {
     loadJob(job, findJob(control.launch, table, tile), lane);
@@ -109,11 +111,11 @@ __global__ void __launch_bounds__(kMaxThreads) copyKernel(__grid_constant__ Para
 }
 
 /// For one warp. The stream's order puts every store of the copy before it.
-__global__ void reportKernel(__grid_constant__ Control const control) { finishBlock(control, threadIdx.x); }
+__global__ void reportKernel(__grid_constant__ LaunchControl const control) { finishBlock(control, threadIdx.x); }
 
 }  // namespace
 
-cudaError_t launchKernel(Parameters& parameters, Grid grid, cudaStream_t stream) {
+cudaError_t launchKernel(KernelParameters& parameters, Grid grid, cudaStream_t stream) {
   bool reports = !grid.reportsApart;
   void* arguments[] = {&parameters, &reports};
   auto const status = cudaLaunchKernel(copyKernel, dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
@@ -125,4 +127,4 @@ cudaError_t launchKernel(Parameters& parameters, Grid grid, cudaStream_t stream)
   return reported;
 }
 
-}  // namespace kvferry::detail::gpu
+}  // namespace kvferry::detail::kvcache::gpu

@@ -4,32 +4,32 @@
 
 #include "copy/gpu/device.hpp"
 
-namespace kvferry::detail::gpu {
+namespace kvferry::detail::kvcache::gpu {
 
 /// In GPU memory. It is all zeros whenever no copy is under way.
-struct Progress {
+struct LaunchProgress {
   unsigned long long sums[kSums];
   unsigned finishedBlocks;
 };
 
 /// In page-locked host memory, so that the host learns of a finished launch without a call to the driver.
-struct Report {
+struct LaunchReport {
   std::uint64_t finished;
   std::uint64_t sums[kSums];
 };
 
-struct Control {
+struct LaunchControl {
   Launch launch;
-  Progress* progress;
-  Report* report;
+  LaunchProgress* progress;
+  LaunchReport* report;
 };
 
-struct Parameters {
-  Control control;
+struct KernelParameters {
+  LaunchControl control;
   std::byte const* table;  ///< In GPU memory, or null for inlineTable.
-  alignas(Job) std::byte inlineTable[kInlineTableBytes];
+  alignas(KernelJob) std::byte inlineTable[kInlineTableBytes];
 };
-static_assert(sizeof(Parameters) < 4096);
+static_assert(sizeof(KernelParameters) < 4096);
 
 inline constexpr unsigned kMaxThreads = 1024;
 
@@ -39,6 +39,6 @@ struct Grid {
   bool reportsApart = false;  ///< In a second kernel, which costs a launch and saves each block a fence.
 };
 
-cudaError_t launchKernel(Parameters& parameters, Grid grid, cudaStream_t stream);
+cudaError_t launchKernel(KernelParameters& parameters, Grid grid, cudaStream_t stream);
 
-}  // namespace kvferry::detail::gpu
+}  // namespace kvferry::detail::kvcache::gpu

@@ -6,13 +6,13 @@
 
 #include "kvferry/detail/rounding.hpp"
 
-namespace kvferry::detail::gpu {
+namespace kvferry::detail::kvcache::gpu {
 namespace {
 
 /// Words in a row and tiles in a launch stay near this, well within what a Divider takes.
 constexpr std::uint32_t kMaxCount = 1U << 30U;
 
-constexpr std::size_t padded(std::size_t bytes) { return roundUp(bytes, alignof(Job)); }
+constexpr std::size_t padded(std::size_t bytes) { return roundUp(bytes, alignof(KernelJob)); }
 
 /// Without a checksum, heads that adjoin on both sides are one long cell, which may allow wider accesses.
 void mergeHeads(RowShape& shape) {
@@ -24,7 +24,7 @@ void mergeHeads(RowShape& shape) {
   shape.source.strides.head = shape.destination.strides.head = 0;
 }
 
-std::uint32_t widthOf(Row const& row) {
+std::uint32_t widthOf(CopyRow const& row) {
   Bytes bits = kWordBytes | row.shape.cellBytes | reinterpret_cast<std::uintptr_t>(row.source) |
                reinterpret_cast<std::uintptr_t>(row.destination);
   for (Strides const& strides : {row.shape.source.strides, row.shape.destination.strides}) {
@@ -33,35 +33,35 @@ std::uint32_t widthOf(Row const& row) {
   return 1U << static_cast<unsigned>(std::countr_zero(bits));
 }
 
-bool canExtend(Job const& job, RowShape const& shape, std::uint32_t width) {
+bool canExtend(KernelJob const& job, RowShape const& shape, std::uint32_t width) {
   return job.width == width && job.shape.heads == shape.heads && job.shape.source.strides == shape.source.strides &&
          job.shape.destination.strides == shape.destination.strides;
 }
 
 }  // namespace
 
-Batch::Batch() {
+LaunchBatch::LaunchBatch() {
   jobs_.reserve(kMaxJobs);
   slices_.reserve(kMaxSlices);
 }
 
-void Batch::open(std::span<std::byte> table) {
+void LaunchBatch::open(std::span<std::byte> table) {
   table_ = table;
   used_ = tiles_ = 0;
   jobs_.clear();
   forgetSlices();
 }
 
-bool Batch::canHold(BoxRows const& rows, std::uint32_t layer, std::size_t tableBytes) {
+bool LaunchBatch::canHold(BoxRows const& rows, std::uint32_t layer, std::size_t tableBytes) {
   RowShape const shape = rows.row(layer).shape;
   std::size_t const ids = rows.sourceIds().size_bytes() + rows.destinationIds().size_bytes();
   Bytes const wordsInToken = Bytes{divideUp(shape.cellBytes, kWordBytes)} * shape.heads;
   return ids <= tableBytes / 4 * 3 && wordsInToken <= kMaxCount / shape.tokenCount;
 }
 
-std::uint32_t Batch::append(Box const& box, BoxRows const& rows, Range layers, std::uint32_t sum) {
+std::uint32_t LaunchBatch::append(Box const& box, BoxRows const& rows, Range layers, std::uint32_t sum) {
   for (std::uint32_t layer = layers.begin; layer < layers.end; ++layer) {
-    Row row = rows.row(layer);
+    CopyRow row = rows.row(layer);
     if (sum == kNoSum) mergeHeads(row.shape);
     std::uint32_t const width = widthOf(row);
     bool const extends = layer != layers.begin && canExtend(jobs_.back(), row.shape, width);
@@ -77,7 +77,7 @@ std::uint32_t Batch::append(Box const& box, BoxRows const& rows, Range layers, s
   return layers.size();
 }
 
-bool Batch::startJob(Box const& box, BoxRows const& rows, Job job) {
+bool LaunchBatch::startJob(Box const& box, BoxRows const& rows, KernelJob job) {
   if (slices_.size() + 2 > kMaxSlices) forgetSlices();
   std::size_t bytes = sizeof(RowBases);
   for (auto const ids : {rows.sourceIds(), rows.destinationIds()}) {
@@ -97,19 +97,19 @@ bool Batch::startJob(Box const& box, BoxRows const& rows, Job job) {
   return true;
 }
 
-bool Batch::hasRoom(std::size_t bytes, std::size_t jobs) const {
+bool LaunchBatch::hasRoom(std::size_t bytes, std::size_t jobs) const {
   jobs += jobs_.size();
-  return jobs <= kMaxJobs && used_ + bytes + jobs * sizeof(Job) <= table_.size();
+  return jobs <= kMaxJobs && used_ + bytes + jobs * sizeof(KernelJob) <= table_.size();
 }
 
-std::uint32_t Batch::put(std::span<std::byte const> bytes) {
+std::uint32_t LaunchBatch::put(std::span<std::byte const> bytes) {
   std::uint32_t const offset = used_;
   std::memcpy(table_.data() + offset, bytes.data(), bytes.size());
   used_ += static_cast<std::uint32_t>(padded(bytes.size()));
   return offset;
 }
 
-Batch::Slice const* Batch::findSlice(std::span<BlockId const> ids) const {
+LaunchBatch::Slice const* LaunchBatch::findSlice(std::span<BlockId const> ids) const {
   std::less_equal<> const notAfter;
   for (auto const& slice : slices_) {
     if (notAfter(slice.ids.data(), ids.data()) &&
@@ -120,20 +120,20 @@ Batch::Slice const* Batch::findSlice(std::span<BlockId const> ids) const {
   return nullptr;
 }
 
-std::uint32_t Batch::putSlice(std::span<BlockId const> ids) {
+std::uint32_t LaunchBatch::putSlice(std::span<BlockId const> ids) {
   Slice const* slice = findSlice(ids);
   if (slice == nullptr) slice = &slices_.emplace_back(Slice{ids, put(std::as_bytes(ids))});
   return slice->offset + static_cast<std::uint32_t>((ids.data() - slice->ids.data()) * sizeof(BlockId));
 }
 
-Launch Batch::close() {
+Launch LaunchBatch::close() {
   std::uint32_t const jobs = put(std::as_bytes(std::span(jobs_)));
   table_ = {};
   return {.tableBytes = used_,
           .jobs = jobs,
           .jobCount = static_cast<std::uint32_t>(jobs_.size()),
           .tiles = tiles_,
-          .summed = std::ranges::any_of(jobs_, [](Job const& job) { return job.sum != kNoSum; })};
+          .summed = std::ranges::any_of(jobs_, [](KernelJob const& job) { return job.sum != kNoSum; })};
 }
 
-}  // namespace kvferry::detail::gpu
+}  // namespace kvferry::detail::kvcache::gpu

@@ -6,12 +6,12 @@
 #include "copy/gpu/tile.hpp"
 #include "copy/rows.hpp"
 
-namespace kvferry::detail::gpu {
+namespace kvferry::detail::kvcache::gpu {
 
 /// Writes the table of one launch: slices of block tables, the rows' bases, and last the jobs.
-class Batch {
+class LaunchBatch {
  public:
-  Batch();
+  LaunchBatch();
 
   /// Starts an empty batch in `table`, which is aligned to 8 bytes.
   void open(std::span<std::byte> table);
@@ -42,13 +42,13 @@ class Batch {
   std::uint32_t put(std::span<std::byte const> bytes);
   Slice const* findSlice(std::span<BlockId const> ids) const;
   std::uint32_t putSlice(std::span<BlockId const> ids);
-  bool startJob(Box const& box, BoxRows const& rows, Job job);
+  bool startJob(Box const& box, BoxRows const& rows, KernelJob job);
 
   std::span<std::byte> table_;
   std::uint32_t used_ = 0;
   std::uint32_t tiles_ = 0;
-  std::vector<Job> jobs_;
+  std::vector<KernelJob> jobs_;
   std::vector<Slice> slices_;
 };
 
-}  // namespace kvferry::detail::gpu
+}  // namespace kvferry::detail::kvcache::gpu

@@ -6,7 +6,7 @@
 #include "copy/gpu/tile.hpp"
 #include "kvferry/detail/copy.hpp"
 
-namespace kvferry::detail::gpu {
+namespace kvferry::detail::kvcache::gpu {
 
 /// One for the launch that runs, one for the next, and one to fill.
 inline constexpr std::size_t kTables = 3;
@@ -21,9 +21,9 @@ inline constexpr std::uint32_t kInlineTableBytes = 4000;
 inline constexpr std::uint32_t kSums = 256;
 
 /// Runs launches in order. Calls throw if the GPU fails, and not always DeviceFault.
-class Device {
+class CopyDevice {
  public:
-  virtual ~Device() = default;
+  virtual ~CopyDevice() = default;
 
   /// Host memory for kTables tables of equal size, each a multiple of 8 bytes.
   virtual std::span<std::byte> tables() = 0;
@@ -40,6 +40,6 @@ class Device {
 };
 
 /// Turns copies into launches on `device`.
-std::unique_ptr<Copier> makeCopier(std::unique_ptr<Device> device);
+std::unique_ptr<Copier> makeCopier(std::unique_ptr<CopyDevice> device);
 
-}  // namespace kvferry::detail::gpu
+}  // namespace kvferry::detail::kvcache::gpu

@@ -2,17 +2,18 @@
 #include <array>
 #include <thread>
 
-#include "copy/fifo.hpp"
+#include <deque>
+#include <memory_resource>
 #include "copy/gpu/batch.hpp"
 #include "copy/gpu/device.hpp"
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail::gpu {
+namespace kvferry::detail::kvcache::gpu {
 namespace {
 
 class GpuCopier final : public Copier {
  public:
-  explicit GpuCopier(std::unique_ptr<Device> device)
+  explicit GpuCopier(std::unique_ptr<CopyDevice> device)
       : device_(std::move(device)), tableBytes_(device_->tables().size() / kTables) {}
 
   bool hasRoom() override {
@@ -32,7 +33,7 @@ class GpuCopier final : public Copier {
       denseOffset += bytesOf(specOf(copy), box);
     }
     bool const summed = copy.checksum && !copy.boxes.empty();
-    pending_.push({cookie, launches_ + (batch_.isOpen() ? 1 : 0), summed ? nextSum_ : kNoSum});
+    pending_.push_back({cookie, launches_ + (batch_.isOpen() ? 1 : 0), summed ? nextSum_ : kNoSum});
     nextSum_ = (nextSum_ + 1) % kSums;
     if (summed || sumCount_ != 0) ++sumCount_;
   }
@@ -50,7 +51,9 @@ class GpuCopier final : public Copier {
   std::optional<Done> poll() override {
     if (done_.empty()) collect();
     if (done_.empty()) return std::nullopt;
-    return done_.pop();
+    Done const oldest = done_.front();
+    done_.pop_front();
+    return oldest;
   }
 
   std::uint64_t launches() const override { return launches_; }
@@ -69,7 +72,7 @@ class GpuCopier final : public Copier {
     for (std::uint32_t done = 0; done < count;) {
       Range const tokens{done, done + std::min(step, count - done)};
       BoxRows const rows(copy, box, denseOffset, tokens);
-      if (!Batch::canHold(rows, box.layers.begin, tableBytes_)) {
+      if (!LaunchBatch::canHold(rows, box.layers.begin, tableBytes_)) {
         if (tokens.size() == 1) fail(ErrorCode::Unsupported, "one token of one layer is too large to copy on a GPU");
         step = (tokens.size() + 1) / 2;
         continue;
@@ -106,9 +109,9 @@ class GpuCopier final : public Copier {
 
   void collect() {
     if (finished_ != launches_) finished_ = device_->finished();
-    while (!pending_.empty() && pending_.front().launch <= finished_) {
-      Pending const copy = pending_.pop();
-      done_.push({copy.cookie, copy.sum == kNoSum ? 0 : device_->sum(copy.sum)});
+    for (; !pending_.empty() && pending_.front().launch <= finished_; pending_.pop_front()) {
+      Pending const copy = pending_.front();
+      done_.push_back({copy.cookie, copy.sum == kNoSum ? 0 : device_->sum(copy.sum)});
     }
   }
 
@@ -117,11 +120,11 @@ class GpuCopier final : public Copier {
     for (collect(); !condition(); collect()) std::this_thread::yield();
   }
 
-  std::unique_ptr<Device> device_;
+  std::unique_ptr<CopyDevice> device_;
   std::size_t tableBytes_;
   std::array<std::uint64_t, kTables> busyUntil_{};  ///< The last launch that reads each table.
 
-  Batch batch_;
+  LaunchBatch batch_;
   std::size_t table_ = 0;
   unsigned maxSms_ = 0;
 
@@ -130,14 +133,15 @@ class GpuCopier final : public Copier {
 
   std::uint64_t launches_ = 0;
   std::uint64_t finished_ = 0;
-  Fifo<Pending> pending_{kSums};
-  Fifo<Done> done_{kSums};
+  std::pmr::unsynchronized_pool_resource pool_;  ///< Recycles the queues' nodes, so a steady flow allocates nothing.
+  std::pmr::deque<Pending> pending_{&pool_};
+  std::pmr::deque<Done> done_{&pool_};
 };
 
 }  // namespace
 
-std::unique_ptr<Copier> makeCopier(std::unique_ptr<Device> device) {
+std::unique_ptr<Copier> makeCopier(std::unique_ptr<CopyDevice> device) {
   return std::make_unique<GpuCopier>(std::move(device));
 }
 
-}  // namespace kvferry::detail::gpu
+}  // namespace kvferry::detail::kvcache::gpu

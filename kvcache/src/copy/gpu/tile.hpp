@@ -18,7 +18,7 @@
 /// A cell is a sequence of 16-byte words, of which the last may be short. A row's words are ordered token, head, word,
 /// and a warp moves a tile of consecutive ones at a time. Poor alignment narrows the accesses but never the words, so
 /// the checksum cannot tell.
-namespace kvferry::detail::gpu {
+namespace kvferry::detail::kvcache::gpu {
 
 inline constexpr std::uint32_t kWarp = 32;
 inline constexpr std::uint32_t kWordBytes = 16;
@@ -32,7 +32,7 @@ struct RowBases {
 };
 
 /// Consecutive layers of a box that have the same shape.
-struct Job {
+struct KernelJob {
   RowShape shape;
   std::uint64_t partKey;
   Divider wordsInCell;
@@ -71,8 +71,8 @@ KVFERRY_HOST_DEVICE Item const* itemsAt(std::byte const* table, std::uint32_t of
   return reinterpret_cast<Item const*>(table + offset);
 }
 
-KVFERRY_HOST_DEVICE Job const* findJob(Launch const& launch, std::byte const* table, std::uint32_t tile) {
-  Job const* const jobs = itemsAt<Job>(table, launch.jobs);
+KVFERRY_HOST_DEVICE KernelJob const* findJob(Launch const& launch, std::byte const* table, std::uint32_t tile) {
+  KernelJob const* const jobs = itemsAt<KernelJob>(table, launch.jobs);
   std::uint32_t low = 0;
   for (std::uint32_t high = launch.jobCount - 1; low < high;) {
     std::uint32_t const middle = (low + high) / 2;
@@ -90,12 +90,12 @@ struct Word {
 };
 
 struct WordPlace {
-  Step step;
+  TokenStep step;
   std::uint32_t head;
   std::uint32_t offset;  ///< In the cell.
 };
 
-KVFERRY_HOST_DEVICE WordPlace placeOfWord(Job const& job, std::uint32_t word) {
+KVFERRY_HOST_DEVICE WordPlace placeOfWord(KernelJob const& job, std::uint32_t word) {
   std::uint32_t const cell = job.wordsInCell.quotient(word);
   std::uint32_t const token = job.heads.quotient(cell);
   return {job.shape.step(token), cell - token * job.heads.divisor,
@@ -141,7 +141,7 @@ KVFERRY_HOST_DEVICE std::uint64_t hashWord(RowShape const& shape, std::uint64_t 
 
 /// Moves kDepth words, a warp apart, with every load in flight before the first store. Returns their checksum.
 template <class Access, std::uint32_t kWidth, std::uint32_t kDepth>
-KVFERRY_HOST_DEVICE std::uint64_t moveWords(Job const& job, std::byte const* table, std::uint32_t row,
+KVFERRY_HOST_DEVICE std::uint64_t moveWords(KernelJob const& job, std::byte const* table, std::uint32_t row,
                                             std::uint32_t first) {
   RowShape const& shape = job.shape;
   RowBases const bases = itemsAt<RowBases>(table, job.bases)[row];
@@ -183,7 +183,7 @@ KVFERRY_HOST_DEVICE std::uint64_t moveWords(Job const& job, std::byte const* tab
 
 /// A narrow word is several accesses already, so fewer words are in flight, for the registers' sake.
 template <class Access, std::uint32_t kWidth>
-KVFERRY_HOST_DEVICE std::uint64_t moveShare(Job const& job, std::byte const* table, std::uint32_t row,
+KVFERRY_HOST_DEVICE std::uint64_t moveShare(KernelJob const& job, std::byte const* table, std::uint32_t row,
                                             std::uint32_t first) {
   constexpr std::uint32_t kDepth = kWidth == kWordBytes ? kWordsInThread : kWidth >= 4 ? 2 : 1;
   std::uint64_t sum = 0;
@@ -196,7 +196,7 @@ KVFERRY_HOST_DEVICE std::uint64_t moveShare(Job const& job, std::byte const* tab
 
 /// Moves one lane's share of a tile of the job, and returns its checksum.
 template <class Access>
-KVFERRY_HOST_DEVICE std::uint64_t moveTile(Job const& job, std::byte const* table, std::uint32_t tile,
+KVFERRY_HOST_DEVICE std::uint64_t moveTile(KernelJob const& job, std::byte const* table, std::uint32_t tile,
                                            std::uint32_t lane) {
   std::uint32_t const row = job.tilesInRow.quotient(tile - job.firstTile);
   std::uint32_t const first = (tile - job.firstTile - row * job.tilesInRow.divisor) * kWordsInTile + lane;
@@ -207,4 +207,4 @@ KVFERRY_HOST_DEVICE std::uint64_t moveTile(Job const& job, std::byte const* tabl
   return moveShare<Access, 1>(job, table, row, first);
 }
 
-}  // namespace kvferry::detail::gpu
+}  // namespace kvferry::detail::kvcache::gpu

@@ -2,10 +2,10 @@
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Bytes /*bytes*/) {
   fail(ErrorCode::Unsupported, "cannot copy on {}: {}", gpu.toString(), cuda::whyUnavailable());
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache
