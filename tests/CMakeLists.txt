@@ -20,7 +20,8 @@ function(kvferry_test name)
                        PROPERTIES TIMEOUT 300 LABELS ${name})
 endfunction()
 
-file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
+# The folders mirror the product's. One with several programs has a subfolder for each.
+file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt kvcache/*/CMakeLists.txt transport/*/CMakeLists.txt)
 foreach(folder ${folders})
   get_filename_component(folder ${folder} DIRECTORY)
   add_subdirectory(${folder})

@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.25)
 
 file(GLOB sources ${SOURCE}/examples/scheduler/*pp ${SOURCE}/examples/scheduler/CMakeLists.txt
-     ${SOURCE}/tests/manager/docs_test.cpp)
+     ${SOURCE}/tests/kvcache/manager/docs_test.cpp)
 set(tested "")
 foreach(source ${sources})
   file(READ ${source} text)

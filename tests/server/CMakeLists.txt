@@ -4,6 +4,6 @@ target_compile_definitions(test_server PRIVATE KVFERRY_TEST_DOCS="${PROJECT_SOUR
                            KVFERRY_TEST_CONFIGS="${CMAKE_CURRENT_SOURCE_DIR}/configs-0.1.0")
 
 # To give the bodies' copier a GPU that fails.
-target_sources(test_server PRIVATE ../plan/emulated_gpu.cpp)
-set_source_files_properties(../plan/emulated_gpu.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_sources(test_server PRIVATE ../kvcache/plan/emulated_gpu.cpp)
+set_source_files_properties(../kvcache/plan/emulated_gpu.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(test_server PRIVATE ${PROJECT_SOURCE_DIR}/server/src ${PROJECT_SOURCE_DIR}/kvcache/src)

@@ -5,7 +5,7 @@
 #include <future>
 #include <thread>
 
-#include "plan/emulated_gpu.hpp"
+#include "kvcache/plan/emulated_gpu.hpp"
 #include "support/test_pool.hpp"
 
 namespace kvferry::test {

@@ -1,4 +1,4 @@
-#include "plan/scenario.hpp"
+#include "kvcache/plan/scenario.hpp"
 
 #include <fmt/core.h>
 

@@ -12,8 +12,8 @@
 #include "kvferry/detail/system.hpp"
 #include "kvferry/detail/transport.hpp"
 #include "support/child.hpp"
-#include "transport/message.hpp"
-#include "transport/node.hpp"
+#include "transport/channel/message.hpp"
+#include "transport/channel/node.hpp"
 
 namespace kvferry::test {
 

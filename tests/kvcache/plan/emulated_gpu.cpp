@@ -1,4 +1,4 @@
-#include "plan/emulated_gpu.hpp"
+#include "kvcache/plan/emulated_gpu.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,6 +1,6 @@
 #include "kvferry/runtime_buffers.hpp"
 
-#include "manager/toy_model.hpp"
+#include "kvcache/manager/toy_model.hpp"
 #include "support/expect.hpp"
 
 namespace kvferry::test {

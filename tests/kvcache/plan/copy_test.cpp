@@ -4,8 +4,8 @@
 
 #include "copy/addressing.hpp"
 #include "copy/copiers.hpp"
-#include "plan/emulated_gpu.hpp"
-#include "plan/scenario.hpp"
+#include "kvcache/plan/emulated_gpu.hpp"
+#include "kvcache/plan/scenario.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
 

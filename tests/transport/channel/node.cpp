@@ -1,4 +1,4 @@
-#include "transport/node.hpp"
+#include "transport/channel/node.hpp"
 
 #include <poll.h>
 
@@ -14,9 +14,9 @@
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/system.hpp"
 #include "kvferry/detail/transport.hpp"
-#include "transport/message.hpp"
-#include "transport/socket_nccl.hpp"
-#include "transport/ucx_text.hpp"
+#include "transport/channel/message.hpp"
+#include "transport/channel/socket_nccl.hpp"
+#include "transport/channel/ucx_text.hpp"
 #include "ucx/ucx_transport.hpp"
 
 namespace kvferry::test {

@@ -1,6 +1,6 @@
 #include <set>
 
-#include "plan/scenario.hpp"
+#include "kvcache/plan/scenario.hpp"
 #include "support/expect.hpp"
 
 namespace kvferry::test {

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "transport/node.hpp"
+#include "transport/channel/node.hpp"
 
 /// With "--node", this program is the other process of a test, and its standard input is the socket.
 int main(int argc, char** argv) {

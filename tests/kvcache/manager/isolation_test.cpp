@@ -4,8 +4,8 @@
 #include <array>
 #include <random>
 
+#include "kvcache/manager/toy_model.hpp"
 #include "kvferry/detail/sha256.hpp"
-#include "manager/toy_model.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
 

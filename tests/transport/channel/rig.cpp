@@ -1,4 +1,4 @@
-#include "transport/rig.hpp"
+#include "transport/channel/rig.hpp"
 
 #include <fmt/core.h>
 #include <poll.h>

@@ -1,5 +1,5 @@
+#include "kvcache/manager/toy_model.hpp"
 #include "manager/cache.hpp"
-#include "manager/toy_model.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
 

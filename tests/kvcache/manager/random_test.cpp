@@ -4,8 +4,8 @@
 #include <set>
 #include <thread>
 
+#include "kvcache/manager/toy_model.hpp"
 #include "manager/cache.hpp"
-#include "manager/toy_model.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
 

@@ -1,4 +1,4 @@
-#include "transport/ucx_text.hpp"
+#include "transport/channel/ucx_text.hpp"
 
 #include <dlfcn.h>
 #include <ucp/api/ucp.h>

@@ -1,7 +1,7 @@
 #include <cuda_runtime_api.h>
 
-#include "manager/cuda/kernels.hpp"
-#include "manager/toy_model.hpp"
+#include "kvcache/manager/cuda/kernels.hpp"
+#include "kvcache/manager/toy_model.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
 

@@ -1,5 +1,5 @@
+#include "kvcache/manager/toy_model.hpp"
 #include "kvferry/transceiver.hpp"
-#include "manager/toy_model.hpp"
 #include "support/expect.hpp"
 
 namespace kvferry::test {

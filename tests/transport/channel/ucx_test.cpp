@@ -11,7 +11,7 @@
 #include "kvferry/detail/ucx_settings.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
-#include "transport/rig.hpp"
+#include "transport/channel/rig.hpp"
 #include "ucx/context.hpp"
 
 namespace kvferry::test {

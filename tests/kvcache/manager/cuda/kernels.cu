@@ -1,4 +1,4 @@
-#include "manager/cuda/kernels.hpp"
+#include "kvcache/manager/cuda/kernels.hpp"
 
 namespace kvferry::test {
 namespace {

@@ -1,8 +1,8 @@
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/ucx_settings.hpp"
 #include "support/expect.hpp"
-#include "transport/rig.hpp"
-#include "transport/socket_nccl.hpp"
+#include "transport/channel/rig.hpp"
+#include "transport/channel/socket_nccl.hpp"
 
 namespace kvferry::test {
 namespace {

@@ -6,10 +6,10 @@
 #include <filesystem>
 #include <fstream>
 
-#include "control/node.hpp"
 #include "kvferry/detail/socket.hpp"
 #include "support/raw_socket.hpp"
 #include "support/reserved_port.hpp"
+#include "transport/control/node.hpp"
 
 using namespace std::chrono_literals;
 using namespace std::string_literals;

@@ -1,4 +1,4 @@
-#include "transport/socket_nccl.hpp"
+#include "transport/channel/socket_nccl.hpp"
 
 #include <sys/socket.h>
 #include <sys/un.h>

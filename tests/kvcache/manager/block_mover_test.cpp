@@ -1,6 +1,6 @@
 #include "manager/block_mover.hpp"
 
-#include "manager/toy_model.hpp"
+#include "kvcache/manager/toy_model.hpp"
 #include "support/expect.hpp"
 
 namespace kvferry::test {
