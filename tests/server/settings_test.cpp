@@ -22,6 +22,7 @@ TEST(Settings, ThatCannotWorkAreNamed) {
            {"lease: 1s\nlease: 2s\n", "twice"},
            {"block-size: many\n", ":1: --block-size"},
            {"role: [both\n", "not valid YAML"},
+           {"parallel:\n\ttp: 2\n", "in '\\x09tp: 2'"},
            {"secret_file:\n", "no value"},
            {"parallel: {tp: }\n", "no value"},
            {"parallel: {tp: {a: 1}}\n", "nested too deeply"},

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 #include "kvferry/detail/text_file.hpp"
 
 namespace kvferry::tools {
@@ -102,6 +103,16 @@ std::vector<YAML::Node> documentsIn(std::string const& text) {
   return filled;
 }
 
+/// Escaped, so that a tab or a no-break space shows.
+std::string quoteLine(std::string const& text, int index) {
+  std::istringstream lines(text);
+  std::string line;
+  for (int i = 0; i <= index; ++i) {
+    if (!std::getline(lines, line)) return {};
+  }
+  return fmt::format(", in '{}'", detail::printable(detail::trim(line, "\r"), 60));
+}
+
 }  // namespace
 
 YAML::Node readConfigFile(std::string const& path) {
@@ -124,8 +135,8 @@ YAML::Node readConfigFile(std::string const& path) {
     }
     return documents.front();
   } catch (YAML::Exception const& error) {
-    detail::fail(ErrorCode::InvalidArgument, "{}:{}: not valid YAML: {}", name, error.mark.line + 1,
-                 detail::printable(error.msg));
+    detail::fail(ErrorCode::InvalidArgument, "{}:{}: not valid YAML: {}{}", name, error.mark.line + 1,
+                 detail::printable(error.msg), quoteLine(text, error.mark.line));
   }
 }
 
