@@ -6,7 +6,7 @@ namespace kvferry {
 
 /// What really carried a transfer's bytes.
 enum class Link {
-  None,          ///< The transfer ended before a link was chosen.
+  None,          ///< The transfer ended before a link was chosen, or the link is unknown.
   CudaIpc,       ///< GPU memory mapped between processes: HBM, NVLink or PCIe.
   SharedMemory,  ///< Host memory mapped between processes, or copied between them by the kernel.
   Rdma,
