@@ -25,3 +25,10 @@ find_path(KVFERRY_RAPIDJSON_DIR rapidjson/encodedstream.h)
 if(NOT KVFERRY_RAPIDJSON_DIR)
   message(FATAL_ERROR "kvferry needs RapidJSON. Install rapidjson-dev (Debian, Ubuntu) or rapidjson (conda-forge).")
 endif()
+
+# Headers only. Its CMake package has changed its name between releases, and asks for a Boost that it does not need.
+find_path(KVFERRY_MSGPACK_DIR msgpack.hpp)
+if(NOT KVFERRY_MSGPACK_DIR)
+  message(FATAL_ERROR "kvferry needs msgpack-cxx. Run scripts/packages.sh build (Debian, Ubuntu), or install msgpack-cxx "
+                      "(conda-forge).")
+endif()

@@ -34,13 +34,26 @@ done
 
 missing=()
 for package in "${wanted[@]}"; do installed "$package" || missing+=("$package"); done
-((${#missing[@]})) || exit 0
+
+# Debian 12's msgpack-cxx depends on Boost 1.74, which it does not need and which cannot stand beside 1.81. So there its
+# headers are unpacked into /usr/local.
+unpacked=()
+if [[ " $* " == *" build "* && ! -e /usr/include/msgpack.hpp && ! -e /usr/local/include/msgpack.hpp ]]; then
+  if [[ $boost == libboost-dev ]]; then missing+=(libmsgpack-cxx-dev); else unpacked=(libmsgpack-cxx-dev); fi
+fi
+((${#missing[@]} + ${#unpacked[@]})) || exit 0
 
 root=()
 if ((EUID != 0)); then
-  command -v sudo >/dev/null || { echo "kvferry: ask an administrator to run: apt-get install ${missing[*]}" >&2; exit 1; }
+  command -v sudo >/dev/null || { echo "kvferry: ask an administrator to run: $0 $*" >&2; exit 1; }
   root=(sudo)
 fi
-echo "kvferry: installing ${missing[*]}" >&2
+echo "kvferry: installing ${missing[*]} ${unpacked[*]}" >&2
 "${root[@]}" apt-get update -qq >&2
 "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+if ((${#unpacked[@]})); then
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  (cd "$scratch" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "${unpacked[@]}" && dpkg -x ./*.deb .)
+  "${root[@]}" cp -r "$scratch"/usr/include /usr/local/
+fi

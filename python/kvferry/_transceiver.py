@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import select
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any, overload
 
 from kvferry import _core
+from kvferry._awaiting import outcome_of
 from kvferry._core import Blocks, Descriptor, Layout, Outcome, Route, Status, Ticket
-from kvferry._mailbox import Mailbox
 from kvferry._options import Duration, Stream, TransceiverOptions
 from kvferry._waiting import in_thread, slices
-from kvferry.errors import BusyError, UnsupportedError
+from kvferry.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -22,19 +24,19 @@ class _ForkGuard:
     """UCX and CUDA keep threads for the whole process, so a child forked while they run cannot start its own."""
 
     def __init__(self) -> None:
-        self.mailboxes: weakref.WeakSet[Mailbox] = weakref.WeakSet()
+        self.transceivers: weakref.WeakSet[Transceiver] = weakref.WeakSet()
         self.tripped = False
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
-        self.tripped |= any(mailbox.is_open for mailbox in self.mailboxes)
+        self.tripped |= any(each._node.is_open for each in self.transceivers)
 
 
 _fork_guard = _ForkGuard()
 
 
-def _close(mailbox: Mailbox) -> None:
-    mailbox.close()
+def _close(node: _core.Node) -> None:
+    node.close()
     if not _fork_guard.tripped:
         _core.release_dropped()
 
@@ -69,18 +71,23 @@ class Transfer:
 
         An interrupted wait, like a cancelled await, leaves the transfer running.
         """
-        return self._transceiver._mailbox.wait(self._handle, timeout)
+        with contextlib.closing(self._handle.watch()):
+            return next(filter(None, map(self._handle.wait, slices(timeout))), None)
 
     def __await__(self) -> Generator[Any, None, Outcome]:
         return self._wait_async().__await__()
 
     async def _wait_async(self) -> Outcome:
         # This frame keeps the transceiver from being collected, and so closed, during the wait.
-        return await self._transceiver._mailbox.wait_async(self._handle)
+        return await outcome_of(self._handle)
 
     def cancel(self) -> None:
         """Stops new copies. The blocks are free only once there is an outcome."""
         self._handle.cancel()
+
+    def release(self) -> None:
+        """For an offer: ends it with success as soon as nobody is fetching it."""
+        self._handle.release()
 
     def mark_ready(
         self,
@@ -89,12 +96,13 @@ class Transfer:
         tokens: int | None = None,
         after: Stream | None = None,
         payload: bytes | None = None,
+        blocks: Iterable[object] = (),
     ) -> None:
         """For a streaming offer: the leading `tokens` of these layers may move. Both default to all.
 
-        Give the payload no later than with the last data.
+        Give the payload no later than with the last data. `blocks` has, for each group, the ids that extend its table.
         """
-        self._handle.mark_ready(layers, tokens, after, payload)
+        self._handle.mark_ready(layers, tokens, after, payload, blocks)
 
     def wait_for_layer(self, layer: int, timeout: Duration | None = None) -> bool:
         """For a fetch: whether the layer is in the blocks within `timeout`. Raises the fetch's error if it failed."""
@@ -117,23 +125,22 @@ class Transceiver:
                 "this process was forked from one with an open transceiver, and cannot start another: "
                 "use multiprocessing's 'spawn' or 'forkserver' method"
             )
-        self._mailbox = Mailbox(_core.Node(layout, dict(options)))
-        self._max_unclaimed = options.get("max_transfers") or 65536
-        _fork_guard.mailboxes.add(self._mailbox)
-        weakref.finalize(self, _close, self._mailbox)
+        self._node = _core.Node(layout, dict(options))
+        _fork_guard.transceivers.add(self)
+        weakref.finalize(self, _close, self._node)
 
     @property
     def layout(self) -> Layout:
-        return self._mailbox.node.layout
+        return self._node.layout
 
     @property
     def descriptor(self) -> Descriptor:
-        return self._mailbox.node.descriptor
+        return self._node.descriptor
 
     @property
     def listen_address(self) -> str:
         """The HOST:PORT that was bound."""
-        return self._mailbox.node.listen_address
+        return self._node.listen_address
 
     def offer(
         self,
@@ -144,12 +151,15 @@ class Transceiver:
         lease: Duration | None = None,
         payload: bytes = b"",
         streaming: bool = False,
+        hold: bool = False,
+        tag: str = "",
     ) -> Transfer:
         """Holds `blocks` until all generation ranks have fetched or released them, or the lease ends.
 
         An id serves one offer only. A streaming offer's data moves as Transfer.mark_ready announces it.
+        With `hold`, fetches do not end the offer and only a release does. `tag` comes back in the outcome.
         """
-        return Transfer(self, self._admit().offer(id, blocks, after, lease, payload, streaming))
+        return Transfer(self, self._node.offer(id, blocks, after, lease, payload, streaming, hold, tag))
 
     def fetch(
         self,
@@ -159,51 +169,53 @@ class Transceiver:
         skip_tokens: int = 0,
         after: Stream | None = None,
         timeout: Duration | None = None,
+        tag: str = "",
     ) -> Transfer:
         """Fills this rank's shard of the request, past `skip_tokens`. If the offer does not exist yet, it waits."""
-        return Transfer(self, self._admit().fetch(as_ticket(ticket), blocks, skip_tokens, after, timeout))
+        return Transfer(self, self._node.fetch(as_ticket(ticket), blocks, skip_tokens, after, timeout, tag))
 
     def renew(self, ticket: Ticket | str) -> None:
         """Restarts the leases of the offers that this rank would fetch. Best effort, with no outcome."""
-        self._mailbox.node.renew(as_ticket(ticket))
+        self._node.renew(as_ticket(ticket))
 
     def release(self, ticket: Ticket | str) -> None:
         """Tells those offers that this rank will not fetch them. Best effort, with no outcome."""
-        self._mailbox.node.release(as_ticket(ticket))
+        self._node.release(as_ticket(ticket))
 
     def poll(self, timeout: Duration | None = 0) -> list[Outcome]:
         """Takes the outcomes that no wait or await has had or is waiting for, after up to `timeout` for the first."""
-        return self._mailbox.poll(timeout)
+        for seconds in slices(timeout):
+            outcomes = self._node.poll()
+            if not outcomes and seconds > 0 and self._node.is_open:
+                readable = select.poll()
+                readable.register(self.fileno(), select.POLLIN)
+                readable.poll(1000 * seconds)
+                outcomes = self._node.poll()
+            if outcomes or not self._node.is_open:
+                return outcomes
+        return []
 
     def fileno(self) -> int:
         """For a selector: readable when poll() may have something to return. Do not read or close it."""
-        return self._mailbox.fileno()
+        return self._node.poll_fd
 
     def probe(self, address: str, timeout: Duration = 10) -> Route:
         """Connects to a peer and tells the route that a fetch would take, or raises what it would fail with."""
-        node = self._mailbox.node
-        return in_thread(lambda: node.probe(address, timeout)).result()
+        return in_thread(lambda: self._node.probe(address, timeout)).result()
 
     def status(self) -> Status:
-        return self._mailbox.node.status()
+        return self._node.status()
 
     def drain(self, timeout: Duration | None = None) -> bool:
         """Refuses new transfers, and serves the others for up to `timeout`. Returns whether all have ended."""
-        node = self._mailbox.node
-        return any(node.drain(seconds) for seconds in slices(timeout))
+        return any(self._node.drain(seconds) for seconds in slices(timeout))
 
     def close(self) -> None:
         """Ends the remaining transfers with ClosedError. Their outcomes can still be had."""
-        _close(self._mailbox)
+        _close(self._node)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _admit(self) -> _core.Node:
-        # The native limit does not see outcomes that an event loop has moved to the mailbox.
-        if len(self._mailbox) >= self._max_unclaimed:
-            raise BusyError(f"{len(self._mailbox)} outcomes have not been taken: call poll()")
-        return self._mailbox.node

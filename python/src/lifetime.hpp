@@ -45,8 +45,10 @@ class ProcessLocal {
  public:
   explicit ProcessLocal(T object) : object_(leakIfForked(std::make_shared<T>(std::move(object)))) {}
 
+  bool isInItsProcess() const { return getpid() == process_; }
+
   T& operator*() const {
-    if (getpid() != process_) {
+    if (!isInItsProcess()) {
       throw Error(ErrorCode::Closed, "this object was made before fork(), and works only in the parent process");
     }
     return *object_;

@@ -45,7 +45,7 @@ void bindTickets(nb::module_& module) {
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));
 }
 
-std::string describe(Outcome const& outcome) {
+std::string describeOutcome(Outcome const& outcome) {
   auto const result = outcome.error ? detail::printable(outcome.error->what())
                                     : fmt::format("{} over {} ({})", formatBytes(outcome.bytes),
                                                   toString(outcome.route.path), toString(outcome.route.link));
@@ -75,13 +75,14 @@ void bindResults(nb::module_& module) {
       .def_ro("route", &Outcome::route)
       .def_ro("bytes", &Outcome::bytes)
       .def_ro("skipped_bytes", &Outcome::skippedBytes)
+      .def_ro("tag", &Outcome::tag)
       .def_ro("vouched", &Outcome::vouched)
       .def_prop_ro(
           "payload", [](Outcome const& self) { return nb::bytes(self.payload.data(), self.payload.size()); },
           nb::sig("def payload(self, /) -> kvferry._options.Payload"))
       .def_ro("waiting", &Outcome::waiting)
       .def_ro("elapsed", &Outcome::elapsed)
-      .def("__repr__", &describe);
+      .def("__repr__", &describeOutcome);
 }
 
 void bindStatus(nb::module_& module) {
@@ -116,6 +117,7 @@ void bindStatus(nb::module_& module) {
       .def_ro("phase", &TransferStatus::phase)
       .def_ro("peers", &TransferStatus::peers)
       .def_ro("blocks", &TransferStatus::blocks)
+      .def_ro("tag", &TransferStatus::tag)
       .def_ro("age", &TransferStatus::age);
 
   nb::class_<Status>(module, "Status", "A transceiver's counters, peers and unfinished transfers.")
@@ -124,7 +126,10 @@ void bindStatus(nb::module_& module) {
       .def_ro("stage_time", &Status::stageTime)
       .def_ro("staging", &Status::staging)
       .def_ro("peers", &Status::peers)
-      .def_ro("transfers", &Status::transfers);
+      .def_ro("transfers", &Status::transfers)
+      .def_prop_ro(
+          "fault", [](Status const& self) { return self.fault ? toException(*self.fault) : nb::object(nb::none()); },
+          nb::sig("def fault(self, /) -> kvferry.errors.Error | None"));
 }
 
 }  // namespace

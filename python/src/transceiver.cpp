@@ -1,6 +1,8 @@
 #include "kvferry/transceiver.hpp"
 
 #include "arguments.hpp"
+#include "kvferry/detail/mutex.hpp"
+#include "kvferry/detail/system.hpp"
 #include "lifetime.hpp"
 
 // The blocking calls here take short timeouts: kvferry.Transceiver loops over them, which lets Python handle signals.
@@ -9,12 +11,89 @@ namespace kvferry::python {
 namespace {
 
 using namespace nb::literals;
-using Node = ProcessLocal<Transceiver>;
+
+/// A transceiver whose outcomes outlast close(), while its hold on the cache's memory does not. Needs the GIL.
+class ClosableTransceiver {
+ public:
+  ClosableTransceiver(std::shared_ptr<void> memory, Transceiver transceiver)
+      : memory_(leakIfForked(std::make_shared<std::shared_ptr<void>>(std::move(memory)))),
+        transceiver_(std::move(transceiver)) {}
+  ClosableTransceiver(ClosableTransceiver const&) = delete;
+  ~ClosableTransceiver() { close(); }
+
+  bool isOpen() const { return memory_ != nullptr; }
+  Transceiver& evenIfClosed() const { return *transceiver_; }
+
+  Transceiver& open() const {
+    if (!isOpen()) throw Error(ErrorCode::Closed, "the transceiver is closed");
+    return *transceiver_;
+  }
+
+  Layout layout() const {
+    auto layout = open().layout();
+    layout.owner = *memory_;
+    return layout;
+  }
+
+  void close() {
+    // A forked child shares the sockets with its parent, and must leave them alone.
+    if (!isOpen() || !transceiver_.isInItsProcess()) return;
+    auto const status = [&] {
+      ReleasedGil const released;
+      transceiver_->close();
+      return transceiver_->status();
+    }();
+    // A wedged GPU may still write to the memory.
+    bool const wedged =
+        status.offers.failed.contains(ErrorCode::DeviceFault) || status.fetches.failed.contains(ErrorCode::DeviceFault);
+    if (wedged || !status.transfers.empty()) new std::shared_ptr(memory_);
+    memory_.reset();
+  }
+
+ private:
+  std::shared_ptr<std::shared_ptr<void>> memory_;
+  ProcessLocal<Transceiver> transceiver_;
+};
 
 struct Handle {
   ProcessLocal<Transfer> transfer;
   Memory memory;
 };
+
+/// Tells an event loop which of the transfers that it watches have ended. Its descriptor is readable while any has.
+class Notifier {
+ public:
+  void notify(std::uint64_t key) {
+    detail::Lock const lock(mutex_);
+    keys_.push_back(key);
+    bell_.ring();
+  }
+
+  std::vector<std::uint64_t> take() {
+    detail::Lock const lock(mutex_);
+    bell_.clear();
+    return std::exchange(keys_, {});
+  }
+
+  int fd() const { return bell_.fd(); }
+
+ private:
+  detail::Doorbell bell_;
+  detail::Mutex mutex_;
+  std::vector<std::uint64_t> keys_ KVFERRY_GUARDED_BY(mutex_);
+};
+
+using SharedNotifier = ProcessLocal<std::shared_ptr<Notifier>>;
+
+struct Watch {
+  std::shared_ptr<void> held;
+};
+
+Watch watch(Handle const& self, SharedNotifier const* notifier, std::uint64_t key) {
+  std::function<void()> onEnd;
+  if (notifier != nullptr) onEnd = [shared = **notifier, key] { shared->notify(key); };
+  return {leakIfForked(self.transfer->watch(std::move(onEnd)))};
+}
 
 std::vector<Link> toLinks(nb::handle value) {
   std::vector<Link> links;
@@ -52,36 +131,47 @@ std::optional<Duration> toOptionalDuration(nb::handle value) {
   return value.is_none() ? std::nullopt : std::optional(toDuration(value));
 }
 
-Handle offer(Node const& node, std::string id, Blocks blocks, nb::handle after, nb::handle lease, nb::handle payload,
-             bool streaming) {
-  auto const memory = node->layout().memory;
-  OfferOptions options{toAfter(after, memory), toOptionalDuration(lease), toPayload(payload), streaming};
+Handle startOffer(ClosableTransceiver const& node, std::string id, Blocks blocks, nb::handle after, nb::handle lease,
+                  nb::handle payload, bool streaming, bool hold, std::string tag) {
+  auto const memory = node.open().layout().memory;
+  OfferOptions options{toAfter(after, memory), toOptionalDuration(lease), toPayload(payload), streaming, hold,
+                       std::move(tag)};
   ReleasedGil const released;
-  return {ProcessLocal(node->offer(std::move(id), std::move(blocks), std::move(options))), memory};
+  return {ProcessLocal(node.evenIfClosed().offer(std::move(id), std::move(blocks), std::move(options))), memory};
 }
 
-Handle fetch(Node const& node, Ticket ticket, Blocks blocks, Tokens skipTokens, nb::handle after, nb::handle timeout) {
-  auto const memory = node->layout().memory;
-  FetchOptions options{skipTokens, toAfter(after, memory), toOptionalDuration(timeout)};
+Handle startFetch(ClosableTransceiver const& node, Ticket ticket, Blocks blocks, Tokens skipTokens, nb::handle after,
+                  nb::handle timeout, std::string tag) {
+  auto const memory = node.open().layout().memory;
+  FetchOptions options{skipTokens, toAfter(after, memory), toOptionalDuration(timeout), std::move(tag)};
   ReleasedGil const released;
-  return {ProcessLocal(node->fetch(std::move(ticket), std::move(blocks), std::move(options))), memory};
+  return {ProcessLocal(node.evenIfClosed().fetch(std::move(ticket), std::move(blocks), std::move(options))), memory};
 }
 
-void markReady(Handle const& self, nb::handle layers, std::optional<Tokens> tokens, nb::handle after,
-               nb::handle payload) {
+void markOfferReady(Handle const& self, nb::handle layers, std::optional<Tokens> tokens, nb::handle after,
+                    nb::handle payload, nb::typed<nb::iterable, nb::object> const& blocks) {
   ReadyOptions options{.tokens = tokens, .after = toAfter(after, self.memory)};
   if (!layers.is_none()) options.layers = toLayers(layers);
   if (!payload.is_none()) options.payload = toPayload(payload);
+  for (auto const ids : blocks) options.blocks.push_back(toIds(ids, "a list of blocks"));
   ReleasedGil const released;
   self.transfer->markReady(std::move(options));
 }
 
 void bindHandle(nb::module_& module) {
+  nb::class_<SharedNotifier>(module, "Notifier")
+      .def("__init__", [](SharedNotifier* self) { new (self) SharedNotifier(std::make_shared<Notifier>()); })
+      .def_prop_ro("fd", [](SharedNotifier const& self) { return (*self)->fd(); })
+      .def("take", [](SharedNotifier const& self) { return (*self)->take(); });
+  nb::class_<Watch>(module, "Watch").def("close", [](Watch& self) { self.held.reset(); });
   nb::class_<Handle>(module, "Handle")
+      .def("watch", &watch, "notifier"_a.none() = nb::none(), "key"_a = 0)
+      .def("release", [](Handle const& self) { self.transfer->release(); })
       .def_prop_ro("kind", [](Handle const& self) { return self.transfer->kind(); })
       .def_prop_ro("ticket", [](Handle const& self) -> Ticket { return self.transfer->ticket(); })
       .def("cancel", [](Handle const& self) { self.transfer->cancel(); })
-      .def("mark_ready", &markReady, "layers"_a.none(), "tokens"_a.none(), "after"_a.none(), "payload"_a.none())
+      .def("mark_ready", &markOfferReady, "layers"_a.none(), "tokens"_a.none(), "after"_a.none(), "payload"_a.none(),
+           "blocks"_a)
       .def("wait",
            [](Handle const& self, nb::handle seconds) {
              auto const timeout = toDuration(seconds);
@@ -96,37 +186,42 @@ void bindHandle(nb::module_& module) {
 }
 
 void bindNode(nb::module_& module) {
-  using Released = nb::call_guard<ReleasedGil>;
-  nb::class_<Node>(module, "Node")
+  nb::class_<ClosableTransceiver>(module, "Node")
       .def("__init__",
-           [](Node* self, Layout const& layout, Options const& given) {
+           [](ClosableTransceiver* self, Layout layout, Options const& given) {
              auto const options = toOptions(given);
+             auto memory = std::exchange(layout.owner, nullptr);
              ReleasedGil const released;
-             new (self) Node(Transceiver(layout, options));
+             new (self) ClosableTransceiver(memory, Transceiver(std::move(layout), options));
            })
-      .def_prop_ro("layout", [](Node const& self) { return self->layout(); })
-      .def_prop_ro("descriptor", [](Node const& self) { return self->descriptor(); })
-      .def_prop_ro("listen_address", [](Node const& self) { return self->listenAddress(); })
-      .def_prop_ro("poll_fd", [](Node const& self) { return self->pollFd(); })
-      .def("offer", &offer, "id"_a, "blocks"_a, "after"_a.none(), "lease"_a.none(), "payload"_a, "streaming"_a)
-      .def("fetch", &fetch, "ticket"_a, "blocks"_a, "skip_tokens"_a, "after"_a.none(), "timeout"_a.none())
-      .def("renew", [](Node const& self, Ticket const& ticket) { self->renew(ticket); })
-      .def("release", [](Node const& self, Ticket const& ticket) { self->release(ticket); })
-      .def("poll", [](Node const& self) { return self->poll(); })
-      .def(
-          "status", [](Node const& self) { return self->status(); }, Released())
-      .def(
-          "close", [](Node const& self) { self->close(); }, Released())
+      .def_prop_ro("is_open", &ClosableTransceiver::isOpen)
+      .def_prop_ro("layout", &ClosableTransceiver::layout)
+      .def_prop_ro("descriptor", [](ClosableTransceiver const& self) { return self.open().descriptor(); })
+      .def_prop_ro("listen_address", [](ClosableTransceiver const& self) { return self.open().listenAddress(); })
+      .def_prop_ro("poll_fd", [](ClosableTransceiver const& self) { return self.evenIfClosed().pollFd(); })
+      .def("offer", &startOffer, "id"_a, "blocks"_a, "after"_a.none(), "lease"_a.none(), "payload"_a, "streaming"_a,
+           "hold"_a, "tag"_a)
+      .def("fetch", &startFetch, "ticket"_a, "blocks"_a, "skip_tokens"_a, "after"_a.none(), "timeout"_a.none(), "tag"_a)
+      .def("renew", [](ClosableTransceiver const& self, Ticket const& ticket) { self.open().renew(ticket); })
+      .def("release", [](ClosableTransceiver const& self, Ticket const& ticket) { self.open().release(ticket); })
+      .def("poll", [](ClosableTransceiver const& self) { return self.evenIfClosed().poll(); })
+      .def("status",
+           [](ClosableTransceiver const& self) {
+             auto const& transceiver = self.open();
+             ReleasedGil const released;
+             return transceiver.status();
+           })
+      .def("close", &ClosableTransceiver::close)
       .def("probe",
-           [](Node const& self, std::string const& address, nb::handle seconds) {
+           [](ClosableTransceiver const& self, std::string const& address, nb::handle seconds) {
              auto const timeout = toDuration(seconds);
              ReleasedGil const released;
-             return self->probe(address, timeout);
+             return self.evenIfClosed().probe(address, timeout);
            })
-      .def("drain", [](Node const& self, nb::handle seconds) {
+      .def("drain", [](ClosableTransceiver const& self, nb::handle seconds) {
         auto const timeout = toDuration(seconds);
         ReleasedGil const released;
-        return self->drain(timeout);
+        return self.evenIfClosed().drain(timeout);
       });
 }
 

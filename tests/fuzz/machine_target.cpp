@@ -9,6 +9,7 @@ namespace kvferry::fuzz {
 namespace {
 
 using namespace detail;
+using namespace detail::transceiver;
 using namespace std::chrono_literals;
 
 constexpr Tokens kTokens = 8;
@@ -42,9 +43,9 @@ class Harness final : private Actions {
   Harness() {
     setLogLevel(LogLevel::Off);
     Blocks const blocks{kTokens, {{{1, 2}}}};
-    machine_.offer({offer_, 1s, "payload", {{0, 1}, kTokens}});
+    machine_.offer({offer_, 1s, {{0, 1}, kTokens, nullptr, "payload"}});
     Ticket const ticket{"fetch", kTokens, {settings().self.identity.descriptor}};
-    machine_.fetch({fetch_, Itinerary::of(*settings().layout, ticket, blocks, 0), nullptr, 1s});
+    machine_.fetch({fetch_, FetchPlan::of(*settings().layout, ticket, blocks, 0), nullptr, 1s});
     machine_.confirmByLayer(*fetch_);
     machine_.tick();
     machine_.onDialled(kOutbound);
@@ -56,7 +57,7 @@ class Harness final : private Actions {
     if (step == Step::FromSender) machine_.onFrame(kOutbound, fuzz::bytesOf(frame));
     if (step == Step::FinishJobs) finishJobs();
     if (step == Step::Wait) machine_.setTime(now_ += 400ms);
-    if (step == Step::MarkReady) machine_.markReady(*offer_, {{0, 2}, kTokens}, {});
+    if (step == Step::MarkReady) machine_.markReady(*offer_, {{0, 2}, kTokens});
     for (auto const& answer : std::exchange(answers_, {})) answer();
     machine_.tick();
   }
@@ -163,20 +164,21 @@ std::vector<std::string> machineSeeds() {
   Box const box{0, 0, {0, 1}, {0, 2}, {0, kTokens}};
   auto const serve = steps(FromReceiver, {Hello{.identity = self.identity}, Open{2}, Signal{"x"}, Renew{"offer"},
                                           wire::Fetch{9, "offer", self.identity.descriptor, kTokens},
-                                          Credit{9, 0, 1, {box}, true}, Audit{9, 0, {box}}}) +
+                                          Credit{9, 0, 1, {box}, true}, ChecksumRequest{9, 0, {box}}}) +
                      step(FinishJobs) + step(MarkReady) + step(Wait) +
                      steps(FromReceiver, {Check{9}, Ping{}, Finish{9, true}, Release{"other"}});
 
   // The machine's first attempt is half its incarnation.
   auto const fetchDirect =
       steps(FromSender, {Welcome{1, self.identity, "pool"}, Grant{1, {kTokens, kTokens}, {{{3, 0}}}}}) +
-      step(FinishJobs) + steps(FromSender, {Digest{1, 0}, Confirm{1}});
+      step(FinishJobs) + steps(FromSender, {ChecksumReply{1, 0}, Confirm{1}});
   auto const fetchStaged = steps(FromSender, {self, Signal{"x"}, Grant{1, {kTokens, 0}}, Ready{1, {1, 2}, kTokens}}) +
-                           step(FinishJobs) + steps(FromSender, {Digest{1, 0}, Confirm{1}, Digest{1, 1}, Confirm{1}});
+                           step(FinishJobs) +
+                           steps(FromSender, {ChecksumReply{1, 0}, Confirm{1}, ChecksumReply{1, 1}, Confirm{1}});
   auto const fetchInStretches =
       steps(FromSender, {Welcome{1, self.identity, "pool"}, Grant{1, {kTokens, kTokens}, {{{3}}}, 4},
-                         Stretch{1, kTokens, {{{0}, 1}}}}) +
-      step(FinishJobs) + steps(FromSender, {Digest{1, 0}, Digest{1, 1}, Confirm{1}});
+                         Segment{1, kTokens, {{{0}, 1}}}}) +
+      step(FinishJobs) + steps(FromSender, {ChecksumReply{1, 0}, ChecksumReply{1, 1}, Confirm{1}});
   return {serve + fetchDirect, fetchStaged + serve, serve + fetchInStretches};
 }
 

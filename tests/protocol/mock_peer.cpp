@@ -25,7 +25,7 @@ void addFields(json& value) {
 
 }  // namespace
 
-MockPeer::MockPeer(Layout const& layout) : identity(detail::identityOf(layout)), slot_(2 * kChunkBytes) {
+MockPeer::MockPeer(Layout const& layout) : identity(detail::transceiver::identityOf(layout)), slot_(2 * kChunkBytes) {
   control_ = detail::ControlPlane::create({.listen = {"127.0.0.1"}}, *this);
   control_->start();
   identity.descriptor.address = control_->address().toString();

@@ -163,12 +163,13 @@ TEST_F(MockReceiver, CannotReachOutsideTheOffer) {
            {kMost, kMost, {0, kMost}, {0, kMost}, {0, kMost, kMost, kMost, kMost}},
        }) {
     expectRefused({Credit{kAttempt, 0, 0, {box}}}, "cells outside the offer");
-    expectRefused({Audit{kAttempt, 0, {box}}}, "cells outside the offer");
+    expectRefused({ChecksumRequest{kAttempt, 0, {box}}}, "cells outside the offer");
   }
   expectRefused({Credit{kAttempt, 0, 0, {}}}, "0 boxes");
-  expectRefused({Audit{kAttempt, 0, std::vector(257, kBox)}}, "257 boxes");
+  expectRefused({ChecksumRequest{kAttempt, 0, std::vector(257, kBox)}}, "257 boxes");
   expectRefused({Credit{kAttempt, 0, 0, {kBox, kBox, kBox}}}, "a chunk of 6144 bytes, where a slot has 4096");
-  expectRefused({fetchOf("bystander", 8), Audit{8, 0, {{0, 0, {1, 2}, {0, 2}, {0, 1}}}}}, "layer 1 is not ready");
+  expectRefused({fetchOf("bystander", 8), ChecksumRequest{8, 0, {{0, 0, {1, 2}, {0, 2}, {0, 1}}}}},
+                "layer 1 is not ready");
   expectFetchable();
 }
 

@@ -40,15 +40,15 @@ class MockSender : public WithBystander {
     std::vector chunks(2, std::vector<std::byte>(MockPeer::kChunkBytes));
     for (std::size_t i = 0; i < 2; ++i) {
       auto const checksum = copy(credits[i].boxes, blocks(), detail::Dense{chunks[i].data()});
-      if (credits[i].checksum) peer.send(Digest{attempt, credits[i].tag, checksum});
+      if (credits[i].checksum) peer.send(ChecksumReply{attempt, credits[i].tag, checksum});
     }
     damage(chunks);
     for (std::size_t i = 0; i < 2; ++i) peer.sendChunk(credits[i].tag, chunks[i]);
   }
 
   void answerAudit() {
-    auto const audit = peer.expect<Audit>();
-    peer.send(Digest{attempt, audit.tag, copy(audit.boxes, blocks(), detail::Nowhere{})});
+    auto const audit = peer.expect<ChecksumRequest>();
+    peer.send(ChecksumReply{attempt, audit.tag, copy(audit.boxes, blocks(), detail::Nowhere{})});
   }
 
   void confirmAndExpectSuccess(Transfer const& transfer) {
@@ -204,8 +204,8 @@ TEST_F(MockSender, MaySendItsTablesInStretchesThatSplitABlock) {
   auto const transfer = fetch();
   serveDirect();
   peer.send(Grant{attempt, {kTokens, kTokens}, {{{ids[0]}}}, 3});
-  peer.send(Stretch{attempt, kTokens - 1, {{ids}}});
-  peer.send(Stretch{attempt, kTokens, {{{ids[1]}, 1}}});
+  peer.send(Segment{attempt, kTokens - 1, {{ids}}});
+  peer.send(Segment{attempt, kTokens, {{{ids[1]}, 1}}});
   confirmAndExpectSuccess(transfer);
 }
 
@@ -213,7 +213,7 @@ TEST_F(MockSender, MustSendStretchesInOrderAndInsideItsPool) {
   auto const expectUnusable = [&](std::string_view phrase, Tokens end, BlockTable const& table) {
     expectRefused(phrase, [&] {
       peer.send(Grant{attempt, {kTokens, kTokens}, offered.tables, 3});
-      peer.send(Stretch{attempt, end, {table}});
+      peer.send(Segment{attempt, end, {table}});
     });
   };
   expectUnusable("from token 3 to 3", 3, offered.tables[0]);
@@ -221,12 +221,12 @@ TEST_F(MockSender, MustSendStretchesInOrderAndInsideItsPool) {
   expectUnusable("block id 64", kTokens, {{0, 64}});
   expectUnusable("block 0 is needed", kTokens, {{0}, 1});
   expectRefused("from token 0 to 0", [&] { peer.send(Grant{attempt, {kTokens, kTokens}, offered.tables, 0}); });
-  expectRefused("out of order", [&] { peer.send(Stretch{attempt, kTokens, offered.tables}); });
+  expectRefused("out of order", [&] { peer.send(Segment{attempt, kTokens, offered.tables}); });
 
   auto const staged = fetch();
   serveStaged();
   peer.send(Grant{attempt, {0, 0}});
-  peer.send(Stretch{attempt, kTokens, offered.tables});
+  peer.send(Segment{attempt, kTokens, offered.tables});
   EXPECT_TRUE(failsWith(staged, ErrorCode::Protocol, "which is staged"));
 }
 
@@ -251,7 +251,7 @@ TEST_F(MockSender, MustKeepToTheOrder) {
   });
   expectRefused("chunk 9, unasked", [&] {
     peer.send(grant());
-    peer.send(Digest{attempt, 9, 0});
+    peer.send(ChecksumReply{attempt, 9, 0});
   });
   expectRefused("only a receiver may", [&] { peer.send(Check{attempt}); });
   expectRefused("nested more than", [&] { peer.sendFrame(std::vector<std::uint8_t>(100'000, 0x91)); });

@@ -2,11 +2,13 @@
 
 import asyncio
 import select
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
 
+import kvferry
 from kvferry import errors
 from paged import BLOCKS, Node, blocks, early_ticket
 from support import PATIENCE
@@ -22,6 +24,13 @@ async def outcome_of(transfer):
 
 def readable(node, timeout=PATIENCE):
     return bool(select.select([node], [], [], timeout)[0])
+
+
+def comes_to_rest(node):
+    deadline = time.monotonic() + PATIENCE
+    while node.status().transfers and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return not node.status().transfers
 
 
 def test_an_outcome_tells_what_moved(sender):
@@ -125,8 +134,8 @@ def test_poll_leaves_an_awaited_outcome_to_its_task(sender):
         task = asyncio.create_task(outcome_of(awaited))
         await asyncio.sleep(0)
         awaited.cancel()
-        # The loop does not run here, so poll() sees the outcome first.
-        assert readable(sender)
+        # The loop does not run here, so poll() has its chance first.
+        assert comes_to_rest(sender)
         assert sender.poll() == []
         return await task
 
@@ -154,7 +163,7 @@ def test_a_cancelled_await_gives_the_outcome_back_to_poll(sender, ended_first):
         await asyncio.sleep(0)
         if ended_first:
             offer.cancel()
-            assert readable(sender)
+            assert comes_to_rest(sender)
             assert sender.poll() == []
         task.cancel()
         await asyncio.wait([task])
@@ -192,3 +201,23 @@ def test_use_after_close_raises_but_outcomes_remain(sender):
     offer.cancel()
     assert [outcome.error.code for outcome in sender.poll()] == ["closed"]
     assert run(outcome_of(offer)).error.code == "closed"
+
+
+def test_an_outcome_that_was_waited_for_after_close_is_not_polled_too(sender):
+    waited = sender.offer("waited", blocks(0))
+    sender.offer("polled", blocks(1), tag="mine")
+    sender.close()
+    assert waited.wait().error.code == "closed"
+    assert readable(sender)
+    assert [(outcome.id, outcome.tag) for outcome in sender.poll()] == [("polled", "mine")]
+
+
+def test_a_held_offer_grows_and_serves_until_it_is_released(sender, receiver):
+    whole = blocks(3)
+    offer = sender.offer("held", kvferry.Blocks(whole.tokens, [[]]), streaming=True, hold=True)
+    offer.mark_ready(blocks=[whole.tables[0].ids])
+    for target in (3, 4):
+        assert receiver.fetch(offer.ticket, blocks(target), tag=f"into {target}").wait().check().tag == f"into {target}"
+    assert offer.wait(0) is None
+    offer.release()
+    assert offer.wait().check().bytes == receiver.status().fetches.bytes > 0

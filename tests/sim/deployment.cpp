@@ -64,7 +64,7 @@ Deployment::Deployment(Dice& dice) : wedges(dice.oneIn(25)), peerTimeout(wedges 
                .lanes = dice.between(1, 3),
                .slots = dice.among({1U, 2U, 3U, 6U}),
                .chunkBytes = dice.among({100U, 256U, 512U, 1024U}),
-               .stretchEntries = dice.among({1U, 2U, 1000U})}));
+               .segmentEntries = dice.among({1U, 2U, 1000U})}));
     }
     return node;
   };

@@ -28,7 +28,7 @@ struct Host {
   unsigned lanes = 1;
   unsigned slots = 1;  ///< In each direction.
   Bytes chunkBytes = 0;
-  unsigned stretchEntries = 0;
+  unsigned segmentEntries = 0;
 
   Process* process = nullptr;  ///< The latest, which may be dead.
   bool faulty = false;         ///< A fault has hit it, which excuses the failures of transfers that it takes part in.

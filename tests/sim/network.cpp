@@ -90,7 +90,7 @@ void Network::map(Process& receiver, ConnectionId id) {
       receiver.machine().onMapFailed(id, "it is on another host");
       return;
     }
-    auto mapping = std::make_shared<detail::Mapping const>(detail::Mapping{
+    auto mapping = std::make_shared<detail::transceiver::Mapping const>(detail::transceiver::Mapping{
         sender.pool().layout(), Link::SharedMemory, receiver.host().chunkBytes, receiver.host().lanes, Memory::host()});
     connection.mapping = mapping;
     receiver.machine().onMapped(id, std::move(mapping));
@@ -139,8 +139,8 @@ void Network::match(Connection& connection, std::uint64_t tag) {
   auto& sent = *sender.waiting.extract(tag).mapped();
   auto& received = *receiver.waiting.extract(tag).mapped();
   std::vector<std::byte> chunk;
-  if (sent.copied) {
-    auto const slot = sender.process->slot(*sent.slot).first(sent.bytes);
+  if (sent.wireBytes != 0) {
+    auto const slot = sender.process->slot(*sent.slot).first(sent.wireBytes);
     chunk.assign(slot.begin(), slot.end());
     damage(connection, chunk, received.checksum);
   }

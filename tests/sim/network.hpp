@@ -13,7 +13,7 @@
 namespace kvferry::sim {
 
 using detail::ConnectionId;
-using detail::Job;
+using detail::transceiver::Job;
 
 /// Why the pool of a process that was killed after it had greeted cannot be mapped.
 inline constexpr std::string_view kExporterHasDied = "there is no such process";
@@ -41,7 +41,7 @@ struct Connection {
   TimePoint dataStalledUntil;
   std::set<std::uint64_t> arrived;  ///< Tags whose sends wait for their receives.
   std::vector<std::byte> lastChunk;
-  std::weak_ptr<detail::Mapping const> mapping;
+  std::weak_ptr<detail::transceiver::Mapping const> mapping;
 };
 
 /// Frames arrive in order and chunks in any order, after random delays. A send holds its slot until it is received.

@@ -5,11 +5,11 @@
 namespace kvferry::sim {
 namespace {
 
-using Kind = Job::Kind;
+using detail::transceiver::JobStage;
 
-detail::Settings settingsFor(Deployment const& deployment, Host const& host, Layout const& layout,
-                             Descriptor const& descriptor) {
-  detail::wire::Welcome self{.identity = detail::identityOf(layout)};
+detail::transceiver::Settings settingsFor(Deployment const& deployment, Host const& host, Layout const& layout,
+                                          Descriptor const& descriptor) {
+  detail::wire::Welcome self{.identity = detail::transceiver::identityOf(layout)};
   self.identity.descriptor = descriptor;
   self.identity.paths = {"ucx"};
   self.identity.lanes = host.lanes;
@@ -24,7 +24,7 @@ detail::Settings settingsFor(Deployment const& deployment, Host const& host, Lay
           .peerTimeout = deployment.peerTimeout,
           .maxTransfers = Pool::kMaxRequests,
           .window = host.slots,
-          .stretchEntries = host.stretchEntries};
+          .segmentEntries = host.segmentEntries};
 }
 
 /// For the trace only: the short string that follows the key "type".
@@ -132,7 +132,7 @@ std::size_t Process::freeSlots(Direction direction, bool /*gpu*/) const {
   return free;
 }
 
-std::optional<detail::SlotId> Process::takeSlot(Direction direction, bool /*gpu*/) {
+std::optional<detail::transceiver::SlotId> Process::takeSlot(Direction direction, bool /*gpu*/) {
   auto const slot =
       std::ranges::find_if(slots_, [&](Slot const& each) { return each.direction == direction && !each.taken; });
   if (slot == slots_.end()) return std::nullopt;
@@ -141,10 +141,10 @@ std::optional<detail::SlotId> Process::takeSlot(Direction direction, bool /*gpu*
     return std::nullopt;
   }
   slot->taken = true;
-  return static_cast<detail::SlotId>(slot - slots_.begin());
+  return static_cast<detail::transceiver::SlotId>(slot - slots_.begin());
 }
 
-void Process::returnSlot(detail::SlotId id) {
+void Process::returnSlot(detail::transceiver::SlotId id) {
   auto& slot = slots_.at(id);
   require(slot.taken, "a slot was returned twice");
   require(std::ranges::none_of(jobs_, [&](Job const& job) { return job.slot == id; }), "a slot in use was returned");
@@ -164,21 +164,27 @@ void Process::hold(Job const& job) {
 void Process::start(Job started) {
   auto& job = jobs_.emplace_back(std::move(started));
   require(job.lane < host_.lanes, "there is no lane {}", job.lane);
-  require(job.slot.has_value() == (job.kind == Kind::Send || job.kind == Kind::Receive), "a job's slot is amiss");
+  bool const usesSlot = job.stage() == JobStage::Receive || (job.stage() == JobStage::Pack && job.access);
+  require(job.slot.has_value() == usesSlot, "a job's slot is amiss");
   if (job.slot) hold(job);
-  after(lag(), [this, &job] {
-    if (job.kind == Kind::Receive || job.kind == Kind::Decline) {
-      network_.transmit(*this, job);
-    } else {
-      launch(job);
-    }
-  });
+  after(lag(), [this, &job] { startStage(job); });
+}
+
+void Process::startStage(Job& job) {
+  if (job.isDone()) {
+    report(job);
+  } else if (job.stage() == JobStage::Send || job.stage() == JobStage::Receive) {
+    network_.transmit(*this, job);
+  } else {
+    launch(job);
+  }
 }
 
 void Process::launch(Job& job) {
-  if (!job.access->enter()) {
-    world_.note("copy withheld");
-    afterCopy(job);
+  if (!job.access || !job.access->enter()) {
+    if (job.access) world_.note("copy withheld");
+    job.endCopy();
+    startStage(job);
     return;
   }
   bool const wedges = mayWedge_ && world_.stormy && world_.dice.oneIn(10);
@@ -188,7 +194,8 @@ void Process::launch(Job& job) {
     copy(job);
     caller_.onCopyDone(job);
     job.access->leave();
-    afterCopy(job);
+    job.endCopy();
+    startStage(job);
   });
 }
 
@@ -199,31 +206,17 @@ void Process::copy(Job& job) {
     job.copyError = Error(ErrorCode::OutOfMemory, "the copy could not be launched");
     return;
   }
-  detail::Paged const blocks{&pool_.layout(), &job.access->blocks};
-  detail::Copy copy{job.boxes, blocks, detail::Nowhere{}, job.checksum};
-  if (job.slot) copy.destination = detail::Dense{slot(*job.slot).data()};
-  if (job.kind == Kind::Read) copy.destination = detail::Paged{&job.mapping->layout, job.sourceBlocks.get()};
-  if (job.kind == Kind::Read || job.kind == Kind::Receive) std::swap(copy.source, copy.destination);
-  job.copied = copier().run(copy);
-}
-
-void Process::afterCopy(Job& job) {
-  if (job.kind == Kind::Send) {
-    network_.transmit(*this, job);
-  } else {
-    report(job);
-  }
+  job.copied = copier().run(job.copyOf(job.stage(), pool_.layout(), job.slot ? slot(*job.slot).data() : nullptr));
 }
 
 void Process::onWireDone(Job& job, Bytes bytes, std::optional<Error> const& error) {
-  job.wireError = error;
-  if (job.kind == Kind::Decline && !error) world_.note("chunk declined");
-  if (job.kind == Kind::Receive && bytes == job.bytes) {
-    after(lag(), [this, &job] { launch(job); });
-    return;
+  if (!job.access && !error) world_.note("chunk declined");
+  job.endWire(bytes, error);
+  if (job.isDone()) {
+    report(job);
+  } else {
+    after(lag(), [this, &job] { startStage(job); });
   }
-  if (job.kind == Kind::Receive && bytes != 0) job.copyError = Error(ErrorCode::Corrupt, "a chunk was short");
-  report(job);
 }
 
 void Process::report(Job& job) {

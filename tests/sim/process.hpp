@@ -13,7 +13,7 @@
 
 namespace kvferry::sim {
 
-using detail::BlockAccess;
+using detail::transceiver::BlockAccess;
 
 /// The owner of the blocks, who is told of everything that concerns them.
 class Caller {
@@ -34,14 +34,14 @@ class Caller {
 
 /// One run of one rank: a Machine, and simulated lanes and slots that behave as the runtime's do.
 /// It stays in memory after its death, as a pool does while a peer maps it.
-class Process final : private detail::Actions {
+class Process final : private detail::transceiver::Actions {
  public:
   Process(World& world, Deployment const& deployment, Network& network, Caller& caller, Host& host);
 
   Host& host() const { return host_; }
   Pool& pool() { return pool_; }
   Pool const& pool() const { return pool_; }
-  detail::Machine& machine() { return *machine_; }
+  detail::transceiver::Machine& machine() { return *machine_; }
   Descriptor const& descriptor() const { return descriptor_; }
 
   /// Runs an event in this process, and a tick after it. It waits while the process is suspended, and is dropped once
@@ -57,7 +57,7 @@ class Process final : private detail::Actions {
   bool isSuspended() const { return suspended_; }
   TimePoint resumed() const { return resumed_; }
 
-  std::span<std::byte> slot(detail::SlotId id) { return slots_.at(id).bytes; }
+  std::span<std::byte> slot(detail::transceiver::SlotId id) { return slots_.at(id).bytes; }
   void onWireDone(Job& job, Bytes bytes, std::optional<Error> const& error);
 
   bool hasJobs() const { return !jobs_.empty(); }
@@ -80,7 +80,7 @@ class Process final : private detail::Actions {
 
   void launch(Job& job);
   void copy(Job& job);
-  void afterCopy(Job& job);
+  void startStage(Job& job);
   void report(Job& job);
   void hold(Job const& job);
 
@@ -91,8 +91,8 @@ class Process final : private detail::Actions {
   void openChannel(ConnectionId id, detail::Channel::End, unsigned) override { network_.openChannel(*this, id); }
   void signalChannel(ConnectionId id, std::string const&) override { network_.signalChannel(*this, id); }
   std::size_t freeSlots(Direction direction, bool gpu) const override;
-  std::optional<detail::SlotId> takeSlot(Direction direction, bool gpu) override;
-  void returnSlot(detail::SlotId id) override;
+  std::optional<detail::transceiver::SlotId> takeSlot(Direction direction, bool gpu) override;
+  void returnSlot(detail::transceiver::SlotId id) override;
   void start(Job job) override;
   void layersArrived(BlockAccess const& fetch, std::span<std::uint32_t const> layers) override {
     caller_.onLayers(fetch, layers);
@@ -108,7 +108,7 @@ class Process final : private detail::Actions {
   Pool pool_;
   std::vector<Slot> slots_;
   std::list<Job> jobs_;
-  std::optional<detail::Machine> machine_;
+  std::optional<detail::transceiver::Machine> machine_;
 
   bool alive_ = true;
   bool suspended_ = false;

@@ -26,6 +26,7 @@ Transfer& Referee::begin(Request& request, Process& process, TransferKind kind, 
   auto& transfer = transfers_.emplace_back(Transfer{request, process});
   auto blocks = process.pool().allocate(request.ticket.tokens, request.crossTokens, transfer.cells);
   blocks.salt = std::move(salt);
+  transfer.allocated = blocks;
   for (auto const& cell : transfer.cells) cell.scribble();
   transfer.access = std::make_shared<BlockAccess>(request.ticket.id, kind, std::move(blocks), world_.now());
   byAccess_[transfer.access.get()] = &transfer;
@@ -77,7 +78,7 @@ void Referee::onCopyLaunched(Job const& job, bool wedges) {
   auto& transfer = live(*job.access, "a copy was launched");
   if (transfer.gateShut) require(false, "{} wrote before the work that it was to follow", transfer.name());
   ++transfer.copying;
-  transfer.staged |= job.kind == Job::Kind::Receive;
+  transfer.staged |= job.stage() == detail::transceiver::JobStage::Unpack;
   transfer.wedged |= wedges;
   transfer.process.host().faulty |= wedges;
 }
@@ -105,6 +106,12 @@ void Referee::onOutcome(BlockAccess const& access, Outcome const& outcome) {
   require(!lost || transfer.wedged, "{} reported a device fault with no cause", name);
   if (outcome.error) checkFailure(transfer, *outcome.error);
   if (access.kind == TransferKind::Fetch) checkFetch(transfer, outcome);
+  if (access.kind == TransferKind::Offer && outcome.ok()) {
+    require(!transfer.request.held || transfer.request.released, "{} was held, and ended unreleased", name);
+    if (transfer.request.held) world_.note("held offer ok");
+    if (transfer.growing && outcome.bytes != 0)
+      world_.note(fmt::format("growing offer ok, {}", toString(outcome.route.path)));
+  }
   if (outcome.bytes != 0) {
     auto const& route = outcome.route;
     bool const direct = route.path == Path::Direct && route.link == Link::SharedMemory && !transfer.staged;
@@ -115,7 +122,7 @@ void Referee::onOutcome(BlockAccess const& access, Outcome const& outcome) {
   transfer.ended = true;
   if (!lost) {
     for (auto const& cell : transfer.cells) cell.scribble();
-    transfer.process.pool().release(access.blocks);
+    transfer.process.pool().release(transfer.allocated);
   }
   listener(transfer, outcome);
 }
@@ -139,6 +146,7 @@ void Referee::checkFetch(Transfer const& fetch, Outcome const& outcome) {
   world_.note(fetch.staged ? "staged fetch ok" : "direct fetch ok");
   if (fetch.sources.size() > 1) world_.note("fetch from several ranks ok");
   if (fetch.request.retried) world_.note("retry ok");
+  if (fetch.request.retriedAfterSuccess) world_.note("retry after some ranks succeeded ok");
 }
 
 void Referee::checkFailure(Transfer const& transfer, Error const& error) const {

@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "runtime/growing_tables.hpp"
 #include "sim/process.hpp"
 
 namespace kvferry::sim {
@@ -16,6 +17,10 @@ struct Request {
   std::vector<Host*> offerers;
   std::size_t offersMade = 0;
 
+  bool held = false;
+  bool released = false;
+  std::vector<Host*> fetchers;  ///< Of the latest try.
+
   /// Something was done to its offers, which excuses a fetch that fails.
   bool spoiled = false;
 
@@ -26,6 +31,7 @@ struct Request {
   bool anyFetched = false;
   bool anyFailed = false;
   bool retried = false;
+  bool retriedAfterSuccess = false;  ///< Its offers are held, and some rank of the first try had succeeded.
 
   std::string payload() const { return "first token of " + ticket.id; }
 };
@@ -35,6 +41,8 @@ struct Transfer {
   Request& request;
   Process& process;
   std::shared_ptr<BlockAccess> access;
+  Blocks allocated;  ///< All its blocks, though an offer that grows starts with fewer.
+  std::optional<detail::transceiver::GrowingTables> growing;
   std::vector<PlacedCell> cells;
   std::weak_ptr<detail::Gate> gate;
 

@@ -8,11 +8,11 @@ struct FlagGate final : detail::Gate {
   bool open = false;
 };
 
-detail::Itinerary itineraryOf(Request const& request, Process const& process, Tokens skip = 0) {
+detail::transceiver::FetchPlan planOf(Request const& request, Process const& process, Tokens skip = 0) {
   auto const& layout = process.pool().layout();
   Blocks const blocks{request.ticket.tokens,
                       std::vector(layout.groups.size(), BlockTable{.tokens = request.crossTokens})};
-  return detail::Itinerary::of(layout, request.ticket, blocks, skip);
+  return detail::transceiver::FetchPlan::of(layout, request.ticket, blocks, skip);
 }
 
 }  // namespace
@@ -32,6 +32,7 @@ void Scheduler::submit(std::vector<Host*> const& node) {
               .crossTokens = dice_.between(1, 4),
               .pattern = dice_.next(),
               .offerers = Deployment::place(deployment_.context, dice_)});
+  request.held = dice_.oneIn(3);
   bool const anyIncarnation = dice_.oneIn(5);
   auto const offerDelay = dice_.upTo(3ms);
   for (auto* host : request.offerers) {
@@ -88,25 +89,43 @@ void Scheduler::offer(Request& request, Process& process) {
   }
   auto& transfer = referee_.begin(request, process, TransferKind::Offer, lease);
   Range const layers{0, deployment_.spec.layers};
-  if (dice_.oneIn(3)) {
-    process.machine().offer({transfer.access, lease, "", {layers, 0}});
-    stream(transfer);
-  } else {
-    process.machine().offer(
-        {transfer.access, lease, request.payload(), compute(transfer, layers, request.ticket.tokens)});
+  bool const streams = dice_.oneIn(3);
+  auto first = streams ? detail::transceiver::Mark{layers, 0} : compute(transfer, layers, request.ticket.tokens);
+  if (streams && dice_.oneIn(2)) {
+    auto& blocks = transfer.access->blocks;
+    for (auto& table : blocks.tables) table.ids.resize(dice_.between(0, table.ids.size()) / 2);
+    transfer.growing = detail::transceiver::GrowingTables::start(process.pool().layout(), blocks);
+    if (transfer.growing) first.growth = transfer.growing->add({}, 0);
   }
+  process.machine().offer({transfer.access, lease, std::move(first), request.held});
+  if (streams) stream(transfer);
 }
 
-detail::Mark Scheduler::compute(Transfer& offer, Range layers, Tokens tokens) {
+std::vector<std::vector<BlockId>> Scheduler::blocksToAdd(Transfer const& offer, Tokens tokens) {
+  auto const& layout = offer.process.pool().layout();
+  std::vector<std::vector<BlockId>> added;
+  for (std::size_t g = 0; g < layout.groups.size(); ++g) {
+    auto const& all = offer.allocated.tables[g].ids;
+    auto const has = offer.growing->blocks().tables[g].ids.size();
+    auto const blockSize = layout.groups[g].blockSize;
+    std::size_t needs = detail::followsTokens(layout.spec.groups[g]) ? (tokens + blockSize - 1) / blockSize : 0;
+    if (tokens == offer.request.ticket.tokens) needs = all.size();
+    auto const end = std::clamp<std::size_t>(needs + dice_.between(0, 1), has, all.size());
+    added.emplace_back(all.data() + has, all.data() + end);
+  }
+  return added;
+}
+
+detail::transceiver::Mark Scheduler::compute(Transfer& offer, Range layers, Tokens tokens) {
   auto const work = [&offer, layers, tokens] {
     for (auto const& placed : offer.cells) {
       bool const isReady = placed.isPerToken ? placed.cell.token < tokens : tokens == offer.request.ticket.tokens;
       if (isReady && layers.contains(placed.cell.layer)) placed.write(offer.request.pattern);
     }
   };
-  if (dice_.oneIn(3)) return {layers, tokens, gateFor(offer, work)};
+  if (dice_.oneIn(3)) return {layers, tokens, gateFor(offer, work), offer.request.payload()};
   work();
-  return {layers, tokens};
+  return {layers, tokens, nullptr, offer.request.payload()};
 }
 
 void Scheduler::stream(Transfer& offer) {
@@ -119,10 +138,16 @@ void Scheduler::stream(Transfer& offer) {
     offer.process.after(delay, [this, &offer, range, ready] {
       if (offer.ended) return;
       referee_.renew(offer);
-      offer.process.machine().markReady(*offer.access, compute(offer, range, ready), offer.request.payload());
+      auto computed = compute(offer, range, ready);
+      if (offer.growing) computed.growth = offer.growing->add(blocksToAdd(offer, ready), ready);
+      offer.process.machine().markReady(*offer.access, std::move(computed));
     });
   };
-  if (dice_.oneIn(2)) mark({0, layers}, dice_.between(0, tokens));
+  Tokens ready = 0;
+  for (auto chunks = dice_.between(0, offer.growing ? 3 : 1); chunks > 0; --chunks) {
+    ready = dice_.between(ready, tokens);
+    mark({0, dice_.oneIn(4) ? 1 : layers}, ready);
+  }
   for (std::uint32_t layer = 0; layer < layers; ++layer) mark({layer, layer + 1}, tokens);
 }
 
@@ -130,7 +155,9 @@ void Scheduler::fetchOn(Request& request, std::vector<Host*> const& node) {
   auto const hosts = Deployment::place(node, dice_);
   auto const delay = dice_.upTo(3ms);
   bool const releases = mishap(12);
-  request.spoiled |= releases || request.anyFetched;
+  request.spoiled |= releases || (request.anyFetched && !request.held);
+  request.retriedAfterSuccess = request.anyFetched && request.held;
+  request.fetchers = hosts;
   request.fetchesLeft = hosts.size();
   for (auto* host : hosts) {
     if (dice_.oneIn(6)) plan(*host, dice_.upTo(3ms), [this, &request](Process& process) { renew(request, process); });
@@ -159,8 +186,8 @@ void Scheduler::fetch(Request& request, Process& process) {
     if (transfer.isSkipped(cell)) cell.write(Referee::kPrefixPattern);
   }
 
-  detail::FetchRequest call{transfer.access, itineraryOf(request, process, transfer.skip), nullptr, timeout};
-  for (auto const& stop : call.itinerary.sources) transfer.sources.push_back(deployment_.context[stop.sender.rank]);
+  detail::transceiver::FetchRequest call{transfer.access, planOf(request, process, transfer.skip), nullptr, timeout};
+  for (auto const& stop : call.plan.sources) transfer.sources.push_back(deployment_.context[stop.sender.rank]);
   if (dice_.oneIn(4)) {
     transfer.gateShut = true;
     call.gate = gateFor(transfer, [&transfer] { transfer.gateShut = false; });
@@ -173,12 +200,13 @@ void Scheduler::fetch(Request& request, Process& process) {
 
 void Scheduler::renew(Request& request, Process& process) {
   world_.note("lease renewed");
-  process.machine().renew(request.ticket.id, itineraryOf(request, process));
+  process.machine().renew(request.ticket.id, planOf(request, process));
 }
 
 void Scheduler::release(Request& request, Process& process) {
   world_.note("offer released");
-  process.machine().release(request.ticket.id, itineraryOf(request, process));
+  request.released = true;
+  process.machine().release(request.ticket.id, planOf(request, process));
 }
 
 void Scheduler::cancelOne() {
@@ -212,9 +240,28 @@ void Scheduler::onOutcome(Transfer& transfer, Outcome const& outcome) {
   request.anyFetched |= outcome.ok();
   request.neglected |= !outcome.ok();
   request.anyFailed |= !outcome.ok();
-  if (--request.fetchesLeft != 0 || !request.anyFailed || request.retried || dice_.oneIn(3)) return;
-  request.retried = true;
-  fetchOn(request, dice_.of(deployment_.generation));
+  if (--request.fetchesLeft != 0) return;
+  if (request.anyFailed && !request.retried && !dice_.oneIn(3)) {
+    request.retried = true;
+    fetchOn(request, dice_.of(deployment_.generation));
+  } else if (request.held) {
+    releaseHeld(request);
+  }
+}
+
+void Scheduler::releaseHeld(Request& request) {
+  if (dice_.oneIn(2)) {
+    for (auto* host : request.fetchers) {
+      plan(*host, dice_.upTo(1ms), [this, &request](Process& process) { release(request, process); });
+    }
+    return;
+  }
+  request.released = true;
+  request.neglected |= request.offersMade < request.offerers.size();
+  for (auto& offer : referee_.transfers()) {
+    if (&offer.request != &request || offer.access->kind != TransferKind::Offer) continue;
+    offer.process.after(dice_.upTo(1ms), [&offer] { offer.process.machine().releaseOffer(*offer.access); });
+  }
 }
 
 }  // namespace kvferry::sim

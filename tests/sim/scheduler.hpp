@@ -34,13 +34,19 @@ class Scheduler {
   void plan(Host& host, Duration delay, std::function<void(Process&)> call);
 
   void offer(Request& request, Process& process);
-  detail::Mark compute(Transfer& offer, Range layers, Tokens tokens);
+  detail::transceiver::Mark compute(Transfer& offer, Range layers, Tokens tokens);
   void stream(Transfer& offer);
+
+  /// What a growing offer needs for its leading tokens, and sometimes more.
+  std::vector<std::vector<BlockId>> blocksToAdd(Transfer const& offer, Tokens tokens);
 
   void fetchOn(Request& request, std::vector<Host*> const& node);
   void fetch(Request& request, Process& process);
   void renew(Request& request, Process& process);
   void release(Request& request, Process& process);
+
+  /// From the generation side or from the context side.
+  void releaseHeld(Request& request);
   void cancel(Transfer& transfer, Duration delay);
 
   /// Opens after a while, or rarely never, just after `work` has run. The work is dropped once the transfer has ended.

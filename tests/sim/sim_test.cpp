@@ -48,7 +48,8 @@ TEST_F(Sim, KeepsThePromises) {
       "bit flipped", "chunk cut short", "chunk repeated", "chunk declined", "fallback pool could not grow",
       "connection reset", "connection stalled", "connection went silent", "data stalled", "channel failed",
       "goodbye timeout", "process killed", "process suspended", "process drained", "machine lost",
-      "mapping outlived its sender"}) {
+      "mapping outlived its sender", "held offer ok", "retry after some ranks succeeded ok",
+      "growing offer ok, direct", "growing offer ok, ucx"}) {
     EXPECT_TRUE(tally.contains(what)) << "no seed reached: " << what;
   }
   // clang-format on

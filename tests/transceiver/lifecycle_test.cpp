@@ -237,7 +237,7 @@ TEST(Defaults, ACapOnTheFallbackChangesOnlyTheFallback) {
 }
 
 TEST(Defaults, CoreListsRead) {
-  auto const cores = detail::parseCpuList("0-2,8,10-11");
+  auto const cores = detail::transceiver::parseCpuList("0-2,8,10-11");
   EXPECT_EQ(CPU_COUNT(&cores), 6);
   EXPECT_TRUE(CPU_ISSET(8, &cores) && CPU_ISSET(11, &cores) && !CPU_ISSET(9, &cores));
 }

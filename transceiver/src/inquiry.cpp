@@ -74,7 +74,7 @@ class Inquiry final : public ControlPlane::Handler {
 
 PeerDescription describePeer(std::string const& address, std::vector<std::string> const& secrets, Duration timeout) {
   auto const identity = Inquiry(secrets, timeout).ask(Address::parse(address));
-  requireCompatible(identity, identity);
+  transceiver::requireCompatible(identity, identity);
   return {identity.descriptor, CacheSpec::fromJson(identity.spec), identity.blockSizes, identity.gpu, identity.paths};
 }
 
@@ -82,7 +82,7 @@ void requireSameCache(PeerDescription const& context, PeerDescription const& gen
   auto const greetingOf = [](PeerDescription const& peer) {
     return wire::Identity{.descriptor = peer.descriptor, .spec = peer.spec.toJson(), .blockSizes = peer.blockSizes};
   };
-  requireCompatible(greetingOf(context), greetingOf(generation));
+  transceiver::requireCompatible(greetingOf(context), greetingOf(generation));
 }
 
 }  // namespace kvferry::detail

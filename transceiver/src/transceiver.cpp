@@ -8,21 +8,33 @@
 namespace kvferry {
 
 using detail::fail;
-using detail::Machine;
+using detail::transceiver::Machine;
+using detail::transceiver::Node;
 
 TransferKind Transfer::kind() const { return state_->access->kind; }
 
 Ticket const& Transfer::ticket() const& { return state_->ticket; }
 
-std::optional<Outcome> Transfer::wait(Duration timeout) const { return state_->ledger->wait(*state_, timeout); }
+std::optional<Outcome> Transfer::wait(Duration timeout) const { return state_->table->wait(*state_, timeout); }
+
+std::shared_ptr<void> Transfer::watch(std::function<void()> onEnd) const {
+  return state_->table->watch(state_, std::move(onEnd));
+}
+
+void Transfer::release() const {
+  if (kind() != TransferKind::Offer) fail(ErrorCode::InvalidArgument, "'{}' is not an offer", state_->ticket.id);
+  if (auto const node = state_->node.lock()) {
+    node->runtime().post([access = state_->access](Machine& machine) { machine.releaseOffer(*access); });
+  }
+}
 
 void Transfer::cancel() const {
   auto const node = state_->node.lock();
   if (!node || state_->ended) return;
   // Closing the access here keeps a lane from starting a copy while the control thread is still on its way.
-  auto& engine = node->engine();
+  auto& runtime = node->runtime();
   state_->access->close();
-  engine.post([access = state_->access](Machine& machine) { machine.cancel(*access); });
+  runtime.post([access = state_->access](Machine& machine) { machine.cancel(*access); });
 }
 
 void Transfer::markReady(ReadyOptions options) const {
@@ -37,13 +49,13 @@ bool Transfer::waitForLayer(std::uint32_t layer, Duration timeout) const {
          state_->layers.begin, state_->layers.end - 1);
   }
   if (auto const node = state_->node.lock(); node && !state_->byLayer.exchange(true)) {
-    node->engine().post([access = state_->access](Machine& machine) { machine.confirmByLayer(*access); });
+    node->runtime().post([access = state_->access](Machine& machine) { machine.confirmByLayer(*access); });
   }
-  return state_->ledger->waitForLayer(*state_, layer, timeout);
+  return state_->table->waitForLayer(*state_, layer, timeout);
 }
 
 Transceiver::Transceiver(Layout layout, TransceiverOptions const& options)
-    : node_(std::make_shared<detail::Node>(std::move(layout), options)) {}
+    : node_(std::make_shared<Node>(std::move(layout), options)) {}
 
 Transceiver::Transceiver(Transceiver&&) noexcept = default;
 
@@ -57,16 +69,16 @@ Transceiver& Transceiver::operator=(Transceiver&& other) noexcept {
 
 Transceiver::~Transceiver() { close(); }
 
-detail::Node& Transceiver::node() const {
+Node& Transceiver::node() const {
   if (!node_) fail(ErrorCode::InvalidArgument, "the transceiver was moved from");
   return *node_;
 }
 
 Layout const& Transceiver::layout() const { return node().layout(); }
 
-Descriptor const& Transceiver::descriptor() const { return node().engine().descriptor(); }
+Descriptor const& Transceiver::descriptor() const { return node().runtime().descriptor(); }
 
-std::string const& Transceiver::listenAddress() const { return node().engine().listenAddress(); }
+std::string const& Transceiver::listenAddress() const { return node().runtime().listenAddress(); }
 
 Transfer Transceiver::offer(std::string id, Blocks blocks, OfferOptions options) {
   return Transfer(node().offer(std::move(id), std::move(blocks), std::move(options)));
@@ -77,23 +89,22 @@ Transfer Transceiver::fetch(Ticket ticket, Blocks blocks, FetchOptions options) 
 }
 
 void Transceiver::renew(Ticket const& ticket) {
-  node().engine().post(
-      [id = ticket.id, itinerary = node().itineraryOf(ticket)](Machine& machine) { machine.renew(id, itinerary); });
+  node().runtime().post([id = ticket.id, plan = node().planOf(ticket)](Machine& machine) { machine.renew(id, plan); });
 }
 
-void Transceiver::release(Ticket const& ticket) { node().engine().release(ticket.id, node().itineraryOf(ticket)); }
+void Transceiver::release(Ticket const& ticket) { node().runtime().release(ticket.id, node().planOf(ticket)); }
 
-std::vector<Outcome> Transceiver::poll(Duration timeout) { return node().ledger().poll(timeout); }
+std::vector<Outcome> Transceiver::poll(Duration timeout) { return node().table().poll(timeout); }
 
-int Transceiver::pollFd() const { return node().ledger().pollFd(); }
+int Transceiver::pollFd() const { return node().table().pollFd(); }
 
 Route Transceiver::probe(std::string const& address, Duration timeout) {
   detail::Address::parse(address);
   auto promise = std::make_shared<std::promise<Outcome>>();
   auto future = promise->get_future();
-  node().ledger().requireOpen();
+  node().table().requireOpen();
   // The task alone owns the promise, so that if close() gets in first and the task is dropped, the wait ends at once.
-  node().engine().post([address, answer = std::move(promise)](Machine& machine) {
+  node().runtime().post([address, answer = std::move(promise)](Machine& machine) {
     machine.probe(address, [answer](Route const& route, std::optional<Error> const& error) {
       answer->set_value({.error = error, .route = route});
     });
@@ -107,18 +118,18 @@ Route Transceiver::probe(std::string const& address, Duration timeout) {
     if (outcome.error) throw Error(*outcome.error);
     return outcome.route;
   } catch (std::future_error const&) {
-    fail(ErrorCode::Closed, "the transceiver was closed");
+    throw node().table().fault().value_or(Error(ErrorCode::Closed, "the transceiver was closed"));
   }
 }
 
 Status Transceiver::status() const {
   Status status;
-  node().engine().describe(status);
-  node().ledger().describe(status);
+  node().runtime().describe(status);
+  node().table().describe(status);
   return status;
 }
 
-std::vector<TraceEvent> Transceiver::takeTrace() { return node().engine().takeTrace(); }
+std::vector<TraceEvent> Transceiver::takeTrace() { return node().runtime().takeTrace(); }
 
 bool Transceiver::drain(Duration timeout) { return node().drain(timeout); }
 

@@ -56,6 +56,8 @@ struct Outcome {
   /// serve other requests only if this is set.
   bool vouched = false;
 
+  std::string tag;  ///< From the options of the offer or fetch. It tells apart two fetches of one id.
+
   bool ok() const { return !error; }
 };
 

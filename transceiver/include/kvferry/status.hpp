@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,7 @@ struct TransferCounters {
 };
 
 struct StagingStatus {
-  Bytes allocatedBytes = 0;  ///< Slots and fallback. Nothing is freed before close(), so this is also the peak.
+  Bytes allocatedBytes = 0;  ///< Slots, fallback and tables. Nothing is freed before close(), so it is the peak.
   Bytes limitBytes = 0;      ///< What that can grow to.
   Bytes usedBytes = 0;
   Bytes fallbackBytes = 0;
@@ -45,12 +46,13 @@ struct TransferStatus {
   TransferKind kind = TransferKind::Fetch;
 
   /// For an offer "computing", "offered" or "sending"; for a fetch "connecting", "waiting", "receiving" or
-  /// "confirming"; for either, "ending".
+  /// "confirming"; for either, "pending" at first and "ending" at last.
   std::string phase;
 
   std::vector<std::string> peers;
   std::uint64_t blocks = 0;
   Duration age{};
+  std::string tag;
 };
 
 enum class Stage { Pack, Wire, Unpack, Copy };
@@ -65,6 +67,7 @@ struct Status {
   StagingStatus staging;
   std::vector<PeerStatus> peers;
   std::vector<TransferStatus> transfers;
+  std::optional<Error> fault;  ///< The unexpected error that has stopped the transceiver for good.
 };
 
 /// One stage of one chunk.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,10 +15,10 @@
 #include "kvferry/transceiver_options.hpp"
 
 namespace kvferry {
-namespace detail {
+namespace detail::transceiver {
 class Node;
 struct TransferState;
-}  // namespace detail
+}  // namespace detail::transceiver
 
 inline constexpr Bytes kMaxPayloadBytes = 1_MiB;
 
@@ -26,8 +27,14 @@ struct OfferOptions {
   std::optional<Duration> lease;  ///< Instead of the transceiver's.
   std::string payload;            ///< Opaque bytes for the receiver, such as the first token.
 
-  /// The data does not exist yet. It moves as Transfer::markReady announces it.
+  /// The data does not exist yet. It moves as Transfer::markReady announces it, and the tables may still be short.
   bool streaming = false;
+
+  /// Fetches do not end the offer, so that another node can retry after some ranks of the first have succeeded. It ends
+  /// by Transceiver::release on every rank of one generation node, by Transfer::release, or with its lease.
+  bool hold = false;
+
+  std::string tag;  ///< Comes back in the outcome and the status. It never leaves this process.
 };
 
 /// Data of a streaming offer that has become ready.
@@ -38,12 +45,17 @@ struct ReadyOptions {
 
   /// Replaces the offer's payload. Give it no later than with the last data.
   std::optional<std::string> payload;
+
+  /// For each group, the ids that extend its table; or nothing. A token must have its blocks by the time it is marked,
+  /// and State and Cross groups theirs with the last token.
+  std::vector<std::vector<BlockId>> blocks;
 };
 
 struct FetchOptions {
   Tokens skipTokens = 0;            ///< A prefix that the receiver has. Blocks::cachedTokens counts if it is longer.
   After after;                      ///< Earlier work on the blocks, which must not run after the fetch has written.
   std::optional<Duration> timeout;  ///< Instead of the transceiver's.
+  std::string tag;                  ///< Comes back in the outcome and the status. It never leaves this process.
 };
 
 /// A thread-safe view of one offer or fetch. Dropping it does not affect the transfer, and it may outlive its
@@ -58,6 +70,14 @@ class Transfer {
 
   /// The outcome, if there is one within `timeout`. Once this has returned it, Transceiver::poll will not.
   std::optional<Outcome> wait(Duration timeout) const;
+
+  /// For as long as the result lives, Transceiver::poll leaves the outcome for wait(). If the transfer ends meanwhile,
+  /// `onEnd` is called on one of kvferry's threads, and must not block. It is not called for one that has ended
+  /// already.
+  std::shared_ptr<void> watch(std::function<void()> onEnd = {}) const;
+
+  /// For an offer: ends it with success as soon as nobody is fetching it.
+  void release() const;
 
   /// Stops new copies. The outcome follows when those already launched have finished, whatever the peer does, and only
   /// then are the blocks free. It is Cancelled unless the transfer ended first. A cancelled fetch leaves the offer
@@ -74,9 +94,9 @@ class Transfer {
 
  private:
   friend class Transceiver;
-  explicit Transfer(std::shared_ptr<detail::TransferState> state) : state_(std::move(state)) {}
+  explicit Transfer(std::shared_ptr<detail::transceiver::TransferState> state) : state_(std::move(state)) {}
 
-  std::shared_ptr<detail::TransferState> state_;
+  std::shared_ptr<detail::transceiver::TransferState> state_;
 };
 
 /// One rank's end of every transfer: it offers requests from its cache and fetches requests into it.
@@ -84,6 +104,9 @@ class Transfer {
 /// All calls are thread-safe, and only those that take a timeout, and close(), can block. A call that is wrong in
 /// itself throws and starts nothing. Otherwise the transfer has exactly one outcome, by its deadline, and until then
 /// the caller must neither write to nor reuse its blocks. A transceiver does not survive fork().
+///
+/// An unexpected error inside it, such as exhausted memory, ends all its transfers with Internal. It then refuses new
+/// ones, and Status::fault says why.
 class Transceiver {
  public:
   /// Listens, and allocates staging. The layout is fixed from here on.
@@ -135,9 +158,9 @@ class Transceiver {
   void close() noexcept;
 
  private:
-  detail::Node& node() const;
+  detail::transceiver::Node& node() const;
 
-  std::shared_ptr<detail::Node> node_;
+  std::shared_ptr<detail::transceiver::Node> node_;
 };
 
 }  // namespace kvferry

@@ -8,60 +8,15 @@
 #include <vector>
 
 #include "kvferry/cache_trans_buffer_manager.hpp"
-#include "kvferry/detail/control.hpp"
 #include "kvferry/detail/gate.hpp"
 #include "kvferry/detail/transport.hpp"
-#include "machine/block_access.hpp"
-#include "protocol/messages.hpp"
+#include "machine/job.hpp"
 
 /// What the state machines ask of the world. The runtime does it with threads and sockets, and the simulator with a
 /// seeded queue of events.
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
-using SlotId = std::uint32_t;
-
-/// A sender's pool, mapped into this process.
-struct Mapping {
-  Layout layout;
-  Link link = Link::None;
-  Bytes pieceBytes = 0;  ///< The most that one copy should move,
-  unsigned lanes = 1;    ///< over how many lanes,
-  Memory executor;       ///< on which processor,
-  unsigned maxSms = 0;   ///< and on how much of it.
-};
-
-/// One piece of work for a lane. It comes back through Machine::onJobDone, exactly once, with its result filled in.
-struct Job {
-  enum class Kind {
-    Read,     ///< Copy from a mapping into the blocks.
-    Receive,  ///< Receive into the slot, then unpack into the blocks.
-    Send,     ///< Pack the blocks into the slot, then send it. If they are out of reach, send no bytes.
-    Decline,  ///< Send no bytes.
-    Audit,    ///< Compute the blocks' checksum.
-  };
-
-  Kind kind = Kind::Read;
-  ConnectionId connection = 0;
-  wire::Attempt attempt = 0;
-  std::uint64_t tag = 0;
-  unsigned lane = 0;
-  std::optional<SlotId> slot;
-
-  std::shared_ptr<BlockAccess> access;
-  std::vector<Box> boxes;
-  Bytes bytes = 0;
-  bool checksum = false;
-
-  std::shared_ptr<Mapping const> mapping;      ///< For Read.
-  std::shared_ptr<Blocks const> sourceBlocks;  ///< For Read.
-
-  /// Set if the cells were copied: their checksum, or 0 if none was asked for.
-  std::optional<std::uint64_t> copied;
-  std::optional<Error> copyError;  ///< Fails the transfer.
-  std::optional<Error> wireError;  ///< Fails the connection.
-};
-
-/// None of these blocks, throws or calls back into the machine. Results arrive later, as events.
+/// None of these blocks, runs the caller's code or calls back into the machine. Results arrive later, as events.
 class Actions {
  public:
   virtual ~Actions() = default;
@@ -80,6 +35,7 @@ class Actions {
   virtual void openChannel(ConnectionId connection, Channel::End end, unsigned lanes) = 0;
   virtual void signalChannel(ConnectionId connection, std::string const& bytes) = 0;
 
+  /// Slots that are yet to be allocated count as free, so takeSlot() may give none for a while.
   virtual std::size_t freeSlots(Direction direction, bool gpu) const = 0;
   virtual std::optional<SlotId> takeSlot(Direction direction, bool gpu) = 0;
   virtual void returnSlot(SlotId slot) = 0;
@@ -102,12 +58,14 @@ struct Settings {
   std::size_t maxTransfers = 0;
   unsigned window = 0;  ///< The most chunks in flight with one peer.
 
-  /// The block-table entries in a direct transfer's first stretch.
-  std::size_t stretchEntries = 4096;
+  /// The block-table entries in a direct transfer's first segment.
+  std::size_t segmentEntries = 4096;
+
+  Path stagedPath = Path::Ucx;  ///< What `path` comes to when a peer's pool cannot be mapped.
 };
 
 /// Shared by the parts of one Machine.
-struct Context {
+struct MachineContext {
   Settings settings;
   Actions& actions;
   TimePoint now;
@@ -129,4 +87,4 @@ enum class Flow {
   Stalled,    ///< Chunks are in flight, and none has come back.
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

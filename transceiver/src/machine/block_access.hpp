@@ -6,10 +6,11 @@
 #include <utility>
 
 #include "kvferry/blocks.hpp"
+#include "kvferry/detail/check.hpp"
 #include "kvferry/detail/sha256.hpp"
 #include "kvferry/outcome.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 /// The only way to a transfer's blocks. A copy runs between enter() and leave(), and none enters after close(), so once
 /// the access is closed and quiet nothing will touch the blocks again. Thread-safe.
@@ -31,14 +32,22 @@ class BlockAccess {
   }
 
   /// Returns whether this made a closed access quiet.
-  bool leave() { return state_.fetch_sub(1) == (kClosed | 1U); }
+  bool leave() {
+    auto const before = state_.fetch_sub(1);
+    KVFERRY_CHECK((before & ~kClosed) != 0);
+    return before == (kClosed | 1U);
+  }
 
   void close() { state_.fetch_or(kClosed); }
+  bool isClosed() const { return (state_.load() & kClosed) != 0; }
   bool isQuiet() const { return state_.load() == kClosed; }
 
   std::string const id;
   TransferKind const kind;
-  Blocks const blocks;
+
+  /// Only Source::grow changes them: it fills in table entries that no job has been given yet.
+  Blocks blocks;
+
   std::string const inputDigest;  ///< SHA-256 of the blocks' input key, or empty if there is no key.
   TimePoint const created;
 
@@ -53,4 +62,4 @@ class BlockAccess {
   std::atomic<std::uint32_t> state_ = 0;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

@@ -5,7 +5,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "ticket_checks.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 namespace {
 
 CacheSpec checkedSpec(wire::Identity const& identity) {
@@ -43,4 +43,4 @@ wire::Identity identityOf(Layout const& layout) {
   return identity;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

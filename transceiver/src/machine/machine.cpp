@@ -7,13 +7,13 @@
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/system.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 namespace {
 
 using namespace std::chrono_literals;
 
-/// Patience is counted in heartbeats and not read from the clock, so that a process which was itself suspended does not
-/// blame its peers, or its GPU, when it wakes.
+/// Timeouts count heartbeat ticks and do not read the clock, so that a process which was suspended does not blame its
+/// peers or its GPU on waking.
 constexpr unsigned kBeatsPerTimeout = 4;
 
 /// Connecting and launched copies get at least this long, however short the peer timeout.
@@ -23,10 +23,10 @@ constexpr Duration kFirstGatePoll = 20us;
 constexpr Duration kSlowestGatePoll = 200us;
 constexpr Duration kCostOfAGate = 4us;
 
-/// Only long enough for one stretch to be written to its socket before the next is encoded.
-constexpr Duration kStretchInterval = 1us;
+/// Only long enough for one table segment to be written to its socket before the next is encoded.
+constexpr Duration kSegmentInterval = 1us;
 
-/// A slot can become available with no event, when the device has memory for the fallback pool again.
+/// No event tells when the device has memory for more slots again.
 constexpr Duration kSlotRetry = 20ms;
 
 Error closedError() { return {ErrorCode::Closed, "the transceiver was closed"}; }
@@ -35,18 +35,18 @@ Error closedError() { return {ErrorCode::Closed, "the transceiver was closed"}; 
 
 Machine::Machine(Settings settings, Actions& actions, TimePoint now)
     : context_{std::move(settings), actions, now},
-      endings_(context_),
-      sender_(context_, endings_),
-      receiver_(context_, endings_),
+      draining_(context_),
+      sender_(context_, draining_),
+      receiver_(context_, draining_),
       nextBeat_(now) {}
 
 TimePoint Machine::tick() {
   auto const now = context_.now;
-  endings_.sweep();
+  draining_.sweep();
   if (now >= nextBeat_) beat();
   auto next = std::min(sender_.offers().expire(), receiver_.expire());
   if (now >= nextGatePoll_) pollGates();
-  if (sender_.offers().sendStretches()) next = std::min(next, now + kStretchInterval);
+  if (sender_.offers().sendSegments()) next = std::min(next, now + kSegmentInterval);
   bool const sendsWait = sender_.pump();
   if (receiver_.pump() || sendsWait) next = std::min(next, now + kSlotRetry);
   return std::min({next, receiver_.remotes().tick(), nextBeat_, nextGatePoll_});
@@ -57,12 +57,12 @@ void Machine::beat() {
   auto const interval = timeout / kBeatsPerTimeout;
   auto const patience = std::max<unsigned>(kBeatsPerTimeout, kLeastPatience / interval);
   nextBeat_ = deadlineAfter(context_.now, interval);
-  endings_.beat(patience);
+  draining_.beat(patience);
   receiver_.remotes().beat();
 
   for (auto next = connections_.begin(); next != connections_.end();) {
     auto const id = (next++)->first;
-    guarded(id, [&](Connection& connection) {
+    guarded(id, [&](Liveness& connection) {
       if (++connection.silentBeats > kBeatsPerTimeout) {
         fail(ErrorCode::Timeout, "the peer has not answered for {}", formatDuration(timeout));
       }
@@ -80,12 +80,12 @@ void Machine::beat() {
   }
 }
 
-void Machine::ping(ConnectionId id, Connection& connection) {
+void Machine::ping(ConnectionId id, Liveness& connection) {
   ++connection.pings;
   context_.actions.send(id, wire::Ping{});
 }
 
-void Machine::onPong(ConnectionId id, Connection& connection) {
+void Machine::onPong(ConnectionId id, Liveness& connection) {
   ++connection.pongs;
   if (!connection.mapFailure || connection.pongs < connection.mapFailure->ping) return;
   auto const reason = std::move(connection.mapFailure->reason);
@@ -107,27 +107,27 @@ void Machine::pollGates() {
 void Machine::offer(OfferRequest request) {
   if (closed_) {
     request.first = {};
-    endings_.add(std::move(request.access), {.error = closedError()}, {});
+    draining_.add(std::move(request.access), {.error = closedError()}, {});
     return;
   }
   if (request.first.gate) pollGatesSoon();
   sender_.offers().add(std::move(request));
 }
 
-void Machine::markReady(BlockAccess const& offer, Mark mark, std::optional<std::string> payload) {
+void Machine::markReady(BlockAccess const& offer, Mark mark) {
   if (mark.gate) pollGatesSoon();
-  sender_.offers().mark(offer, std::move(mark), std::move(payload));
+  sender_.offers().mark(offer, std::move(mark));
 }
 
 void Machine::fetch(FetchRequest request) {
   if (closed_) {
     request.gate.reset();
-    endings_.add(std::move(request.access), {.error = closedError()}, {});
+    draining_.add(std::move(request.access), {.error = closedError()}, {});
     return;
   }
   if (request.gate) pollGatesSoon();
   std::vector<std::string> addresses;
-  for (auto const& stop : request.itinerary.sources) addresses.push_back(stop.sender.address);
+  for (auto const& source : request.plan.sources) addresses.push_back(source.sender.address);
   receiver_.add(std::move(request));
   for (auto const& address : addresses) wantRoute(address);
 }
@@ -145,7 +145,7 @@ void Machine::wantRoute(std::string const& address) {
   auto const& peer = receiver_.remotes().at(address).peer;
   if (!peer || peer->isRouted()) return;
   auto const id = peer->connection();
-  guarded(id, [&](Connection&) { receiver_.update(id, [](Peer&) {}); });
+  guarded(id, [&](Liveness&) { receiver_.update(id, [](Peer&) {}); });
 }
 
 void Machine::cancel(BlockAccess const& transfer) {
@@ -158,14 +158,14 @@ void Machine::cancel(BlockAccess const& transfer) {
   }
 }
 
-void Machine::release(std::string const& id, Itinerary const& itinerary) {
-  for (auto const& sender : itinerary.senders()) {
+void Machine::release(std::string const& id, FetchPlan const& plan) {
+  for (auto const& sender : plan.senders()) {
     if (!closed_) receiver_.remotes().notify(sender.address, wire::Release{id, sender.incarnation});
   }
 }
 
-void Machine::renew(std::string const& id, Itinerary const& itinerary) {
-  for (auto const& sender : itinerary.senders()) {
+void Machine::renew(std::string const& id, FetchPlan const& plan) {
+  for (auto const& sender : plan.senders()) {
     if (!closed_) receiver_.remotes().notify(sender.address, wire::Renew{id, sender.incarnation});
   }
 }
@@ -185,6 +185,7 @@ void Machine::guarded(ConnectionId connection, Event event) {
   try {
     event(entry->second);
   } catch (Error const& error) {
+    if (error.code() == ErrorCode::Internal) throw;
     // What was an invalid argument to the code that checked it came from the peer.
     Error const reason(error.code() == ErrorCode::InvalidArgument ? ErrorCode::Protocol : error.code(), error.what());
     auto const* remote = receiver_.remotes().find(connection);
@@ -230,7 +231,7 @@ void Machine::onDialled(ConnectionId connection) {
 }
 
 void Machine::onFrame(ConnectionId id, std::span<std::uint8_t const> frame) {
-  guarded(id, [&](Connection& connection) {
+  guarded(id, [&](Liveness& connection) {
     connection.silentBeats = 0;
     auto message = wire::decode(frame);
     if (std::holds_alternative<wire::Unknown>(message)) return;
@@ -249,20 +250,20 @@ void Machine::onFrame(ConnectionId id, std::span<std::uint8_t const> frame) {
 }
 
 void Machine::onMapped(ConnectionId id, std::shared_ptr<Mapping const> mapping) {
-  guarded(id, [&](Connection&) { receiver_.update(id, [&](Peer& peer) { peer.onMapped(std::move(mapping)); }); });
+  guarded(id, [&](Liveness&) { receiver_.update(id, [&](Peer& peer) { peer.onMapped(std::move(mapping)); }); });
 }
 
 void Machine::onMapFailed(ConnectionId id, std::string const& reason) {
   // A dying process's pool vanishes before its sockets close. Only a sender that answers afterwards is one whose pool
   // is out of reach, which a caller who demands the direct path would be told to reconfigure.
-  guarded(id, [&](Connection& connection) {
+  guarded(id, [&](Liveness& connection) {
     ping(id, connection);
     connection.mapFailure = {reason, connection.pings};
   });
 }
 
 void Machine::onChannelReady(ConnectionId id, Channel::Ready const& ready) {
-  guarded(id, [&](Connection& connection) {
+  guarded(id, [&](Liveness& connection) {
     if (connection.inbound) {
       sender_.onChannelReady(id, ready);
     } else {
@@ -279,7 +280,7 @@ void Machine::onChannelFailed(ConnectionId id, Error const& error) {
 
 void Machine::onJobDone(Job const& job) {
   if (job.slot) context_.actions.returnSlot(*job.slot);
-  if (job.kind == Job::Kind::Read || job.kind == Job::Kind::Receive) {
+  if (job.kind == TransferKind::Fetch) {
     receiver_.onJobDone(job);
   } else {
     sender_.onJobDone(job);
@@ -290,7 +291,7 @@ void Machine::onJobDone(Job const& job) {
 void Machine::describe(Status& status) const {
   sender_.describe(status);
   receiver_.describe(status);
-  endings_.describe(status);
+  draining_.describe(status);
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

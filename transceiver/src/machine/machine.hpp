@@ -5,15 +5,16 @@
 #include <span>
 #include <string>
 
-#include "machine/receiver.hpp"
-#include "machine/sender.hpp"
+#include "machine/fetch/receiver.hpp"
+#include "machine/offer/sender.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 /// One node's whole protocol, without I/O, threads or a clock: events in, Actions out.
 ///
 /// Call setTime() before a burst of events, and tick() after it and at the time that tick() last returned. Events for
-/// a connection that has closed are ignored, and no call throws because of what a peer sent.
+/// a connection that has closed are ignored, and no call throws because of what a peer sent. After a call that
+/// does throw, the machine may be half updated, and can only be destroyed.
 class Machine {
  public:
   Machine(Settings settings, Actions& actions, TimePoint now);
@@ -23,12 +24,13 @@ class Machine {
 
   // The caller's requests. No two offers, and no two fetches, that have not ended may share an id.
   void offer(OfferRequest request);
-  void markReady(BlockAccess const& offer, Mark mark, std::optional<std::string> payload);
+  void markReady(BlockAccess const& offer, Mark mark);
+  void releaseOffer(BlockAccess const& offer) { sender_.offers().release(offer); }
   void fetch(FetchRequest request);
   void confirmByLayer(BlockAccess const& fetch) { receiver_.confirmByLayer(fetch); }
   void cancel(BlockAccess const& transfer);
-  void release(std::string const& id, Itinerary const& itinerary);
-  void renew(std::string const& id, Itinerary const& itinerary);
+  void release(std::string const& id, FetchPlan const& plan);
+  void renew(std::string const& id, FetchPlan const& plan);
   void probe(std::string const& address, RouteCallback callback);
   void drain() { sender_.offers().drain(); }
 
@@ -57,7 +59,8 @@ class Machine {
     std::uint64_t ping = 0;  ///< It is held back until this one has been answered.
   };
 
-  struct Connection {
+  /// The heartbeat's record of one open connection.
+  struct Liveness {
     bool inbound = false;
     unsigned silentBeats = 0;
     unsigned stuckBeats = 0;
@@ -71,18 +74,18 @@ class Machine {
   void guarded(ConnectionId connection, Event event);
 
   void drop(ConnectionId connection, Error const& error);
-  void ping(ConnectionId id, Connection& connection);
-  void onPong(ConnectionId id, Connection& connection);
+  void ping(ConnectionId id, Liveness& connection);
+  void onPong(ConnectionId id, Liveness& connection);
   void wantRoute(std::string const& address);
   void beat();
   void pollGatesSoon();
   void pollGates();
 
-  Context context_;
-  Endings endings_;
+  MachineContext context_;
+  DrainingTransfers draining_;
   Sender sender_;
   Receiver receiver_;
-  std::map<ConnectionId, Connection> connections_;
+  std::map<ConnectionId, Liveness> connections_;
   bool closed_ = false;
 
   TimePoint nextBeat_;
@@ -90,4 +93,4 @@ class Machine {
   Duration gatePollInterval_{};
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

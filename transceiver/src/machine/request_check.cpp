@@ -4,7 +4,7 @@
 
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 namespace {
 
 std::vector<Tokens> crossTokensOf(CacheSpec const& spec, Blocks const& blocks) {
@@ -82,4 +82,4 @@ std::optional<Error> checkGrant(BlockAccess const& wanted, wire::Grant const& gr
                    wanted.id);
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

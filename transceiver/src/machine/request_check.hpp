@@ -6,7 +6,7 @@
 #include "protocol/messages.hpp"
 
 /// Whether a fetch and an offer are of the same request. The receiver describes its own, and the sender compares.
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 /// Fills in the fields of `fetch` that say which request it is for.
 void describeRequest(CacheSpec const& spec, BlockAccess const& wanted, wire::Fetch& fetch);
@@ -20,4 +20,4 @@ bool vouchesFor(BlockAccess const& offered, wire::Fetch const& fetch);
 /// Mismatch, if the fetch has an input key that the sender of `grant` cannot have compared.
 std::optional<Error> checkGrant(BlockAccess const& wanted, wire::Grant const& grant);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 enum class Turn {
   Again,    ///< It started something, and has more.
@@ -26,4 +26,4 @@ void takeTurns(std::deque<Entry>& queue, Step step) {
   }
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

@@ -8,24 +8,23 @@
 namespace kvferry::detail::wire {
 
 template <>
-struct Scalar<Topology> {
-  static Json pack(Topology const& topology) { return topology.toString(); }
-  static Topology unpack(Json const& json) { return Topology::parse(unpacked<std::string>(json)); }
+struct AsText<Topology> {
+  static auto format(Topology const& topology) { return topology.toString(); }
+  static Topology parse(std::string const& text) { return Topology::parse(text); }
 };
 
 template <>
-struct Scalar<Path> {
-  static Json pack(Path path) { return toString(path); }
-  static Path unpack(Json const& json) { return parsePath(unpacked<std::string>(json)); }
+struct AsText<Path> {
+  static auto format(Path path) { return toString(path); }
+  static Path parse(std::string const& text) { return parsePath(text); }
 };
 
 template <>
-struct Scalar<Link> {
-  static Json pack(Link link) { return toString(link); }
-  static Link unpack(Json const& json) {
-    auto const name = unpacked<std::string>(json);
+struct AsText<Link> {
+  static auto format(Link link) { return toString(link); }
+  static Link parse(std::string const& text) {
     try {
-      return parseLink(name);
+      return parseLink(text);
     } catch (Error const&) {
       return Link::None;  // The sender only reports it, so a later release may name new links.
     }
@@ -44,97 +43,104 @@ static_assert(sizeof(Box) == 11 * sizeof(std::uint32_t) && std::has_unique_objec
 
 // clang-format off
 KVFERRY_SCHEMA(Descriptor, "descriptor",
-  field("address", m.address); field("topology", m.topology); field("rank", m.rank);
-  field("incarnation", m.incarnation));
-KVFERRY_SCHEMA(Ticket, "ticket", field("id", m.id); field("tokens", m.tokens); field("ranks", m.ranks));
-KVFERRY_SCHEMA(Route, "route", field("path", m.path); field("link", m.link); field("reason", m.reason));
-KVFERRY_SCHEMA(BlockTable, "table", field.bulk("ids", m.ids); field("first", m.firstBlock); field("tokens", m.tokens));
+  field("address", m.address); field("incarnation", m.incarnation); field("rank", m.rank);
+  field("topology", m.topology));
+KVFERRY_SCHEMA(Ticket, "ticket", field("id", m.id); field("ranks", m.ranks); field("tokens", m.tokens));
+KVFERRY_SCHEMA(Route, "route", field("link", m.link); field("path", m.path); field("reason", m.reason));
+KVFERRY_SCHEMA(BlockTable, "table", field("first", m.firstBlock); field.bulk("ids", m.ids); field("tokens", m.tokens));
 KVFERRY_SCHEMA(Identity, "identity",
-  field("descriptor", m.descriptor); field("spec", m.spec); field("block_sizes", m.blockSizes); field("gpu", m.gpu);
-  field("paths", m.paths); field("lanes", m.lanes); field("chunk_bytes", m.chunkBytes));
+  field("block_sizes", m.blockSizes); field("chunk_bytes", m.chunkBytes); field("descriptor", m.descriptor);
+  field("gpu", m.gpu); field("lanes", m.lanes); field("paths", m.paths); field("spec", m.spec));
 
-KVFERRY_SCHEMA(Unknown, "unknown");
-KVFERRY_SCHEMA(Ping, "ping");
-KVFERRY_SCHEMA(Pong, "pong");
-KVFERRY_SCHEMA(Goodbye, "goodbye", field("code", m.code); field("message", m.message));
-KVFERRY_SCHEMA(Signal, "signal", field.binary("bytes", m.bytes));
+KVFERRY_SCHEMA(Unknown, "unknown", field.type(kName));
+KVFERRY_SCHEMA(Ping, "ping", field.type(kName));
+KVFERRY_SCHEMA(Pong, "pong", field.type(kName));
+KVFERRY_SCHEMA(Goodbye, "goodbye", field("code", m.code); field("message", m.message); field.type(kName));
+KVFERRY_SCHEMA(Signal, "signal", field.binary("bytes", m.bytes); field.type(kName));
 
 KVFERRY_SCHEMA(Hello, "hello",
-  field("oldest", m.oldestVersion); field("newest", m.newestVersion);
-  if (m.oldestVersion <= kNewestVersion) field("identity", m.identity);
-  field("inquiry", m.inquiry));
-KVFERRY_SCHEMA(Open, "open", field("lanes", m.lanes));
+  field.peek("oldest", m.oldestVersion); if (m.oldestVersion <= kNewestVersion) field("identity", m.identity);
+  field("inquiry", m.inquiry); field("newest", m.newestVersion); field("oldest", m.oldestVersion); field.type(kName));
+KVFERRY_SCHEMA(Open, "open", field("lanes", m.lanes); field.type(kName));
 KVFERRY_SCHEMA(Fetch, "fetch",
-  field("attempt", m.attempt); field("id", m.id); field("sender", m.sender); field("tokens", m.tokens);
-  field("cross_tokens", m.crossTokens); field.binary("salt", m.salt); field("token_hash", m.tokenHash);
-  field("route", m.route); field.binary("token_digest", m.tokenDigest); field.binary("input_digest", m.inputDigest));
+  field("attempt", m.attempt); field("cross_tokens", m.crossTokens); field("id", m.id);
+  field.binary("input_digest", m.inputDigest); field("route", m.route); field.binary("salt", m.salt);
+  field("sender", m.sender); field.binary("token_digest", m.tokenDigest); field("token_hash", m.tokenHash);
+  field("tokens", m.tokens); field.type(kName));
 KVFERRY_SCHEMA(Credit, "credit",
-  field("attempt", m.attempt); field("tag", m.tag); field("lane", m.lane); field.binary("boxes", m.boxes);
-  field("checksum", m.checksum));
-KVFERRY_SCHEMA(Audit, "audit", field("attempt", m.attempt); field("tag", m.tag); field.binary("boxes", m.boxes));
-KVFERRY_SCHEMA(Check, "check", field("attempt", m.attempt));
-KVFERRY_SCHEMA(Finish, "finish", field("attempt", m.attempt); field("succeeded", m.succeeded); field("bytes", m.bytes));
-KVFERRY_SCHEMA(Release, "release", field("id", m.id); field("incarnation", m.incarnation));
-KVFERRY_SCHEMA(Renew, "renew", field("id", m.id); field("incarnation", m.incarnation));
+  field("attempt", m.attempt); field.binary("boxes", m.boxes); field("checksum", m.checksum); field("lane", m.lane);
+  field("tag", m.tag); field.type(kName));
+KVFERRY_SCHEMA(ChecksumRequest, "audit",
+  field("attempt", m.attempt); field.binary("boxes", m.boxes); field("tag", m.tag); field.type(kName));
+KVFERRY_SCHEMA(Check, "check", field("attempt", m.attempt); field.type(kName));
+KVFERRY_SCHEMA(Finish, "finish",
+  field("attempt", m.attempt); field("bytes", m.bytes); field("succeeded", m.succeeded); field.type(kName));
+KVFERRY_SCHEMA(Release, "release",
+  field("after_fetch", m.afterFetch); field("id", m.id); field("incarnation", m.incarnation); field.type(kName));
+KVFERRY_SCHEMA(Renew, "renew", field("id", m.id); field("incarnation", m.incarnation); field.type(kName));
 
 KVFERRY_SCHEMA(Welcome, "welcome",
-  field("version", m.version); field("identity", m.identity); field("pool", m.pool);
-  field("pool_problem", m.poolProblem));
+  field("identity", m.identity); field("pool", m.pool); field("pool_problem", m.poolProblem); field.type(kName);
+  field("version", m.version));
 KVFERRY_SCHEMA(Grant, "grant",
-  field("attempt", m.attempt); field("ready", m.ready); field("tables", m.tables); field("stretch_end", m.stretchEnd);
-  field("vouched", m.vouched));
-KVFERRY_SCHEMA(Stretch, "stretch", field("attempt", m.attempt); field("end", m.end); field("tables", m.tables));
+  field("attempt", m.attempt); field("ready", m.ready); field("stretch_end", m.segmentEnd); field("tables", m.tables);
+  field.type(kName); field("vouched", m.vouched));
+KVFERRY_SCHEMA(Segment, "stretch",
+  field("attempt", m.attempt); field("end", m.end); field("tables", m.tables); field.type(kName));
 KVFERRY_SCHEMA(Ready, "ready",
-  field("attempt", m.attempt); field("begin", m.layers.begin); field("end", m.layers.end); field("tokens", m.tokens));
-KVFERRY_SCHEMA(Digest, "digest", field("attempt", m.attempt); field("tag", m.tag); field("checksum", m.checksum));
-KVFERRY_SCHEMA(Confirm, "confirm", field("attempt", m.attempt); field.binary("payload", m.payload));
-KVFERRY_SCHEMA(Refuse, "refuse", field("attempt", m.attempt); field("code", m.code); field("message", m.message));
+  field("attempt", m.attempt); field("begin", m.layers.begin); field("end", m.layers.end); field("tokens", m.tokens);
+  field.type(kName));
+KVFERRY_SCHEMA(ChecksumReply, "digest",
+  field("attempt", m.attempt); field("checksum", m.checksum); field("tag", m.tag); field.type(kName));
+KVFERRY_SCHEMA(Confirm, "confirm", field("attempt", m.attempt); field.binary("payload", m.payload); field.type(kName));
+KVFERRY_SCHEMA(Refuse, "refuse",
+  field("attempt", m.attempt); field("code", m.code); field("message", m.message); field.type(kName));
 // clang-format on
 
 namespace {
 
 template <std::size_t Index = 0>
-Message unpackMessage(std::string const& type, Json const& json, ByteSpan tail) {
+Message readMessage(std::string const& type, FieldReader& reader) {
   if constexpr (Index == std::variant_size_v<Message>) {
     return Unknown{};
   } else {
     using Type = std::variant_alternative_t<Index, Message>;
-    if (type == Schema<Type>::kName) return unpacked<Type>(json, tail);
-    return unpackMessage<Index + 1>(type, json, tail);
+    if (type == Schema<Type>::kName) return reader.document<Type>();
+    return readMessage<Index + 1>(type, reader);
   }
+}
+
+template <class T>
+T readWhole(std::span<std::uint8_t const> bytes) {
+  FieldReader reader(bytes);
+  if (reader.bytesAfterMap() != 0) fail(ErrorCode::Protocol, "{} bytes follow its end", reader.bytesAfterMap());
+  return reader.document<T>();
 }
 
 }  // namespace
 
 std::vector<std::uint8_t> encode(Message const& message) {
-  return std::visit(
-      []<class Type>(Type const& value) {
-        auto type = Json::object();
-        type["type"] = Schema<Type>::kName;
-        return writeDocument(value, std::move(type));
-      },
-      message);
+  return std::visit([](auto const& value) { return FieldWriter::document(value); }, message);
 }
 
 Message decode(std::span<std::uint8_t const> frame) {
   std::string type;
   try {
-    auto const json = takeValue(frame);
-    Document document;
-    FieldReader{json, document}("type", type);
-    return unpackMessage(type, json, frame);
+    FieldReader reader(frame);
+    reader("type", type);
+    return readMessage(type, reader);
   } catch (Error const& error) {
     fail(ErrorCode::Protocol, "malformed {}message: {}", type.empty() ? "" : type + " ", error.what());
   }
 }
 
-std::vector<std::uint8_t> encodeTicket(Ticket const& ticket) { return writeDocument(ticket); }
+std::vector<std::uint8_t> encodeTicket(Ticket const& ticket) { return FieldWriter::document(ticket); }
 
-Ticket decodeTicket(std::span<std::uint8_t const> bytes) { return readDocument<Ticket>(bytes); }
+Ticket decodeTicket(std::span<std::uint8_t const> bytes) { return readWhole<Ticket>(bytes); }
 
-std::vector<std::uint8_t> encodeDescriptor(Descriptor const& descriptor) { return writeDocument(descriptor); }
+std::vector<std::uint8_t> encodeDescriptor(Descriptor const& descriptor) { return FieldWriter::document(descriptor); }
 
-Descriptor decodeDescriptor(std::span<std::uint8_t const> bytes) { return readDocument<Descriptor>(bytes); }
+Descriptor decodeDescriptor(std::span<std::uint8_t const> bytes) { return readWhole<Descriptor>(bytes); }
 
 Error remoteError(std::string const& code, std::string const& message) {
   auto const known = parseErrorCode(code);

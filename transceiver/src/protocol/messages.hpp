@@ -92,7 +92,7 @@ struct Credit {
 };
 
 /// Asks for the checksum of cells that the receiver reads directly.
-struct Audit {
+struct ChecksumRequest {
   Attempt attempt = 0;
   std::uint64_t tag = 0;
   std::vector<Box> boxes;
@@ -113,6 +113,9 @@ struct Finish {
 struct Release {
   std::string id;
   std::uint64_t incarnation = 0;
+
+  /// The rank's fetch has succeeded without reading this sender. That does not release a held offer.
+  std::optional<bool> afterFetch;
 };
 
 struct Renew {
@@ -135,15 +138,15 @@ struct Grant {
   std::vector<Tokens> ready;       ///< For each model layer.
   std::vector<BlockTable> tables;  ///< For the direct path only.
 
-  /// If set, the tables are for this many leading tokens only, and Stretch messages bring the rest.
-  std::optional<Tokens> stretchEnd;
+  /// If set, the tables are for this many leading tokens only, and Segment messages bring the rest.
+  std::optional<Tokens> segmentEnd;
 
   /// Whether both sides gave a digest of the tokens. Release 0.1.0, which compares neither digest, leaves it out.
   std::optional<bool> vouched;
 };
 
 /// The block tables for the tokens from the end of the last stretch to `end`.
-struct Stretch {
+struct Segment {
   Attempt attempt = 0;
   Tokens end = 0;
   std::vector<BlockTable> tables;
@@ -155,8 +158,8 @@ struct Ready {
   Tokens tokens = 0;
 };
 
-/// The checksum of a Credit's or an Audit's cells.
-struct Digest {
+/// The checksum of a Credit's or a ChecksumRequest's cells.
+struct ChecksumReply {
   Attempt attempt = 0;
   std::uint64_t tag = 0;
   std::uint64_t checksum = 0;
@@ -174,8 +177,8 @@ struct Refuse {
   std::string message;
 };
 
-using Message = std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Fetch, Credit, Audit, Check, Finish,
-                             Release, Renew, Welcome, Grant, Stretch, Ready, Digest, Confirm, Refuse>;
+using Message = std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Fetch, Credit, ChecksumRequest, Check,
+                             Finish, Release, Renew, Welcome, Grant, Segment, Ready, ChecksumReply, Confirm, Refuse>;
 
 std::vector<std::uint8_t> encode(Message const& message);
 

@@ -5,293 +5,218 @@
 #include <bit>
 #include <concepts>
 #include <cstring>
-#include <iterator>
 #include <limits>
-#include <nlohmann/json.hpp>
+#include <msgpack/pack.hpp>
+#include <msgpack/unpack.hpp>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "kvferry/detail/check.hpp"
 #include "kvferry/detail/fail.hpp"
 
 /// Structs to and from MessagePack maps. A struct takes part by specialising Schema, which names each field once for
 /// both directions. Reading ignores keys that it does not know, and throws Protocol for anything else that is amiss.
 namespace kvferry::detail::wire {
 
-using Json = nlohmann::json;
+static_assert(std::endian::native == std::endian::little, "binary fields are little-endian");
 
-inline constexpr std::size_t kMaxNesting = 16;
-inline constexpr std::size_t kMaxValues = 1U << 18U;
-
-/// `static void fields(auto& field, auto& value)` calls field(key, member) for each member, or field.binary for bytes,
-/// or field.bulk for bytes that may run to megabytes.
+/// `static void fields(auto& field, auto& value)` calls field(key, member) for each member, in the order of the keys;
+/// or field.binary for bytes, or field.bulk for bytes that may run to megabytes.
 template <class T>
 struct Schema;
 
-/// `static Json pack(T const&)` and `static T unpack(Json const&)`, for a type that is not a map.
+/// `static auto format(T const&)` and `static T parse(std::string const&)`, for a type that travels as a string.
 template <class T>
-struct Scalar;
-
-template <class T>
-concept HasScalar = requires(T const& value) { Scalar<T>::pack(value); };
-
-using ByteSpan = std::span<std::uint8_t const>;
-
-/// Bulk fields follow the map, in reverse order, where they are copied whole and not parsed a byte at a time.
-struct Tail {
-  std::vector<ByteSpan> pieces;
-  std::size_t bytes = 0;
-};
-
-/// What follows the map of a document that is being read.
-struct Document {
-  ByteSpan bytes;
-  std::size_t untaken = bytes.size();
-};
+struct AsText;
 
 template <class T>
-Json pack(T const& value, Tail& tail);
-template <class T>
-void unpack(Json const& json, T& value, Document& document);
+concept IsText = requires(T const& value) { AsText<T>::format(value); };
 
-inline ByteSpan bytesIn(auto const& items) {
-  return {reinterpret_cast<std::uint8_t const*>(items.data()), items.size() * sizeof(items[0])};
-}
-
-static_assert(std::endian::native == std::endian::little, "binary fields are little-endian");
-
-struct FieldWriter {
-  Json& map;
-  Tail& tail;
-
+/// Writes one map, and after it the bulk fields' bytes in reverse order, where a reader copies them without parsing.
+class FieldWriter {
+ public:
   template <class T>
-  void operator()(char const* key, T const& value) {
-    map[key] = pack(value, tail);
+  static std::vector<std::uint8_t> document(T const& value) {
+    FieldWriter writer;
+    writer.out_.bytes.reserve(256);
+    writer.put(value);
+    writer.out_.bytes.reserve(writer.out_.bytes.size() + writer.tailBytes_);
+    std::for_each(writer.tail_.rbegin(), writer.tail_.rend(),
+                  [&](auto piece) { writer.out_.write(piece.data(), piece.size()); });
+    return std::move(writer.out_.bytes);
+  }
+
+  void operator()(std::string_view key, auto const& value) {
+    putKey(key);
+    put(value);
   }
 
   template <class T>
-  void operator()(char const* key, std::optional<T> const& value) {
+  void operator()(std::string_view key, std::optional<T> const& value) {
     if (value) (*this)(key, *value);
   }
 
-  void binary(char const* key, auto const& items) {
+  /// For a field that a reader needs before its turn.
+  void peek(std::string_view /*key*/, auto const& /*value*/) {}
+
+  void type(std::string_view name) { (*this)("type", name); }
+
+  void binary(std::string_view key, auto const& items) {
+    putKey(key);
     auto const bytes = bytesIn(items);
-    map[key] = Json::binary({bytes.begin(), bytes.end()});
+    auto const size = static_cast<std::uint32_t>(bytes.size());
+    packer_.pack_bin(size).pack_bin_body(bytes.data(), size);
   }
 
-  void binary(char const* key, std::optional<std::string> const& bytes) {
+  void binary(std::string_view key, std::optional<std::string> const& bytes) {
     if (bytes) binary(key, *bytes);
   }
 
   /// In the map it is [how far before the document's end it starts, its size].
-  void bulk(char const* key, auto const& items) {
-    auto const size = tail.pieces.emplace_back(bytesIn(items)).size();
-    map[key] = Json::array({tail.bytes += size, size});
+  void bulk(std::string_view key, auto const& items) {
+    auto const size = tail_.emplace_back(bytesIn(items)).size();
+    tailBytes_ += size;
+    (*this)(key, std::array{tailBytes_, size});
   }
-};
 
-struct FieldReader {
-  Json const& map;
-  Document& document;
+ private:
+  struct Output {
+    void write(char const* data, std::size_t size) { bytes.insert(bytes.end(), data, data + size); }
+    std::vector<std::uint8_t> bytes;
+  };
 
-  Json const& at(char const* key) const {
-    auto const found = map.find(key);
-    if (found == map.end()) fail(ErrorCode::Protocol, "'{}' is missing", key);
-    return *found;
+  static std::span<char const> bytesIn(auto const& items) {
+    return {reinterpret_cast<char const*>(items.data()), items.size() * sizeof(items[0])};
+  }
+
+  /// A map starts as an empty fixmap, whose one byte counts its fields up to 15.
+  void putKey(std::string_view key) {
+    auto const header = ++out_.bytes[mapHeader_];
+    KVFERRY_CHECK(header <= 0x8F);
+    put(key);
   }
 
   template <class T>
-  void operator()(char const* key, T& value) {
-    auto const& json = at(key);
+  void put(T const& value) {
+    if constexpr (std::same_as<T, bool>) {
+      value ? packer_.pack_true() : packer_.pack_false();
+    } else if constexpr (std::unsigned_integral<T>) {
+      packer_.pack_uint64(value);
+    } else if constexpr (std::convertible_to<T, std::string_view>) {
+      auto const size = static_cast<std::uint32_t>(value.size());
+      packer_.pack_str(size).pack_str_body(value.data(), size);
+    } else if constexpr (IsText<T>) {
+      put(AsText<T>::format(value));
+    } else if constexpr (requires { value.begin(); }) {
+      packer_.pack_array(static_cast<std::uint32_t>(value.size()));
+      for (auto const& item : value) put(item);
+    } else {
+      auto const outer = std::exchange(mapHeader_, out_.bytes.size());
+      packer_.pack_map(0);
+      Schema<T>::fields(*this, value);
+      mapHeader_ = outer;
+    }
+  }
+
+  Output out_;
+  msgpack::packer<Output> packer_{out_};
+  std::size_t mapHeader_ = 0;
+  std::vector<std::span<char const>> tail_;
+  std::size_t tailBytes_ = 0;
+};
+
+/// Reads the map at the start of some bytes, which must outlive it.
+class FieldReader {
+ public:
+  /// Refuses a value that is too deep or too large before it has cost any memory.
+  explicit FieldReader(std::span<std::uint8_t const> bytes);
+
+  std::size_t bytesAfterMap() const { return tail_.size(); }
+
+  template <class T>
+  T document() {
+    T value{};
+    get(root_.get(), value);
+    return value;
+  }
+
+  void operator()(std::string_view key, auto& value) {
+    auto const& object = at(key);
     try {
-      unpack(json, value, document);
+      get(object, value);
     } catch (Error const& error) {
       fail(ErrorCode::Protocol, "'{}': {}", key, error.what());
     }
   }
 
   template <class T>
-  void operator()(char const* key, std::optional<T>& value) {
-    if (map.contains(key)) (*this)(key, value.emplace());
+  void operator()(std::string_view key, std::optional<T>& value) {
+    if (find(key) != nullptr) (*this)(key, value.emplace());
   }
 
-  void binary(char const* key, auto& items) {
-    auto const& json = at(key);
-    if (!json.is_binary()) fail(ErrorCode::Protocol, "'{}' is not binary", key);
-    assign(key, items, json.get_binary());
+  void peek(std::string_view key, auto& value) { (*this)(key, value); }
+  void type(std::string_view /*name*/) {}
+
+  void binary(std::string_view key, auto& items) {
+    auto const& object = at(key);
+    if (object.type != msgpack::type::BIN) fail(ErrorCode::Protocol, "'{}' is not binary", key);
+    assign(key, items, {object.via.bin.ptr, object.via.bin.size});
   }
 
-  void binary(char const* key, std::optional<std::string>& bytes) {
-    if (map.contains(key)) binary(key, bytes.emplace());
+  void binary(std::string_view key, std::optional<std::string>& bytes) {
+    if (find(key) != nullptr) binary(key, bytes.emplace());
   }
 
-  void bulk(char const* key, auto& items) {
-    std::vector<std::size_t> place;
-    (*this)(key, place);
-    // Counting what is taken keeps many fields that name the same bytes from multiplying them.
-    if (place.size() != 2 || place[0] > document.bytes.size() || place[1] > std::min(place[0], document.untaken)) {
-      fail(ErrorCode::Protocol, "'{}' lies outside the message", key);
-    }
-    document.untaken -= place[1];
-    assign(key, items, document.bytes.last(place[0]).first(place[1]));
-  }
-
-  static void assign(char const* key, auto& items, ByteSpan bytes) {
-    if (bytes.size() % sizeof(items[0]) != 0) fail(ErrorCode::Protocol, "'{}' is not a whole number of items", key);
-    items.resize(bytes.size() / sizeof(items[0]));
-    if (!bytes.empty()) std::memcpy(items.data(), bytes.data(), bytes.size());
-  }
-};
-
-template <class T>
-Json pack(T const& value, Tail& tail) {
-  if constexpr (std::integral<T> || std::same_as<T, std::string>) {
-    return value;
-  } else if constexpr (HasScalar<T>) {
-    return Scalar<T>::pack(value);
-  } else if constexpr (requires { value.begin(); }) {
-    auto array = Json::array();
-    for (auto const& item : value) array.push_back(pack(item, tail));
-    return array;
-  } else {
-    auto map = Json::object();
-    FieldWriter writer{map, tail};
-    Schema<T>::fields(writer, value);
-    return map;
-  }
-}
-
-template <class T>
-void unpack(Json const& json, T& value, Document& document) {
-  auto const expect = [](bool holds, char const* what) {
-    if (!holds) fail(ErrorCode::Protocol, "expected {}", what);
-  };
-  if constexpr (std::same_as<T, bool>) {
-    expect(json.is_boolean(), "true or false");
-    value = json.get<bool>();
-  } else if constexpr (std::unsigned_integral<T>) {
-    expect(json.is_number_unsigned() && json.get<std::uint64_t>() <= std::numeric_limits<T>::max(),
-           "an unsigned number in range");
-    value = json.get<T>();
-  } else if constexpr (std::same_as<T, std::string>) {
-    expect(json.is_string(), "a string");
-    value = json.get<std::string>();
-  } else if constexpr (HasScalar<T>) {
-    value = Scalar<T>::unpack(json);
-  } else if constexpr (requires { value.begin(); }) {
-    expect(json.is_array(), "an array");
-    value.resize(json.size());
-    for (std::size_t i = 0; i < value.size(); ++i) unpack(json[i], value[i], document);
-  } else {
-    expect(json.is_object(), "a map");
-    FieldReader reader{json, document};
-    Schema<T>::fields(reader, value);
-  }
-}
-
-template <class T>
-T unpacked(Json const& json, ByteSpan bytes = {}) {
-  T value{};
-  Document document{bytes};
-  unpack(json, value, document);
-  return value;
-}
-
-/// `extra` has keys to write beside the value's own.
-template <class T>
-std::vector<std::uint8_t> writeDocument(T const& value, Json extra = Json::object()) {
-  Tail tail;
-  FieldWriter writer{extra, tail};
-  Schema<T>::fields(writer, value);
-  auto bytes = Json::to_msgpack(extra);
-  bytes.reserve(bytes.size() + tail.bytes);
-  for (auto piece = tail.pieces.rbegin(); piece != tail.pieces.rend(); ++piece) {
-    bytes.insert(bytes.end(), piece->begin(), piece->end());
-  }
-  return bytes;
-}
-
-/// Builds a document from the parser's events, and stops one that is too deep or too large before it costs anything.
-class BoundedBuilder {
- public:
-  explicit BoundedBuilder(Json& root) : next_(&root) {}
-
-  bool null() { return add(nullptr); }
-  bool boolean(bool value) { return add(value); }
-  bool number_integer(std::int64_t value) { return add(value); }
-  bool number_unsigned(std::uint64_t value) { return add(value); }
-  bool number_float(double value, std::string const&) { return add(value); }
-  bool string(std::string& value) { return add(std::move(value)); }
-  bool binary(Json::binary_t& value) { return add(Json::binary(std::move(value))); }
-  bool start_object(std::size_t) { return descend(Json::object()); }
-  bool start_array(std::size_t) { return descend(Json::array()); }
-  bool end_object() { return ascend(); }
-  bool end_array() { return ascend(); }
-  bool key(std::string& name) {
-    next_ = &(*open_[depth_ - 1])[std::move(name)];
-    return true;
-  }
-  bool parse_error(std::size_t position, std::string const&, Json::exception const&) {
-    fail(ErrorCode::Protocol, "not MessagePack, at byte {}", position);
-  }
+  void bulk(std::string_view key, auto& items) { assign(key, items, takeBulk(key)); }
 
  private:
-  bool add(Json value) {
-    if (++values_ > kMaxValues) fail(ErrorCode::Protocol, "more than {} values", kMaxValues);
-    if (depth_ != 0 && open_[depth_ - 1]->is_array()) next_ = &open_[depth_ - 1]->emplace_back();
-    *next_ = std::move(value);
-    return true;
-  }
-  bool descend(Json container) {
-    if (depth_ == kMaxNesting) fail(ErrorCode::Protocol, "nested more than {} deep", kMaxNesting);
-    add(std::move(container));
-    open_[depth_++] = next_;
-    return true;
-  }
-  bool ascend() {
-    --depth_;
-    return true;
+  msgpack::object const* find(std::string_view key) const;
+  msgpack::object const& at(std::string_view key) const;
+  std::span<char const> takeBulk(std::string_view key);
+
+  static void assign(std::string_view key, auto& items, std::span<char const> bytes) {
+    if (bytes.size() % sizeof(items[0]) != 0) fail(ErrorCode::Protocol, "'{}' is not a whole number of items", key);
+    items.resize(bytes.size() / sizeof(items[0]));
+    if (!bytes.empty()) std::memcpy(static_cast<void*>(items.data()), bytes.data(), bytes.size());
   }
 
-  Json* next_;  ///< Where the next value goes, or the last went.
-  std::array<Json*, kMaxNesting> open_{};
-  std::size_t depth_ = 0;
-  std::size_t values_ = 0;
+  template <class T>
+  void get(msgpack::object const& object, T& value) {
+    auto const expect = [](bool holds, char const* what) {
+      if (!holds) fail(ErrorCode::Protocol, "expected {}", what);
+    };
+    if constexpr (std::same_as<T, bool>) {
+      expect(object.type == msgpack::type::BOOLEAN, "true or false");
+      value = object.via.boolean;
+    } else if constexpr (std::unsigned_integral<T>) {
+      expect(object.type == msgpack::type::POSITIVE_INTEGER && object.via.u64 <= std::numeric_limits<T>::max(),
+             "an unsigned number in range");
+      value = static_cast<T>(object.via.u64);
+    } else if constexpr (std::same_as<T, std::string>) {
+      expect(object.type == msgpack::type::STR, "a string");
+      value.assign(object.via.str.ptr, object.via.str.size);
+    } else if constexpr (IsText<T>) {
+      std::string text;
+      get(object, text);
+      value = AsText<T>::parse(text);
+    } else if constexpr (requires { value.begin(); }) {
+      expect(object.type == msgpack::type::ARRAY, "an array");
+      value.resize(object.via.array.size);
+      for (std::size_t i = 0; i < value.size(); ++i) get(object.via.array.ptr[i], value[i]);
+    } else {
+      expect(object.type == msgpack::type::MAP, "a map");
+      auto const* const outer = std::exchange(map_, &object);
+      Schema<T>::fields(*this, value);
+      map_ = outer;
+    }
+  }
+
+  msgpack::object_handle root_;
+  msgpack::object const* map_ = &root_.get();  ///< The one whose fields are being read.
+  std::span<char const> tail_;
+  std::size_t untaken_ = 0;  ///< Of the tail, so that many fields that name the same bytes cannot multiply them.
 };
-
-/// An input iterator whose copies all move one position, which therefore tells how much the parser took.
-struct SharedCursor : std::iterator_traits<char const*> {
-  using iterator_category = std::input_iterator_tag;
-
-  std::uint8_t const** position;
-
-  char operator*() const { return static_cast<char>(**position); }
-  SharedCursor& operator++() {
-    ++*position;
-    return *this;
-  }
-  bool operator==(SharedCursor const& other) const { return *position == *other.position; }
-};
-
-/// Reads the value at the start of `bytes`, and leaves them with what follows it.
-inline Json takeValue(ByteSpan& bytes) {
-  auto const* next = bytes.data();
-  auto const* end = next + bytes.size();
-  Json json;
-  BoundedBuilder builder(json);
-  Json::sax_parse(SharedCursor{{}, &next}, SharedCursor{{}, &end}, &builder, Json::input_format_t::msgpack,
-                  /*strict=*/false);
-  bytes = {next, end};
-  return json;
-}
-
-/// For a document that has no bulk fields.
-template <class T>
-T readDocument(ByteSpan bytes) {
-  auto const json = takeValue(bytes);
-  if (!bytes.empty()) fail(ErrorCode::Protocol, "{} bytes follow its end", bytes.size());
-  return unpacked<T>(json);
-}
 
 }  // namespace kvferry::detail::wire

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <memory>
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 /// Keeps `object` until the process ends. It is for what can no longer be freed safely: memory that a wedged GPU may
 /// still write to, or threads that exist only in the parent of a fork. It takes no lock, so a forked child may call it.
@@ -17,4 +17,4 @@ inline void abandon(std::shared_ptr<void> object) {
   kept->next = list.exchange(kept);
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

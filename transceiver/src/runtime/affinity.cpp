@@ -6,7 +6,7 @@
 
 #include "kvferry/detail/cuda.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 cpu_set_t parseCpuList(std::string_view list) {
   cpu_set_t cores;
@@ -36,4 +36,4 @@ std::optional<cpu_set_t> coresNear(Memory memory, unsigned atLeast) {
   return near;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

@@ -7,7 +7,7 @@
 
 #include "kvferry/memory.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 /// Reads a list like "0-15,32-47".
 cpu_set_t parseCpuList(std::string_view list);
@@ -15,4 +15,4 @@ cpu_set_t parseCpuList(std::string_view list);
 /// The allowed cores on the GPU's own NUMA node, if the system tells which and there are at least `atLeast`.
 std::optional<cpu_set_t> coresNear(Memory memory, unsigned atLeast);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

@@ -6,7 +6,7 @@
 
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 namespace {
 
 constexpr std::uint32_t kWordBits = 64;
@@ -40,10 +40,10 @@ BlockClaims::BlockClaims(Layout const& layout) {
 }
 
 std::vector<BlockClaims::Run> BlockClaims::writtenBy(Layout const& layout, Blocks const& blocks,
-                                                     Itinerary const& itinerary) {
+                                                     FetchPlan const& plan) {
   std::vector<Run> runs;
-  for (auto const& stop : itinerary.sources) {
-    for (auto const& box : stop.boxes) runs.push_back({box.group, blocksOf(layout, blocks, box)});
+  for (auto const& source : plan.sources) {
+    for (auto const& box : source.boxes) runs.push_back({box.group, blocksOf(layout, blocks, box)});
   }
   std::sort(runs.begin(), runs.end(), [](Run const& a, Run const& b) {
     return a.group != b.group ? a.group < b.group : a.ids.data() < b.ids.data();
@@ -82,4 +82,4 @@ void BlockClaims::release(std::span<Run const> runs) {
   }
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

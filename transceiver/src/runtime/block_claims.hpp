@@ -3,9 +3,9 @@
 #include <span>
 #include <vector>
 
-#include "machine/fetch.hpp"
+#include "machine/fetch/fetch_state.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 /// Which blocks fetches in flight write to. Two writers of one block would each succeed with wrong bytes.
 class BlockClaims {
@@ -18,7 +18,7 @@ class BlockClaims {
   explicit BlockClaims(Layout const& layout);
 
   /// The table entries that a fetch writes through, each once. They point into `blocks`.
-  static std::vector<Run> writtenBy(Layout const& layout, Blocks const& blocks, Itinerary const& itinerary);
+  static std::vector<Run> writtenBy(Layout const& layout, Blocks const& blocks, FetchPlan const& plan);
 
   /// Throws InvalidArgument, and claims nothing, if a block is repeated or already claimed.
   void claim(std::span<Run const> runs);
@@ -29,4 +29,4 @@ class BlockClaims {
   std::vector<std::vector<std::uint64_t>> claimed_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

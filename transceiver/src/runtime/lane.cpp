@@ -5,9 +5,8 @@
 #include <array>
 
 #include "kvferry/detail/fail.hpp"
-#include "kvferry/detail/log.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 namespace {
 
 using namespace std::chrono_literals;
@@ -15,8 +14,6 @@ using namespace std::chrono_literals;
 /// A kernel gives no wake-up, so the lane polls for it: without pause at first, and then in naps.
 constexpr Duration kKernelSpin = 3ms;
 constexpr Duration kKernelNap = 100us;
-
-constexpr Duration kPauseAfterError = 100ms;
 
 /// Copies smaller than this share a launch. A larger one has its own, so that its end is seen as soon as it comes.
 constexpr Bytes kSharedLaunchBytes = 32_MiB;
@@ -27,7 +24,7 @@ constexpr Bytes kSharedChunkBytes = 1_MiB;
 }  // namespace
 
 Lane::Lane(unsigned index, Shared const& shared) : index_(index), shared_(shared) {
-  engines_[shared.layout.memory.device()].copier = Copier::create(shared.layout.memory, shared.tuning.tablesOf(index));
+  queues_[shared.layout.memory.device()].copier = Copier::create(shared.layout.memory, shared.tuning.tablesOf(index));
 }
 
 Lane::~Lane() { stop(); }
@@ -35,9 +32,17 @@ Lane::~Lane() { stop(); }
 void Lane::start(Transport* transport, std::optional<cpu_set_t> const& cores) {
   transport_ = transport;
   thread_ = std::thread([this, cores] {
-    nameThread(fmt::format("kvferry-lane{}", index_));
-    if (cores) ::sched_setaffinity(0, sizeof *cores, &*cores);
-    run();
+    try {
+      nameThread(fmt::format("kvferry-lane{}", index_));
+      if (cores) ::sched_setaffinity(0, sizeof *cores, &*cores);
+      run();
+    } catch (...) {
+      queues_.clear();  // A copier waits for its launches.
+      for (auto const& task : tasks_) {
+        if (task.entered) task.job.access->leave();
+      }
+      shared_.fail(std::current_exception());
+    }
   });
 }
 
@@ -55,7 +60,7 @@ void Lane::submit(Job job, std::shared_ptr<Channel> channel, WireBuffer const& b
 void Lane::commit() {
   if (submitted_.empty()) return;
   {
-    std::lock_guard const lock(mutex_);
+    Lock const lock(mutex_);
     inbox_.splice(inbox_.end(), submitted_);
   }
   wake();
@@ -73,16 +78,10 @@ void Lane::stayAwake(TimePoint until) {
 void Lane::run() {
   auto lastBusy = Clock::now();
   while (!stopping_) {
-    try {
-      if (step()) {
-        lastBusy = Clock::now();
-      } else {
-        rest(Clock::now() - lastBusy);
-      }
-    } catch (std::exception const& error) {
-      // The process is the engine's, and must outlive this. Deadlines end the transfers that it holds up.
-      log(LogLevel::Error, "unexpected error on lane {}: {}", index_, error.what());
-      std::this_thread::sleep_for(kPauseAfterError);
+    if (step()) {
+      lastBusy = Clock::now();
+    } else {
+      rest(Clock::now() - lastBusy);
     }
   }
 }
@@ -90,6 +89,7 @@ void Lane::run() {
 bool Lane::step() {
   bool busy = admit();
   if (transport_ != nullptr) busy |= transport_->progress(index_);
+  if (deferred_) std::rethrow_exception(deferred_);
   busy |= launchCopies();
   busy |= collectCopies();
   reportFinished();
@@ -100,22 +100,30 @@ bool Lane::admit() {
   if (!signalled_.load() || !signalled_.exchange(false)) return false;
   std::list<Task> arrived;
   {
-    std::lock_guard const lock(mutex_);
+    Lock const lock(mutex_);
     arrived.swap(inbox_);
   }
   while (!arrived.empty()) {
     auto& task = arrived.front();
     tasks_.splice(tasks_.end(), arrived, arrived.begin());
     task.since = Clock::now();
-    if (task.job.kind == Job::Kind::Receive) {
-      task.channel->receive(index_, task.job.tag, task.buffer, task);
-    } else if (task.job.kind == Job::Kind::Decline) {
-      afterCopy(task);
-    } else {
-      toCopy_.push_back(&task);
-    }
+    startStage(task);
   }
   return true;
+}
+
+void Lane::startStage(Task& task) {
+  auto const& job = task.job;
+  KVFERRY_CHECK(job.isDone() || task.channel || (job.stage() != JobStage::Send && job.stage() != JobStage::Receive));
+  if (job.isDone()) {
+    finished_.push_back(&task);
+  } else if (job.stage() == JobStage::Send) {
+    task.channel->send(index_, job.tag, task.buffer, job.wireBytes, task);
+  } else if (job.stage() == JobStage::Receive) {
+    task.channel->receive(index_, job.tag, task.buffer, task);
+  } else {
+    toCopy_.push_back(&task);
+  }
 }
 
 bool Lane::launchCopies() {
@@ -123,140 +131,119 @@ bool Lane::launchCopies() {
   for (Bytes batch = 0; !toCopy_.empty();) {
     auto& task = *toCopy_.front();
     auto const executor = task.job.mapping ? task.job.mapping->executor : shared_.layout.memory;
-    auto& engine = engines_[executor.device()];
+    auto& queue = queues_[executor.device()];
     try {
-      if (!engine.copier) engine.copier = Copier::create(executor, shared_.tuning.tablesOf(index_));
-      if (!engine.copier->hasRoom()) break;
+      if (!queue.copier) queue.copier = Copier::create(executor, shared_.tuning.tablesOf(index_));
+      if (!queue.copier->hasRoom()) break;
     } catch (Error const& error) {
       task.job.copyError = error;
     }
     toCopy_.pop_front();
     launched = true;
-    if (task.job.copyError || !task.job.access->enter()) {
-      afterCopy(task);
+    if (task.job.copyError || !enter(task)) {
+      endCopy(task);
       continue;
     }
     batch += task.job.bytes;
     bool const full = batch >= (task.buffer.data != nullptr ? kSharedChunkBytes : kSharedLaunchBytes);
-    launch(engine, task);
+    launch(queue, task);
     // The CPU has done the copy by now, and the chunk should go on while it is still in the cache.
     if (!executor.isCuda() || full) break;
   }
   return launched;
 }
 
-void Lane::launch(Engine& engine, Task& task) {
+void Lane::launch(CopyQueue& queue, Task& task) {
   auto const& job = task.job;
-  Paged const blocks{&shared_.layout, &job.access->blocks};
-  Copy copy{job.boxes, blocks, Dense{task.buffer.data}, job.checksum};
-  auto sms = task.buffer.memory.isCuda() ? shared_.tuning.gpuSlotSms : shared_.tuning.hostSlotSms;
-  if (job.kind == Job::Kind::Receive) {
-    std::swap(copy.source, copy.destination);
-  } else if (job.kind == Job::Kind::Read) {
-    copy.source = Paged{&job.mapping->layout, job.sourceBlocks.get()};
-    copy.destination = blocks;
-    sms = job.mapping->maxSms;
-  } else if (job.kind == Job::Kind::Audit) {
-    copy.destination = Nowhere{};
-    sms = shared_.tuning.directSms;
-  }
-
+  auto const& tuning = shared_.tuning;
+  auto const sms = job.mapping                   ? job.mapping->maxSms
+                   : !job.slot                   ? tuning.directSms
+                   : task.buffer.memory.isCuda() ? tuning.gpuSlotSms
+                                                 : tuning.hostSlotSms;
   task.since = Clock::now();
-  engine.copying.push_back(&task);
-  ++copying_;
+  queue.copying.push_back(&task);
   try {
-    engine.copier->add(copy, 0, sms);
+    queue.copier->add(job.copyOf(job.stage(), shared_.layout, task.buffer.data), 0, sms);
   } catch (Error const& error) {
-    failCopies(engine, error);
+    failCopies(queue, error);
   }
 }
 
 bool Lane::collectCopies() {
   auto const before = copying_;
-  for (auto& [device, engine] : engines_) {
-    if (engine.copying.empty()) continue;
+  for (auto& [device, queue] : queues_) {
+    if (queue.copying.empty()) continue;
     try {
-      engine.copier->flush();
+      queue.copier->flush();
       Bytes sent = 0;
-      while (auto const done = engine.copier->poll()) {
-        auto& task = *engine.copying.front();
-        engine.copying.pop_front();
+      while (auto const done = queue.copier->poll()) {
+        auto& task = *queue.copying.front();
+        queue.copying.pop_front();
         task.job.copied = done->checksum;
-        if (task.job.kind == Job::Kind::Send) sent += task.job.bytes;
-        leave(task);
-        afterCopy(task);
+        if (task.job.stage() == JobStage::Pack) sent += task.job.bytes;
+        leave(task, task.job.stage());
+        endCopy(task);
         // Over TCP a send keeps the thread busy, so the GPU is given the chunks that came meanwhile before the next.
         if (sent >= kSharedChunkBytes) break;
       }
     } catch (Error const& error) {
-      failCopies(engine, error);
+      failCopies(queue, error);
     }
   }
   return copying_ != before;
 }
 
-void Lane::failCopies(Engine& engine, Error const& error) {
-  engine.copier.reset();
-  for (auto* task : std::exchange(engine.copying, {})) {
+void Lane::failCopies(CopyQueue& queue, Error const& error) {
+  queue.copier.reset();
+  for (auto* task : std::exchange(queue.copying, {})) {
     task->job.copyError = error;
-    leave(*task);
-    afterCopy(*task);
+    leave(*task, task->job.stage());
+    endCopy(*task);
   }
 }
 
-void Lane::leave(Task& task) {
+bool Lane::enter(Task& task) {
+  KVFERRY_CHECK(!task.entered);
+  task.entered = task.job.access && task.job.access->enter();
+  if (task.entered) ++copying_;
+  return task.entered;
+}
+
+void Lane::leave(Task& task, JobStage stage) {
   --copying_;
+  task.entered = false;
   madeQuiet_ |= task.job.access->leave();
-  auto const kind = task.job.kind;
-  auto const stage = kind == Job::Kind::Send ? Stage::Pack : kind == Job::Kind::Receive ? Stage::Unpack : Stage::Copy;
-  auto const now = Clock::now();
-  shared_.recorder.record(task.job, stage, std::exchange(task.since, now), now);
+  shared_.recorder.record(task.job, stage, task.since);
 }
 
-void Lane::afterCopy(Task& task) {
-  auto const& job = task.job;
-  if (job.kind == Job::Kind::Send || job.kind == Job::Kind::Decline) {
-    task.channel->send(index_, job.tag, task.buffer, job.copied ? job.bytes : 0, task);
-  } else {
-    finished_.push_back(&task);
-  }
+void Lane::endCopy(Task& task) {
+  task.job.endCopy();
+  startStage(task);
 }
 
 /// The CPU can unpack from the transport's own buffer, which saves a copy and keeps the slot out of the cache.
 bool Lane::unpackInPlace(Task& task, std::span<std::byte const> chunk) noexcept {
   auto& job = task.job;
-  if (shared_.layout.memory.isCuda() || chunk.size() != job.bytes) return false;
-  auto& engine = engines_.find(Memory::host().device())->second;
-  if (!engine.copier || !job.access->enter()) return false;
-  auto const now = Clock::now();
-  shared_.recorder.record(job, Stage::Wire, std::exchange(task.since, now), now);
-  ++copying_;
+  if (shared_.layout.memory.isCuda() || job.stages[1] != JobStage::Unpack || chunk.size() != job.bytes) return false;
   try {
-    job.copied = engine.copier->run({job.boxes, Dense{const_cast<std::byte*>(chunk.data())},
-                                     Paged{&shared_.layout, &job.access->blocks}, job.checksum});
-  } catch (Error const& error) {
-    job.copyError = error;
+    auto& copier = queues_.at(Memory::host().device()).copier;
+    if (!copier || !enter(task)) return false;
+    shared_.recorder.record(job, JobStage::Receive, task.since);
+    job.copied = copier->run(job.copyOf(JobStage::Unpack, shared_.layout, const_cast<std::byte*>(chunk.data())));
+    leave(task, JobStage::Unpack);
+  } catch (...) {
+    deferred_ = std::current_exception();
   }
-  leave(task);
   return true;
 }
 
 void Lane::onWireDone(Task& task, Bytes bytes, std::optional<Error> const& error) {
+  if (deferred_) return;
   auto& job = task.job;
-  job.wireError = error;
-  bool const unpacked = job.kind == Job::Kind::Receive && (job.copied || job.copyError);
-  if (!error && bytes != 0 && !unpacked) {
-    shared_.recorder.record(job, Stage::Wire, task.since, Clock::now());
-    if (job.kind == Job::Kind::Receive && bytes == job.bytes) {
-      toCopy_.push_back(&task);
-      return;
-    }
-    if (job.kind == Job::Kind::Receive) {
-      job.copyError =
-          makeError(ErrorCode::Corrupt, "a chunk of {} bytes was announced, and {} arrived", job.bytes, bytes);
-    }
-  }
-  finished_.push_back(&task);
+  bool const unpacked = job.stage() == JobStage::Receive && job.copied;
+  if (!error && bytes != 0 && !unpacked) shared_.recorder.record(job, job.stage(), task.since);
+  job.endWire(bytes, error);
+  startStage(task);
 }
 
 void Lane::reportFinished() {
@@ -291,4 +278,4 @@ void Lane::rest(Duration idle) {
   if (fds[0].revents != 0) bell_.clear();
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

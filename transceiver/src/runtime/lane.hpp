@@ -8,20 +8,20 @@
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "kvferry/detail/copy.hpp"
+#include "kvferry/detail/mutex.hpp"
 #include "kvferry/detail/system.hpp"
 #include "machine/actions.hpp"
 #include "runtime/recorder.hpp"
 #include "runtime/tuning.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
-/// One thread that copies and moves chunks, with its own transport worker and its own stream. It never waits for a
-/// slot, a peer or a caller's event, so every job that can advance does.
+/// One thread that takes jobs through their stages, with its own transport worker and its own stream. It never waits
+/// for a slot, a peer or a caller's event, so every job that can advance does.
 class Lane {
  public:
   struct Shared {
@@ -31,6 +31,9 @@ class Lane {
 
     /// Takes jobs that are done. Also called with none, when an access has become quiet.
     std::function<void(std::vector<Job>&)> report;
+
+    /// Told an unexpected error, after which the lane has let go of all blocks and does nothing more.
+    std::function<void(std::exception_ptr)> fail;
   };
 
   Lane(unsigned index, Shared const& shared);
@@ -64,11 +67,13 @@ class Lane {
     Job job;
     std::shared_ptr<Channel> channel;
     WireBuffer buffer;
-    TimePoint since;  ///< When its current stage began.
+    bool entered = false;  ///< It is inside its BlockAccess.
+    TimePoint since;       ///< When its current stage began.
     std::list<Task>::iterator self;
   };
 
-  struct Engine {
+  /// One processor's copier, and its copies in the order that they will finish.
+  struct CopyQueue {
     std::unique_ptr<Copier> copier;
     std::deque<Task*> copying;
   };
@@ -76,12 +81,14 @@ class Lane {
   void run();
   bool step();
   bool admit();
+  void startStage(Task& task);
   bool launchCopies();
-  void launch(Engine& engine, Task& task);
+  void launch(CopyQueue& queue, Task& task);
   bool collectCopies();
-  void failCopies(Engine& engine, Error const& error);
-  void leave(Task& task);
-  void afterCopy(Task& task);
+  void failCopies(CopyQueue& queue, Error const& error);
+  bool enter(Task& task);
+  void leave(Task& task, JobStage stage);
+  void endCopy(Task& task);
   bool unpackInPlace(Task& task, std::span<std::byte const> chunk) noexcept;
   void onWireDone(Task& task, Bytes bytes, std::optional<Error> const& error);
   void reportFinished();
@@ -92,17 +99,18 @@ class Lane {
   Transport* transport_ = nullptr;
 
   std::list<Task> submitted_;  ///< The submitting thread's.
-  std::mutex mutex_;
-  std::list<Task> inbox_;
+  Mutex mutex_;
+  std::list<Task> inbox_ KVFERRY_GUARDED_BY(mutex_);
 
   // The lane thread's.
   std::list<Task> tasks_;
   std::deque<Task*> toCopy_;
-  std::map<int, Engine> engines_;  ///< By device.
+  std::map<int, CopyQueue> queues_;  ///< By device.
   std::size_t copying_ = 0;
   std::vector<Task*> finished_;
   std::vector<Job> report_;
   bool madeQuiet_ = false;
+  std::exception_ptr deferred_;  ///< From a call by the transport, which must not throw.
 
   Doorbell bell_;
   std::atomic<TimePoint> awakeUntil_;
@@ -112,4 +120,4 @@ class Lane {
   std::thread thread_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

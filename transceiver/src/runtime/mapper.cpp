@@ -1,15 +1,10 @@
 #include "runtime/mapper.hpp"
 
-#include <condition_variable>
-#include <deque>
-#include <mutex>
-
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/pool_layout.hpp"
-#include "kvferry/detail/system.hpp"
 #include "machine/handshake.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 namespace {
 
 /// A launched copy cannot be withdrawn, so each is sized to last about a millisecond.
@@ -20,62 +15,20 @@ constexpr Bytes kSameGpuPiece = 1_GiB;
 
 }  // namespace
 
-class Mapper::Queue {
- public:
-  /// Returns false once the queue is closed.
-  bool push(std::function<void()> task) {
-    std::lock_guard const lock(mutex_);
-    if (closed_) return false;
-    tasks_.push_back(std::move(task));
-    changed_.notify_one();
-    return true;
-  }
-
-  /// Empty once the queue is closed and has run dry.
-  std::function<void()> pop() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return closed_ || !tasks_.empty(); });
-    if (tasks_.empty()) return {};
-    auto task = std::move(tasks_.front());
-    tasks_.pop_front();
-    return task;
-  }
-
-  void close() {
-    std::lock_guard const lock(mutex_);
-    closed_ = true;
-    changed_.notify_one();
-  }
-
-  bool isClosed() {
-    std::lock_guard const lock(mutex_);
-    return closed_;
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::function<void()>> tasks_;
-  bool closed_ = false;
-};
-
-Mapper::Mapper(Layout const& layout, Tuning const& tuning)
-    : layout_(layout), tuning_(tuning), queue_(std::make_shared<Queue>()), thread_([this] {
-        nameThread("kvferry-mapper");
-        while (auto const task = queue_->pop()) task();
-      }) {}
+Mapper::Mapper(Layout const& layout, Tuning const& tuning, std::function<void(std::exception_ptr)> onError)
+    : layout_(layout), tuning_(tuning), queue_(std::make_shared<WorkQueue>("kvferry-mapper", std::move(onError))) {}
 
 Mapper::~Mapper() {
+  closing_ = true;
   queue_->close();
-  thread_.join();
 }
 
 void Mapper::map(wire::Welcome welcome, Callback callback) {
-  queue_->push([this, welcome = std::move(welcome), callback = std::move(callback)] {
-    if (queue_->isClosed()) return;
+  queue_->post([this, welcome = std::move(welcome), callback = std::move(callback)] {
+    if (closing_) return;
     try {
       callback(open(welcome), {});
-    } catch (std::exception const& error) {
+    } catch (Error const& error) {
       callback(nullptr, error.what());
     }
   });
@@ -112,7 +65,7 @@ std::shared_ptr<Mapping const> Mapper::open(wire::Welcome const& welcome) {
   // The last reference may be dropped by a lane or the control thread, and neither can afford to unmap.
   using Held = std::pair<Mapping, std::shared_ptr<void>>;
   std::shared_ptr<Held> const held(new Held(std::move(mapping), std::move(pin)), [queue = queue_](Held* dropped) {
-    if (!queue->push([dropped] { delete dropped; })) delete dropped;
+    if (!queue->tryPost([dropped] { delete dropped; })) delete dropped;
   });
   return {held, &held->first};
 }
@@ -123,4 +76,4 @@ std::shared_ptr<void> Mapper::pinOwnPool(Memory gpu) {
   return pin;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

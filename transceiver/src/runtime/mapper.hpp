@@ -1,14 +1,15 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
-#include <thread>
 
+#include "kvferry/detail/work_queue.hpp"
 #include "machine/actions.hpp"
 #include "runtime/tuning.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 /// Maps and unmaps senders' pools on a thread of its own, since either can take seconds.
 class Mapper {
@@ -16,7 +17,7 @@ class Mapper {
   /// Given the mapping, or null and the reason.
   using Callback = std::function<void(std::shared_ptr<Mapping const>, std::string const&)>;
 
-  Mapper(Layout const& layout, Tuning const& tuning);
+  Mapper(Layout const& layout, Tuning const& tuning, std::function<void(std::exception_ptr)> onError);
 
   /// Waits for the mapping in progress, and for the unmapping of those that have been dropped.
   ~Mapper();
@@ -24,16 +25,14 @@ class Mapper {
   void map(wire::Welcome welcome, Callback callback);
 
  private:
-  class Queue;
-
   std::shared_ptr<Mapping const> open(wire::Welcome const& welcome);
   std::shared_ptr<void> pinOwnPool(Memory gpu);
 
   Layout const& layout_;
   Tuning const& tuning_;
   std::map<int, std::weak_ptr<void>> pins_;
-  std::shared_ptr<Queue> queue_;
-  std::thread thread_;
+  std::atomic<bool> closing_ = false;
+  std::shared_ptr<WorkQueue> queue_;  ///< Shared with the mappings.
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

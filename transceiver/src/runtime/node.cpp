@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <future>
 #include <thread>
 
 #include "kvferry/detail/cuda.hpp"
@@ -10,7 +9,7 @@
 #include "runtime/abandon.hpp"
 #include "ticket_checks.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 namespace {
 
 std::shared_ptr<Layout const> checked(Layout layout) {
@@ -39,18 +38,19 @@ Node::Node(Layout layout, TransceiverOptions const& options)
       layers_(Shard::of(layout_->spec, layout_->topology, layout_->rank).layers),
       lease_(options.lease),
       timeout_(options.timeout),
-      ledger_(std::make_shared<Ledger>(*layout_, options.maxTransfers,
-                                       Tuning::choose(layout_->spec, layout_->memory, options, false).directSpin / 4)),
-      engine_(layout_, options, *ledger_) {}
+      table_(std::make_shared<TransferTable>(
+          *layout_, options.maxTransfers,
+          Tuning::choose(layout_->spec, layout_->memory, options, false).directSpin / 4)),
+      runtime_(layout_, options, *table_) {}
 
-Engine& Node::engine() {
+Runtime& Node::runtime() {
   if (::getpid() != process_) fail(ErrorCode::Closed, "a transceiver cannot be used in the child of a fork");
-  return engine_;
+  return runtime_;
 }
 
-Ledger& Node::ledger() {
-  engine();
-  return *ledger_;
+TransferTable& Node::table() {
+  runtime();
+  return *table_;
 }
 
 void Node::checkRequest(Blocks const& blocks) const {
@@ -63,9 +63,10 @@ void Node::checkRequest(Blocks const& blocks) const {
   }
 }
 
-std::shared_ptr<TransferState> Node::newTransfer(TransferKind kind, Ticket ticket, Blocks blocks) {
+std::shared_ptr<TransferState> Node::newTransfer(TransferKind kind, Ticket ticket, Blocks blocks, std::string tag) {
   auto state = std::make_shared<TransferState>();
-  state->ledger = ledger_;
+  state->tag = std::move(tag);
+  state->table = table_;
   state->node = weak_from_this();
   state->layers = layers_;
   state->pin = std::move(blocks.pin);
@@ -75,30 +76,39 @@ std::shared_ptr<TransferState> Node::newTransfer(TransferKind kind, Ticket ticke
 }
 
 std::shared_ptr<TransferState> Node::offer(std::string id, Blocks blocks, OfferOptions options) {
-  Ticket ticket{std::move(id), blocks.tokens, {engine().descriptor()}};
+  Ticket ticket{std::move(id), blocks.tokens, {runtime().descriptor()}};
   check(ticket);
   if (layout_->topology.cp != 1) {
     fail(ErrorCode::Unsupported, "a rank of {} cannot offer: CP is for the generation side only",
          layout_->topology.toString());
   }
   checkRequest(blocks);
-  checkBoxes(*layout_, blocks, heldBoxes(*layout_, blocks));
   checkPayload(options.payload);
+  OfferRequest request{.lease = positive("lease", options.lease.value_or(lease_)),
+                       .first = {layers_, options.streaming ? 0 : blocks.tokens, nullptr, std::move(options.payload)},
+                       .held = options.hold};
+  auto growing = options.streaming ? GrowingTables::start(*layout_, blocks) : std::nullopt;
+  if (growing) {
+    request.first.growth = growing->add({}, 0);
+  } else {
+    checkBoxes(*layout_, blocks, heldBoxes(*layout_, blocks));
+  }
+  request.first.gate = runtime_.capture(options.after);
 
-  OfferRequest request{
-      .lease = positive("lease", options.lease.value_or(lease_)),
-      .payload = std::move(options.payload),
-      .first = {layers_, options.streaming ? 0 : blocks.tokens, Gate::capture(options.after, layout_->memory)}};
-  auto state = newTransfer(TransferKind::Offer, std::move(ticket), std::move(blocks));
+  auto state = newTransfer(TransferKind::Offer, std::move(ticket), std::move(blocks), std::move(options.tag));
   state->streaming = options.streaming;
+  if (growing) {
+    Lock const lock(state->marking);
+    state->growing = std::move(growing);
+  }
   request.access = state->access;
-  ledger_->admit(state);
-  engine_.offer(std::move(request));
+  table_->admit(state);
+  runtime_.offer(std::move(request));
   return state;
 }
 
 std::shared_ptr<TransferState> Node::fetch(Ticket ticket, Blocks blocks, FetchOptions const& options) {
-  engine();
+  runtime();
   check(ticket);
   checkRequest(blocks);
   if (blocks.tokens != ticket.tokens) {
@@ -108,26 +118,26 @@ std::shared_ptr<TransferState> Node::fetch(Ticket ticket, Blocks blocks, FetchOp
   auto const skip = std::max(options.skipTokens, blocks.cachedTokens);
   if (skip > blocks.tokens) fail(ErrorCode::InvalidArgument, "cannot skip {} tokens of {}", skip, blocks.tokens);
 
-  FetchRequest request{.itinerary = Itinerary::of(*layout_, ticket, blocks, skip),
+  FetchRequest request{.plan = FetchPlan::of(*layout_, ticket, blocks, skip),
                        .timeout = positive("timeout", options.timeout.value_or(timeout_))};
   Bytes wanted = 0;
-  for (auto const& stop : request.itinerary.sources) {
-    checkBoxes(*layout_, blocks, stop.boxes);
-    wanted += bytesOf(layout_->spec, stop.boxes);
+  for (auto const& source : request.plan.sources) {
+    checkBoxes(*layout_, blocks, source.boxes);
+    wanted += bytesOf(layout_->spec, source.boxes);
   }
   if (skip != 0) request.skippedBytes = bytesOf(layout_->spec, heldBoxes(*layout_, blocks)) - wanted;
-  request.gate = Gate::capture(options.after, layout_->memory);
+  request.gate = runtime().capture(options.after);
 
-  auto state = newTransfer(TransferKind::Fetch, std::move(ticket), std::move(blocks));
+  auto state = newTransfer(TransferKind::Fetch, std::move(ticket), std::move(blocks), options.tag);
   state->leavesGap = skip > state->access->blocks.cachedTokens;
-  state->written = BlockClaims::writtenBy(*layout_, state->access->blocks, request.itinerary);
+  state->written = BlockClaims::writtenBy(*layout_, state->access->blocks, request.plan);
   request.access = state->access;
-  ledger_->admit(state);
-  engine_.post([request = std::move(request)](Machine& machine) mutable { machine.fetch(std::move(request)); });
+  table_->admit(state);
+  runtime_.post([request = std::move(request)](Machine& machine) mutable { machine.fetch(std::move(request)); });
   return state;
 }
 
-void Node::markReady(TransferState const& offer, ReadyOptions options) {
+void Node::markReady(TransferState& offer, ReadyOptions options) {
   auto const total = offer.ticket.tokens;
   Mark mark{options.layers.value_or(layers_), options.tokens.value_or(total)};
   if (mark.layers.begin > mark.layers.end || mark.layers.end > layout_->spec.layers) {
@@ -137,25 +147,34 @@ void Node::markReady(TransferState const& offer, ReadyOptions options) {
   if (mark.tokens > total) fail(ErrorCode::InvalidArgument, "cannot mark {} tokens of {} as ready", mark.tokens, total);
   if (options.payload) checkPayload(*options.payload);
   if (offer.ended) return;
-  mark.gate = Gate::capture(options.after, layout_->memory);
-  engine().post([access = offer.access, mark = std::move(mark), payload = std::move(options.payload)](
-                    Machine& machine) mutable { machine.markReady(*access, std::move(mark), std::move(payload)); });
+  mark.gate = runtime().capture(options.after);
+  mark.payload = std::move(options.payload);
+
+  Lock const lock(offer.marking);
+  if (offer.growing) {
+    mark.growth = offer.growing->add(std::move(options.blocks), mark.tokens);
+  } else if (!std::ranges::all_of(options.blocks, [](auto const& ids) { return ids.empty(); })) {
+    fail(ErrorCode::InvalidArgument, "blocks were added to '{}', which has all of its own", offer.ticket.id);
+  }
+  runtime_.post([access = offer.access, mark = std::move(mark)](Machine& machine) mutable {
+    machine.markReady(*access, std::move(mark));
+  });
 }
 
-Itinerary Node::itineraryOf(Ticket const& ticket) const {
+FetchPlan Node::planOf(Ticket const& ticket) const {
   check(ticket);
   // The ranks do not depend on the tables, so any Cross input's length will do.
   Blocks const blocks{ticket.tokens, std::vector(layout_->groups.size(), BlockTable{.tokens = 1})};
-  return Itinerary::of(*layout_, ticket, blocks, 0);
+  return FetchPlan::of(*layout_, ticket, blocks, 0);
 }
 
 bool Node::drain(Duration timeout) {
   auto const deadline = deadlineAfter(Clock::now(), timeout);
-  ledger().refuseNew();
-  engine_.post([](Machine& machine) { machine.drain(); });
-  if (!ledger_->waitUntilIdle(timeout)) return false;
+  table().refuseNew();
+  runtime_.post([](Machine& machine) { machine.drain(); });
+  if (!table_->waitUntilIdle(timeout)) return false;
   // Without its release, an offer would hold its blocks until its lease ends.
-  for (; engine_.hasUnsentNotes(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+  for (; runtime_.hasUnsentNotes(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
     if (Clock::now() >= deadline) return false;
   }
   return true;
@@ -167,22 +186,8 @@ void Node::close() noexcept {
     return;
   }
   std::call_once(closed_, [&] {
-    ledger_->refuseNew();
-    auto const closing = std::make_shared<std::promise<void>>();
-    engine_.post([closing](Machine& machine) {
-      machine.close();
-      closing->set_value();
-    });
-    closing->get_future().wait();
-    // This is bounded: the machine gives up on a copy that does not finish.
-    ledger_->waitUntilIdle(Duration::max());
-    if (ledger_->hasLostBlocks()) {
-      engine_.stopListening();
-      abandon(shared_from_this());
-    } else {
-      engine_.shutDown();
-    }
+    if (!runtime_.close()) abandon(shared_from_this());
   });
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

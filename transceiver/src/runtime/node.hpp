@@ -6,43 +6,43 @@
 #include <mutex>
 
 #include "kvferry/transceiver.hpp"
-#include "runtime/engine.hpp"
-#include "runtime/ledger.hpp"
+#include "runtime/runtime.hpp"
+#include "runtime/transfer_table.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 /// A Transceiver's insides. It checks each call on the caller's thread, so that a wrong one throws and starts nothing,
-/// and hands the rest to the engine.
+/// and hands the rest to the runtime.
 class Node : public std::enable_shared_from_this<Node> {
  public:
   Node(Layout layout, TransceiverOptions const& options);
 
   Layout const& layout() const { return *layout_; }
-  Engine& engine();
-  Ledger& ledger();
+  Runtime& runtime();
+  TransferTable& table();
 
   std::shared_ptr<TransferState> offer(std::string id, Blocks blocks, OfferOptions options);
   std::shared_ptr<TransferState> fetch(Ticket ticket, Blocks blocks, FetchOptions const& options);
-  void markReady(TransferState const& offer, ReadyOptions options);
+  void markReady(TransferState& offer, ReadyOptions options);
 
   /// Whom this rank deals with for a ticket.
-  Itinerary itineraryOf(Ticket const& ticket) const;
+  FetchPlan planOf(Ticket const& ticket) const;
 
   bool drain(Duration timeout);
   void close() noexcept;
 
  private:
   void checkRequest(Blocks const& blocks) const;
-  std::shared_ptr<TransferState> newTransfer(TransferKind kind, Ticket ticket, Blocks blocks);
+  std::shared_ptr<TransferState> newTransfer(TransferKind kind, Ticket ticket, Blocks blocks, std::string tag);
 
   pid_t const process_;
   std::shared_ptr<Layout const> const layout_;
   Range const layers_;
   Duration const lease_;
   Duration const timeout_;
-  std::shared_ptr<Ledger> const ledger_;
-  Engine engine_;
+  std::shared_ptr<TransferTable> const table_;
+  Runtime runtime_;
   std::once_flag closed_;
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

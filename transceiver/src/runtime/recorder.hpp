@@ -3,29 +3,34 @@
 #include <array>
 #include <atomic>
 #include <deque>
-#include <mutex>
 #include <vector>
 
+#include "kvferry/detail/mutex.hpp"
 #include "kvferry/status.hpp"
 #include "machine/actions.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 /// Adds up the time that chunks spend in each stage, and keeps the latest as a trace. Thread-safe.
 class Recorder {
  public:
   explicit Recorder(std::size_t traceEvents) : capacity_(traceEvents) {}
 
-  void record(Job const& job, Stage stage, TimePoint begin, TimePoint end) {
+  /// For a stage that ends now and began at `since`, which becomes now.
+  void record(Job const& job, JobStage ended, TimePoint& since) {
+    constexpr std::array kReportedAs{Stage::Copy, Stage::Copy, Stage::Pack, Stage::Wire, Stage::Wire, Stage::Unpack};
+    auto const stage = kReportedAs.at(static_cast<std::size_t>(ended));
+    auto const end = Clock::now();
+    auto const begin = std::exchange(since, end);
     nanoseconds_[static_cast<std::size_t>(stage)].fetch_add((end - begin).count(), std::memory_order_relaxed);
     if (capacity_ == 0) return;
-    std::lock_guard const lock(mutex_);
+    Lock const lock(mutex_);
     if (events_.size() == capacity_) events_.pop_front();
     events_.push_back({job.access->id, job.access->kind, stage, job.lane, job.bytes, begin, end});
   }
 
   std::vector<TraceEvent> takeTrace() {
-    std::lock_guard const lock(mutex_);
+    Lock const lock(mutex_);
     std::vector<TraceEvent> events(std::move_iterator(events_.begin()), std::move_iterator(events_.end()));
     events_.clear();
     return events;
@@ -40,8 +45,8 @@ class Recorder {
  private:
   std::size_t const capacity_;
   std::array<std::atomic<Duration::rep>, 4> nanoseconds_{};
-  std::mutex mutex_;
-  std::deque<TraceEvent> events_;
+  Mutex mutex_;
+  std::deque<TraceEvent> events_ KVFERRY_GUARDED_BY(mutex_);
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

@@ -4,10 +4,9 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
-#include "machine/handshake.hpp"
 
 namespace kvferry {
-namespace detail {
+namespace detail::transceiver {
 namespace {
 
 using namespace std::chrono_literals;
@@ -31,31 +30,31 @@ void validate(Memory memory, TransceiverOptions const& options) {
   require(options.maxTransfers >= 1, "the limit on transfers must be at least 1");
   require(options.lease > 0s && options.maxLease > 0s && options.timeout > 0s, "leases and timeouts must be positive");
   require(options.peerTimeout >= 10ms, "the peer timeout must be at least 10 ms");
-  require(options.path != Path::Nccl || memory.isCuda(),
-          "the path nccl needs a cache on a GPU, and this one is on the host");
+  auto const* staged = stagedPathFor(options.path);
+  if (staged != nullptr && staged->slots == SlotMemory::Gpu && !memory.isCuda()) {
+    fail(ErrorCode::InvalidArgument, "the path {} needs a cache on a GPU, and this one is on the host",
+         toString(options.path));
+  }
 }
 
-unsigned defaultLanes(Memory memory, Path path) {
-  if (path == Path::Nccl || (path == Path::Direct && memory.isCuda())) return 1;
+unsigned defaultLanes(Memory memory, StagedPath const* staged) {
+  if (staged == nullptr && memory.isCuda()) return 1;
+  if (staged != nullptr && staged->lanes) return *staged->lanes;
   // A GPU's host also runs the engine's threads and the kernel's network work, so it gives us half its cores.
   return std::clamp(memory.isCuda() ? usableCores() / 2 : usableCores(), 1U, 8U);
 }
 
 /// A host's chunks in flight should stay in its caches between copy and send. A GPU chunk should outweigh a launch.
-Bytes defaultChunk(Memory memory, Path path) {
-  if (path == Path::Nccl) return 8_MiB;
-  return memory.isCuda() ? 2_MiB : 512_KiB;
-}
+Bytes defaultChunk(Memory memory) { return memory.isCuda() ? 2_MiB : 512_KiB; }
 
 /// Chunks in flight that keep one peer's lanes busy.
-std::size_t defaultWindow(unsigned lanes, Memory memory, Path path) {
-  return path == Path::Nccl ? 10 : std::max((memory.isCuda() ? 4 : 2) * lanes, 8U);
-}
+std::size_t defaultWindow(unsigned lanes, Memory memory) { return std::max((memory.isCuda() ? 4 : 2) * lanes, 8U); }
 
 void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp) {
+  auto const& staged = *tuning.staged;
   // Chunks shrink to fit staging that the caller has sized. A cap on the fallback alone leaves the default slots.
   auto const given = options.stagingBytes ? std::max(*options.stagingBytes, options.fallbackBytes.value_or(0)) : 0;
-  auto chunk = defaultChunk(memory, options.path);
+  auto chunk = staged.chunkBytes.value_or(defaultChunk(memory));
   if (given != 0) chunk = std::min(chunk, std::max(kSmallestChunk, given / 8 / kSmallestChunk * kSmallestChunk));
   chunk = options.chunkBytes.value_or(std::max(chunk, cell));
   if (chunk < cell) {
@@ -65,9 +64,9 @@ void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions
   tuning.chunkBytes = chunk;
 
   // A lone peer gets two thirds of all slots, so those are allocated at start-up, and the rest when more peers come.
-  bool const both = gpuSlotsHelp && options.path != Path::Nccl;
+  bool const both = gpuSlotsHelp && staged.slots == SlotMemory::Either;
   auto const pair = 2 * chunk;
-  auto wanted = defaultWindow(tuning.lanes, memory, options.path) * 3 / 2;
+  auto wanted = staged.window.value_or(defaultWindow(tuning.lanes, memory)) * 3 / 2;
   if (both) wanted += wanted / 3;
   auto const room = kDefaultLimit - (both ? 0 : tuning.tableBytes);
   wanted = std::clamp<std::size_t>(wanted, 1, std::max<Bytes>(1, room / pair));
@@ -83,7 +82,7 @@ void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions
          formatBytes(pair));
   }
 
-  if (options.path == Path::Nccl) {
+  if (staged.slots == SlotMemory::Gpu) {
     tuning.gpuSlots = all;
     return;
   }
@@ -96,13 +95,13 @@ void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions
 
 Tuning Tuning::choose(CacheSpec const& spec, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp) {
   validate(memory, options);
-  Tuning tuning;
-  tuning.lanes = options.lanes.value_or(defaultLanes(memory, options.path));
+  Tuning tuning{.staged = stagedPathFor(options.path)};
+  tuning.lanes = options.lanes.value_or(defaultLanes(memory, tuning.staged));
   tuning.mapsPools = options.path == Path::Auto || options.path == Path::Direct;
   for (unsigned lane = 0; lane < tuning.lanes && memory.isCuda(); ++lane) {
     tuning.tableBytes += Copier::bytesOnGpu(tuning.tablesOf(lane));
   }
-  if (options.path != Path::Direct)
+  if (tuning.staged != nullptr)
     chooseStaging(tuning, largestCell(spec), memory, options, gpuSlotsHelp && memory.isCuda());
 
   // Four SMs fill PCIe, and the lanes share it.
@@ -119,13 +118,13 @@ Tuning Tuning::choose(CacheSpec const& spec, Memory memory, TransceiverOptions c
   return tuning;
 }
 
-}  // namespace detail
+}  // namespace detail::transceiver
 
 StagingLimit stagingLimit(CacheSpec const& spec, Memory memory, TransceiverOptions const& options) {
   // Whether UCX can use GPU slots is known only once it runs, so this allows for both answers.
   StagingLimit limit;
-  for (bool const gpuSlotsHelp : {false, options.path != Path::UcxTcp}) {
-    auto const tuning = detail::Tuning::choose(spec, memory, options, gpuSlotsHelp);
+  for (bool const gpuSlotsHelp : {false, true}) {
+    auto const tuning = detail::transceiver::Tuning::choose(spec, memory, options, gpuSlotsHelp);
     limit.hostBytes = std::max(limit.hostBytes, tuning.tableBytes + 2 * tuning.chunkBytes * tuning.hostSlots.total());
     limit.gpuBytes = std::max(limit.gpuBytes, tuning.tableBytes + 2 * tuning.chunkBytes * tuning.gpuSlots.total());
   }

@@ -3,9 +3,9 @@
 #include <cstddef>
 
 #include "kvferry/detail/copy.hpp"
-#include "kvferry/transceiver_options.hpp"
+#include "runtime/staged_paths.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::transceiver {
 
 /// Staging of one kind of memory, in chunks for each direction.
 struct SlotCounts {
@@ -17,6 +17,7 @@ struct SlotCounts {
 
 /// The options with everything that was left unset filled in.
 struct Tuning {
+  StagedPath const* staged = nullptr;  ///< Null if only the direct path is allowed.
   unsigned lanes = 1;
   Bytes chunkBytes = 0;
   SlotCounts hostSlots;
@@ -48,4 +49,4 @@ struct Tuning {
   static Tuning choose(CacheSpec const& spec, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp);
 };
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::transceiver

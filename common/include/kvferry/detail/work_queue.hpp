@@ -23,6 +23,15 @@ class WorkQueue {
   /// The task is also destroyed on the queue's thread. After close() it is dropped, and this returns false.
   bool post(Task task);
 
+  /// The same for a destructor: it also returns false if memory is exhausted.
+  bool tryPost(auto task) noexcept {
+    try {
+      return post(std::move(task));
+    } catch (std::bad_alloc const&) {
+      return false;
+    }
+  }
+
   /// Whether every task posted so far has run and been destroyed.
   bool isIdle() const;
 

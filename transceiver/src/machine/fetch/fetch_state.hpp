@@ -1,0 +1,114 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "machine/actions.hpp"
+#include "machine/table_segments.hpp"
+
+namespace kvferry::detail::transceiver {
+
+/// What a fetch takes from one sender.
+struct SourcePlan {
+  Descriptor sender;
+  std::vector<Box> boxes;
+};
+
+/// A Plan, with the ticket's descriptors in place of its ranks.
+struct FetchPlan {
+  std::vector<SourcePlan> sources;
+  std::vector<Descriptor> unread;  ///< Replicas that nobody reads, and that this rank releases.
+
+  /// Throws as makePlan does.
+  static FetchPlan of(Layout const& layout, Ticket const& ticket, Blocks const& blocks, Tokens skipTokens);
+
+  /// Those that are read, and the unread.
+  std::vector<Descriptor> senders() const;
+};
+
+struct FetchRequest {
+  std::shared_ptr<BlockAccess> access;
+  FetchPlan plan;
+  std::shared_ptr<Gate> gate;
+  Duration timeout{};
+  Bytes skippedBytes = 0;
+};
+
+struct FetchState;
+
+/// A fetch's dealings with one sender.
+struct SourceFetch {
+  enum class State { Unasked, Asked, Granted };
+
+  /// A piece counts only when this side's checksum and the sender's are both in, and equal.
+  struct PendingChecksum {
+    std::vector<Box> boxes;
+    std::optional<std::uint64_t> ours;
+    std::optional<std::uint64_t> theirs;
+  };
+
+  FetchState& fetch;
+  SourcePlan const& plan;
+  wire::Attempt attempt;
+  Cutter cutter;
+
+  State state = State::Unasked;
+  bool redialled = false;
+  bool vouched = false;
+  bool queued = false;    ///< For a turn at the peer's slots.
+  bool checking = false;  ///< A Check is unanswered.
+  std::vector<Tokens> ready;
+  std::optional<TableSegments> segments;  ///< The direct route's.
+  std::map<std::uint64_t, PendingChecksum> checksums;
+  Bytes moved = 0;
+  std::string payload;
+};
+
+/// One fetch's progress: which layers are complete, and which of those the senders have confirmed.
+///
+/// A confirmation vouches for everything read before it was asked for. So the fetch goes in rounds: it notes what is
+/// complete, asks every sender, and when all have answered that much is certain. Usually there is one round, at the
+/// end.
+struct FetchState {
+  FetchState(Layout const& layout, FetchRequest request, wire::Attempt& nextAttempt);
+  FetchState(FetchState const&) = delete;
+
+  void noteArrived(CacheSpec const& spec, std::span<Box const> boxes);
+
+  /// Opens a round if none is open and there is something to confirm, and returns whether it did.
+  /// The sources to ask are then marked as `checking`.
+  bool beginRound();
+  bool isRoundAnswered() const;
+
+  /// What the fetch is waiting for, in a word and in a sentence.
+  char const* phase() const;
+  std::string whatIsMissing() const;
+
+  FetchRequest request;
+  std::deque<SourceFetch> sources;
+  std::multimap<TimePoint, FetchState*>::iterator deadline;
+  Route route;
+  std::optional<TimePoint> started;
+
+  /// The caller waits for single layers, so each is confirmed as it completes.
+  bool byLayer = false;
+
+  struct Round {
+    bool isLast = false;
+    std::vector<std::uint32_t> layers;
+  };
+  std::optional<Round> round;
+
+ private:
+  bool hasEverything() const;
+
+  Bytes total_ = 0;
+  Bytes missing_ = 0;
+  std::vector<Bytes> missingInLayer_;
+  std::vector<std::uint32_t> unconfirmed_;  ///< Complete layers that no round has covered.
+};
+
+}  // namespace kvferry::detail::transceiver

@@ -1,0 +1,128 @@
+#include "machine/fetch/peer_route.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail::transceiver {
+namespace {
+
+class DirectRoute final : public PeerRoute {
+ public:
+  DirectRoute(MachineContext& context, ConnectionId connection, std::shared_ptr<Mapping const> mapping)
+      : PeerRoute(context, connection, mapping->lanes), mapping_(std::move(mapping)) {}
+
+  void onGrant(SourceFetch& source, wire::Grant& grant) override {
+    source.segments.emplace(source.cutter);
+    auto const end = grant.segmentEnd.value_or(source.fetch.request.access->blocks.tokens);
+    wire::Segment first{grant.attempt, end, std::move(grant.tables)};
+    onSegment(source, first);
+  }
+
+  void onSegment(SourceFetch& source, wire::Segment& segment) override {
+    auto const& access = *source.fetch.request.access;
+    try {
+      source.segments->add(mapping_->layout, {access.blocks.tokens, std::move(segment.tables)}, segment.end);
+    } catch (Error const& error) {
+      fail(ErrorCode::Protocol, "the sender's block tables for '{}' are unusable: {}", access.id, error.what());
+    }
+  }
+
+ private:
+  /// Each lane has this many pieces' worth queued, which hides the hand-over between threads.
+  static constexpr Bytes kDepth = 3;
+  static constexpr unsigned kMaxJobs = 256;
+
+  bool reserve(Job& job) override {
+    job.stages = kDirectStages;
+    job.mapping = mapping_;
+    return jobs_ < kMaxJobs && jobBytes_ < kDepth * mapping_->lanes * mapping_->pieceBytes;
+  }
+
+  Bytes cut(SourceFetch& source, Job& job) override {
+    return source.segments->cut(source.cutter, mapping_->pieceBytes, source.ready, job);
+  }
+
+  void announce(Job const& job) override {
+    if (job.checksum) context_.actions.send(job.connection, wire::ChecksumRequest{job.attempt, job.tag, job.boxes});
+  }
+
+  bool waitsForSender() const override { return false; }
+
+  std::shared_ptr<Mapping const> mapping_;
+};
+
+class StagedRoute final : public PeerRoute {
+ public:
+  StagedRoute(MachineContext& context, ConnectionId connection, unsigned lanes, Bytes chunkBytes, bool gpuSlots)
+      : PeerRoute(context, connection, lanes), chunkBytes_(chunkBytes), gpuSlots_(gpuSlots) {}
+
+  void onGrant(SourceFetch& /*source*/, wire::Grant& /*grant*/) override {}
+
+  void onSegment(SourceFetch& source, wire::Segment& /*segment*/) override {
+    fail(ErrorCode::Protocol, "block tables came for '{}', which is staged", source.fetch.request.access->id);
+  }
+
+ private:
+  bool reserve(Job& job) override {
+    job.stages = kReceivingStages;
+    job.slot = context_.slotFor(jobs_, Direction::Recv, gpuSlots_);
+    return job.slot.has_value();
+  }
+
+  Bytes cut(SourceFetch& source, Job& job) override { return source.cutter.next(chunkBytes_, source.ready, job.boxes); }
+
+  void announce(Job const& job) override {
+    context_.actions.send(job.connection, wire::Credit{job.attempt, job.tag, job.lane, job.boxes, job.checksum});
+  }
+
+  bool waitsForSender() const override { return jobs_ != 0; }
+
+  Bytes chunkBytes_;
+  bool gpuSlots_;
+};
+
+}  // namespace
+
+std::unique_ptr<PeerRoute> PeerRoute::direct(MachineContext& context, ConnectionId connection,
+                                             std::shared_ptr<Mapping const> mapping) {
+  return std::make_unique<DirectRoute>(context, connection, std::move(mapping));
+}
+
+std::unique_ptr<PeerRoute> PeerRoute::staged(MachineContext& context, ConnectionId connection, unsigned lanes,
+                                             Bytes chunkBytes, bool gpuSlots) {
+  return std::make_unique<StagedRoute>(context, connection, lanes, chunkBytes, gpuSlots);
+}
+
+PeerRoute::Start PeerRoute::startPiece(SourceFetch& source) {
+  Job job{.connection = connection_, .attempt = source.attempt, .checksum = context_.settings.checksum};
+  if (!reserve(job)) return Start::NoRoom;
+  job.bytes = cut(source, job);
+  if (job.bytes == 0) {
+    if (job.slot) context_.actions.returnSlot(*job.slot);
+    return Start::NothingReady;
+  }
+  job.access = source.fetch.request.access;
+  job.tag = nextTag_++;
+  job.lane = static_cast<unsigned>(std::ranges::min_element(laneJobs_) - laneJobs_.begin());
+  if (job.checksum) source.checksums[job.tag].boxes = job.boxes;
+  ++laneJobs_[job.lane];
+  ++jobs_;
+  jobBytes_ += job.bytes;
+  announce(job);
+  context_.actions.start(std::move(job));
+  return Start::Started;
+}
+
+void PeerRoute::onJobDone(Job const& job) {
+  KVFERRY_CHECK(laneJobs_.at(job.lane) != 0 && job.bytes <= jobBytes_);
+  --laneJobs_[job.lane];
+  --jobs_;
+  jobBytes_ -= job.bytes;
+  advanced_ = true;
+}
+
+bool PeerRoute::isStalled() { return !std::exchange(advanced_, false) && waitsForSender(); }
+
+}  // namespace kvferry::detail::transceiver

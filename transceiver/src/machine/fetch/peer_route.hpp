@@ -1,0 +1,61 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "machine/fetch/fetch_state.hpp"
+
+namespace kvferry::detail::transceiver {
+
+/// How pieces get from one sender into this rank's blocks, and how many may be in flight.
+/// Calls that take a message throw the error that the connection must be closed with.
+class PeerRoute {
+ public:
+  /// Reads the sender's pool through a mapping.
+  static std::unique_ptr<PeerRoute> direct(MachineContext& context, ConnectionId connection,
+                                           std::shared_ptr<Mapping const> mapping);
+
+  /// Credits chunks of at most `chunkBytes`, which the sender packs and sends over a data channel.
+  static std::unique_ptr<PeerRoute> staged(MachineContext& context, ConnectionId connection, unsigned lanes,
+                                           Bytes chunkBytes, bool gpuSlots);
+
+  virtual ~PeerRoute() = default;
+
+  virtual void onGrant(SourceFetch& source, wire::Grant& grant) = 0;
+  virtual void onSegment(SourceFetch& source, wire::Segment& segment) = 0;
+
+  enum class Start { Started, NothingReady, NoRoom };
+
+  /// Cuts the source's next piece, and hands it to the least busy lane.
+  Start startPiece(SourceFetch& source);
+  void onJobDone(Job const& job);
+
+  /// Whether pieces wait for the sender, and none has come back since the last call.
+  bool isStalled();
+
+ protected:
+  PeerRoute(MachineContext& context, ConnectionId connection, unsigned lanes)
+      : context_(context), connection_(connection), laneJobs_(lanes) {}
+
+  MachineContext& context_;
+  unsigned jobs_ = 0;
+  Bytes jobBytes_ = 0;
+
+ private:
+  /// Gives the job its stages and whatever they need, if there is room for it.
+  virtual bool reserve(Job& job) = 0;
+
+  /// Gives the job its boxes, and returns their size: 0 if nothing is ready.
+  virtual Bytes cut(SourceFetch& source, Job& job) = 0;
+
+  /// Tells the sender what it must do for the job, if anything.
+  virtual void announce(Job const& job) = 0;
+  virtual bool waitsForSender() const = 0;
+
+  ConnectionId connection_;
+  std::vector<unsigned> laneJobs_;
+  std::uint64_t nextTag_ = 0;
+  bool advanced_ = false;
+};
+
+}  // namespace kvferry::detail::transceiver

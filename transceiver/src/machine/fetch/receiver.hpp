@@ -1,0 +1,81 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+#include <unordered_map>
+
+#include "machine/draining_transfers.hpp"
+#include "machine/fetch/fetch_state.hpp"
+#include "machine/fetch/remotes.hpp"
+
+namespace kvferry::detail::transceiver {
+
+/// The generation side: drives each fetch from its first dial to its last confirmation.
+/// Calls that name a connection throw the error that it must be closed with.
+class Receiver {
+ public:
+  Receiver(MachineContext& context, DrainingTransfers& draining);
+
+  void add(FetchRequest request);
+  void confirmByLayer(BlockAccess const& access);
+  void end(BlockAccess const& access, Error const& error);
+  void endAll(Error const& error);
+
+  void probe(std::string const& address, RouteCallback callback);
+  Remotes& remotes() { return remotes_; }
+
+  /// Applies an event to a connection's Peer, and goes on with whatever was waiting for it.
+  void update(ConnectionId connection, std::function<void(Peer&)> const& event);
+
+  void onMessage(ConnectionId connection, wire::Message& message);
+  void onJobDone(Job const& job);
+  void onClosed(ConnectionId connection, Error const& error);
+
+  /// Starts what there is room for, a piece for each fetch of each sender in turn. Returns whether any is left waiting.
+  bool pump();
+
+  /// Returns how many fetches still wait for a gate.
+  std::size_t pollGates();
+
+  /// Ends the fetches whose deadlines have passed, and returns the next deadline.
+  TimePoint expire();
+
+  void describe(Status& status) const;
+
+ private:
+  void handle(SourceFetch& source, Peer const& peer, wire::Grant& grant);
+  void handle(SourceFetch& source, Peer const& peer, wire::Segment& segment);
+  void handle(SourceFetch& source, Peer const& peer, wire::Ready& ready);
+  void handle(SourceFetch& source, Peer const& peer, wire::ChecksumReply& reply);
+  void handle(SourceFetch& source, Peer const& peer, wire::Confirm& confirm);
+  void handle(SourceFetch& source, Peer const& peer, wire::Refuse& refuse);
+
+  FetchState* find(BlockAccess const& access);
+  SourceFetch* findSource(wire::Attempt attempt);
+  Remote& remoteOf(SourceFetch const& source) { return remotes_.at(source.plan.sender.address); }
+
+  void connect(SourceFetch& source);
+  void ask(SourceFetch& source, Peer const& peer);
+  void enqueue(SourceFetch& source);
+  bool startPiece(Remote& remote);
+  void pollGate(FetchState& fetch);
+  void settle(SourceFetch& source, std::uint64_t tag);
+  void advance(FetchState& fetch);
+  void end(FetchState& fetch, std::optional<Error> const& error);
+
+  MachineContext& context_;
+  DrainingTransfers& draining_;
+  Remotes remotes_;
+  wire::Attempt nextAttempt_;
+
+  // The first owns the fetches, and the rest point into it. end() takes a fetch out of all of them, and out of its
+  // remotes.
+  std::unordered_map<std::string, FetchState> fetches_;
+  std::unordered_map<wire::Attempt, SourceFetch*> sources_;
+  std::multimap<TimePoint, FetchState*> deadlines_;
+  std::map<std::string, FetchState*> gated_;
+  std::deque<Remote*> backlog_;  ///< The remotes with runnable sources.
+};
+
+}  // namespace kvferry::detail::transceiver

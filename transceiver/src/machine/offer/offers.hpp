@@ -1,0 +1,80 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "machine/draining_transfers.hpp"
+#include "machine/offer/id_resolver.hpp"
+
+namespace kvferry::detail::transceiver {
+
+struct OfferRequest {
+  std::shared_ptr<BlockAccess> access;
+  Duration lease{};
+  Mark first;
+  bool held = false;
+};
+
+/// Runs this node's offers: their leases, and what their readers are told.
+class Offers {
+ public:
+  class Listener {
+   public:
+    /// The read is over, and has been told so. It must be destroyed without a call to withdraw().
+    virtual void onRefused(Read& read) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  Offers(MachineContext& context, DrainingTransfers& draining, Listener& listener)
+      : context_(context), draining_(draining), listener_(listener) {}
+
+  // The caller's requests. Those for an offer that has ended do nothing.
+  void add(OfferRequest request);
+  void mark(BlockAccess const& access, Mark mark);
+  void release(BlockAccess const& access);
+  void end(BlockAccess const& access, Error const& error);
+  void endAll(Error const& error);
+  void drain();
+
+  // The receivers'.
+  void join(Read& read);
+  void withdraw(Read& read, bool succeeded, Bytes bytes);
+  void note(std::string const& id, std::shared_ptr<Reader const> const& reader, ReaderEvent event);
+  void renew(std::string const& id);
+
+  /// Returns how many offers still wait for a gate.
+  std::size_t pollGates();
+
+  /// Sends the next table segment to each read for which there is one, and returns whether there may be more.
+  bool sendSegments();
+
+  /// Ends the offers whose leases have run out, and returns when the next one will.
+  TimePoint expire();
+
+  void describe(Status& status) const;
+
+ private:
+  Offer* find(BlockAccess const& access);
+  void attach(Offer& offer, Read& read);
+  bool sendNext(Offer& offer, Read& read);
+  void refuse(Read& read, Error const& error);
+  void renew(Offer& offer);
+  void applyMarks(Offer& offer);
+  bool endIfReleased(Offer& offer);
+  void end(Offer& offer, std::optional<Error> const& error);
+
+  MachineContext& context_;
+  DrainingTransfers& draining_;
+  Listener& listener_;
+  IdResolver resolver_;
+
+  // Each offer is in expiries_, and may be in the other two. end() takes it out of all three.
+  std::multimap<TimePoint, Offer*> expiries_;
+  std::map<std::string, Offer*> gated_;
+  std::map<std::string, Offer*> withSegments_;
+};
+
+}  // namespace kvferry::detail::transceiver

@@ -1,0 +1,264 @@
+#include "machine/offer/sender.hpp"
+
+#include <algorithm>
+
+#include "kvferry/detail/fail.hpp"
+#include "machine/handshake.hpp"
+#include "machine/turns.hpp"
+
+namespace kvferry::detail::transceiver {
+namespace {
+
+/// Several ranks may read each offer, so there is room for more reads than transfers. One receiver may have half.
+constexpr std::size_t kReadsPerTransfer = 4;
+constexpr std::size_t kOwnReadsPerTransfer = 2;
+
+}  // namespace
+
+void Sender::onAccepted(ConnectionId connection) {
+  sessions_.emplace(connection, Inbound{connection, SendQueue(context_, connection)});
+}
+
+void Sender::onMessage(ConnectionId connection, wire::Message& message) {
+  auto& session = sessions_.at(connection);
+  bool const expectsHello = session.reader == nullptr;
+  if (std::holds_alternative<wire::Hello>(message) != expectsHello) {
+    fail(ErrorCode::Protocol, "a connection starts with one hello");
+  }
+  std::visit(
+      [&](auto& each) {
+        if constexpr (requires { this->handle(session, each); }) {
+          handle(session, each);
+        } else {
+          fail(ErrorCode::Protocol, "the receiver sent a message that only a sender may");
+        }
+      },
+      message);
+}
+
+void Sender::handle(Inbound& session, wire::Hello& hello) {
+  auto const version = std::min(hello.newestVersion, wire::kNewestVersion);
+  if (version < std::max(hello.oldestVersion, wire::kOldestVersion)) {
+    fail(ErrorCode::Mismatch,
+         "no protocol version in common: the context side speaks {} to {}, and the generation side {} to {}",
+         wire::kOldestVersion, wire::kNewestVersion, hello.oldestVersion, hello.newestVersion);
+  }
+  if (hello.inquiry.value_or(false)) {
+    context_.actions.send(session.connection, wire::Welcome{version, context_.settings.self.identity});
+    return;
+  }
+  if (!hello.identity) fail(ErrorCode::Protocol, "the hello has no identity");
+
+  auto welcome = context_.settings.self;
+  welcome.version = version;
+  requireCompatible(welcome.identity, *hello.identity);
+
+  auto const& layout = *context_.settings.layout;
+  auto const& who = hello.identity->descriptor;
+  session.reader = std::make_shared<Reader const>(
+      Reader{who, readersOf(layout.spec, layout.topology, layout.rank, who.topology, who.rank)});
+  context_.actions.send(session.connection, std::move(welcome));
+}
+
+void Sender::handle(Inbound& session, wire::Open& open) { session.queue.open(open.lanes); }
+
+void Sender::handle(Inbound& session, wire::Signal& signal) {
+  if (!session.queue.isOpen()) fail(ErrorCode::Protocol, "a signal came before the data channel was opened");
+  context_.actions.signalChannel(session.connection, signal.bytes);
+}
+
+void Sender::handle(Inbound& session, wire::Fetch& fetch) {
+  auto const attempt = fetch.attempt;
+  if (session.reads.contains(attempt)) fail(ErrorCode::Protocol, "attempt {} was begun twice", attempt);
+  wire::checkTransferId(fetch.id);
+  auto const isTooLong = [](auto const& digest) { return digest && digest->size() > sizeof(TokenDigest); };
+  if (isTooLong(fetch.tokenDigest) || isTooLong(fetch.inputDigest) || fetch.salt.size() > kMaxSaltBytes ||
+      fetch.crossTokens.size() > context_.settings.layout->groups.size()) {
+    fail(ErrorCode::Protocol, "the fetch of '{}' is oversized", fetch.id);
+  }
+  fetch.route.reason = printable(fetch.route.reason, 1000);
+  session.route = fetch.route;
+
+  if (auto const error = whyNotServed(session, fetch)) {
+    context_.actions.send(session.connection,
+                          wire::Refuse{attempt, std::string(toString(error->code())), error->what()});
+    return;
+  }
+  ++reads_;
+  fetch.sender = {};  // It has been checked, and its size is the peer's choice.
+  auto& read = session.reads[attempt];
+  read = {session.connection, session.reader, std::move(fetch)};
+  offers_.join(read);
+}
+
+std::optional<Error> Sender::whyNotServed(Inbound const& session, wire::Fetch const& fetch) const {
+  auto const& self = context_.settings.self.identity.descriptor;
+  if (!isMeant(fetch.sender.incarnation)) {
+    return makeError(ErrorCode::StaleTicket, "the context rank has restarted since it issued the ticket for '{}'",
+                     fetch.id);
+  }
+  if (fetch.sender.topology != self.topology || fetch.sender.rank != self.rank) {
+    return makeError(ErrorCode::Mismatch, "the ticket expects rank {} of {}, but this is rank {} of {}",
+                     fetch.sender.rank, fetch.sender.topology.toString(), self.rank, self.topology.toString());
+  }
+  if (reads_ / kReadsPerTransfer >= context_.settings.maxTransfers) {
+    return makeError(ErrorCode::Busy, "the context rank already has {} fetches pending", reads_);
+  }
+  if (session.reads.size() / kOwnReadsPerTransfer >= context_.settings.maxTransfers) {
+    return makeError(ErrorCode::Busy, "the context rank already has {} fetches pending from this rank",
+                     session.reads.size());
+  }
+  return std::nullopt;
+}
+
+bool Sender::isMeant(std::uint64_t incarnation) const {
+  return incarnation == 0 || incarnation == context_.settings.self.identity.descriptor.incarnation;
+}
+
+void Sender::handle(Inbound& session, wire::Credit& credit) {
+  Job job{.kind = TransferKind::Offer,
+          .stages = kSendingStages,
+          .connection = session.connection,
+          .attempt = credit.attempt,
+          .tag = credit.tag,
+          .lane = credit.lane};
+  if (auto const* offer = offerOf(session, credit.attempt)) {
+    job.access = offer->source.access();
+    job.bytes = checkedBytes(*offer, credit.boxes);
+    job.boxes = std::move(credit.boxes);
+    job.checksum = credit.checksum;
+    if (auto const limit = context_.settings.self.identity.chunkBytes; job.bytes > limit) {
+      fail(ErrorCode::Protocol, "the peer asked for a chunk of {} bytes, where a slot has {}", job.bytes, limit);
+    }
+  }
+  bool const wasIdle = !session.queue.hasQueue();
+  session.queue.add(std::move(job));
+  if (wasIdle) backlog_.push_back(session.connection);
+}
+
+void Sender::handle(Inbound& session, wire::ChecksumRequest& request) {
+  auto const* offer = offerOf(session, request.attempt);
+  if (offer == nullptr) return;
+  auto const bytes = checkedBytes(*offer, request.boxes);
+  session.queue.add({.kind = TransferKind::Offer,
+                     .stages = kChecksumStages,
+                     .connection = session.connection,
+                     .attempt = request.attempt,
+                     .tag = request.tag,
+                     .access = offer->source.access(),
+                     .boxes = std::move(request.boxes),
+                     .bytes = bytes,
+                     .checksum = true});
+}
+
+Bytes Sender::checkedBytes(Offer const& offer, std::vector<Box> const& boxes) const {
+  auto const& layout = *context_.settings.layout;
+  auto const& blocks = offer.source.blocks();
+  try {
+    if (boxes.empty() || boxes.size() > Cutter::kMaxBoxesInPiece) fail(ErrorCode::Protocol, "{} boxes", boxes.size());
+    checkBoxes(layout, blocks, boxes);
+    for (auto const& box : boxes) {
+      auto const needed = tokensNeeded(layout, blocks.tokens, box);
+      for (auto i = box.layers.begin; i < box.layers.end; ++i) {
+        auto const layer = layout.spec.groups[box.group].layers[i];
+        if (offer.source.ready()[layer] < needed) fail(ErrorCode::Protocol, "layer {} is not ready", layer);
+      }
+    }
+  } catch (Error const& error) {
+    fail(ErrorCode::Protocol, "the peer asked for cells outside the offer '{}': {}", offer.id(), error.what());
+  }
+  return bytesOf(layout.spec, boxes);
+}
+
+void Sender::handle(Inbound& session, wire::Check& check) {
+  // An offer that is still here has held its blocks without a break, so whatever was read before now is right.
+  if (auto const* offer = offerOf(session, check.attempt)) {
+    context_.actions.send(session.connection,
+                          wire::Confirm{check.attempt, offer->source.isAllReady() ? offer->source.payload() : ""});
+  }
+}
+
+void Sender::handle(Inbound& session, wire::Finish& finish) {
+  auto const read = session.reads.find(finish.attempt);
+  if (read == session.reads.end()) return;
+  offers_.withdraw(read->second, finish.succeeded, finish.bytes);
+  forget(session, finish.attempt);
+}
+
+void Sender::handle(Inbound& session, wire::Release& release) {
+  wire::checkTransferId(release.id);
+  auto const event = release.afterFetch.value_or(false) ? ReaderEvent::Fetched : ReaderEvent::Released;
+  if (isMeant(release.incarnation)) offers_.note(release.id, session.reader, event);
+}
+
+void Sender::handle(Inbound&, wire::Renew& renew) {
+  if (isMeant(renew.incarnation)) offers_.renew(renew.id);
+}
+
+Offer* Sender::offerOf(Inbound& session, wire::Attempt attempt) {
+  auto const read = session.reads.find(attempt);
+  if (read == session.reads.end()) return nullptr;
+  if (!read->second.granted) fail(ErrorCode::Protocol, "attempt {} went on before its grant", attempt);
+  return read->second.offer;
+}
+
+void Sender::onRefused(Read& read) { forget(sessions_.at(read.connection), read.request.attempt); }
+
+void Sender::forget(Inbound& session, wire::Attempt attempt) {
+  session.queue.withdraw(attempt);
+  KVFERRY_CHECK(reads_ != 0 && session.reads.contains(attempt));
+  session.reads.erase(attempt);
+  --reads_;
+}
+
+void Sender::onChannelReady(ConnectionId connection, Channel::Ready const& ready) {
+  sessions_.at(connection).queue.onReady(ready);
+}
+
+void Sender::onJobDone(Job const& job) {
+  if (job.copyError) offers_.end(*job.access, *job.copyError);
+  auto const session = sessions_.find(job.connection);
+  if (session == sessions_.end()) return;
+  session->second.queue.onJobDone(job);
+  if (job.checksum && job.copied)
+    context_.actions.send(job.connection, wire::ChecksumReply{job.attempt, job.tag, *job.copied});
+}
+
+void Sender::onClosed(ConnectionId connection) {
+  auto& reads = sessions_.at(connection).reads;
+  for (auto& [attempt, read] : reads) offers_.withdraw(read, false, 0);
+  reads_ -= reads.size();
+  std::erase(backlog_, connection);
+  sessions_.erase(connection);
+}
+
+bool Sender::pump() {
+  takeTurns(backlog_, [&](ConnectionId connection) {
+    auto& queue = sessions_.at(connection).queue;
+    if (!queue.startNext()) return Turn::Blocked;
+    return queue.hasQueue() ? Turn::Again : Turn::Done;
+  });
+  return !backlog_.empty();
+}
+
+std::optional<std::string> Sender::addressOf(ConnectionId connection) const {
+  auto const session = sessions_.find(connection);
+  if (session == sessions_.end() || !session->second.reader) return std::nullopt;
+  return session->second.reader->descriptor.address;
+}
+
+Flow Sender::beat(ConnectionId connection) {
+  auto& session = sessions_.at(connection);
+  return session.reader ? session.queue.beat() : Flow::SettingUp;
+}
+
+void Sender::describe(Status& status) const {
+  offers_.describe(status);
+  for (auto const& [connection, session] : sessions_) {
+    if (!session.reader) continue;
+    auto const& who = session.reader->descriptor;
+    status.peers.push_back({who.address, who.rank, TransferKind::Offer, session.route});
+  }
+}
+
+}  // namespace kvferry::detail::transceiver

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "machine/offer/offers.hpp"
+#include "machine/offer/send_queue.hpp"
+
+namespace kvferry::detail::transceiver {
+
+/// The context side: serves the receivers that have dialled this node. It checks everything that they ask for against
+/// the offer.
+class Sender : private Offers::Listener {
+ public:
+  Sender(MachineContext& context, DrainingTransfers& draining) : context_(context), offers_(context, draining, *this) {}
+
+  Offers& offers() { return offers_; }
+
+  void onAccepted(ConnectionId connection);
+
+  /// Throws the error that the connection must be closed with.
+  void onMessage(ConnectionId connection, wire::Message& message);
+
+  void onChannelReady(ConnectionId connection, Channel::Ready const& ready);
+  void onJobDone(Job const& job);
+  void onClosed(ConnectionId connection);
+
+  /// Starts what there are slots for, a chunk for each receiver in turn. Returns whether any is left waiting.
+  bool pump();
+
+  /// The advertised address of a receiver that has greeted.
+  std::optional<std::string> addressOf(ConnectionId connection) const;
+
+  Flow beat(ConnectionId connection);
+  void describe(Status& status) const;
+
+ private:
+  /// A connection that a receiver has dialled.
+  struct Inbound {
+    ConnectionId connection;
+    SendQueue queue;
+    std::shared_ptr<Reader const> reader;  ///< Set by the greeting.
+    Route route;
+    std::map<wire::Attempt, Read> reads;
+  };
+
+  void handle(Inbound& session, wire::Hello& hello);
+  void handle(Inbound& session, wire::Open& open);
+  void handle(Inbound& session, wire::Signal& signal);
+  void handle(Inbound& session, wire::Fetch& fetch);
+  void handle(Inbound& session, wire::Credit& credit);
+  void handle(Inbound& session, wire::ChecksumRequest& request);
+  void handle(Inbound& session, wire::Check& check);
+  void handle(Inbound& session, wire::Finish& finish);
+  void handle(Inbound& session, wire::Release& release);
+  void handle(Inbound& session, wire::Renew& renew);
+  void onRefused(Read& read) override;
+
+  /// The offer that an attempt is reading, or null if the attempt has ended.
+  static Offer* offerOf(Inbound& session, wire::Attempt attempt);
+  std::optional<Error> whyNotServed(Inbound const& session, wire::Fetch const& fetch) const;
+  bool isMeant(std::uint64_t incarnation) const;
+  Bytes checkedBytes(Offer const& offer, std::vector<Box> const& boxes) const;
+  void forget(Inbound& session, wire::Attempt attempt);
+
+  MachineContext& context_;
+  Offers offers_;
+  std::map<ConnectionId, Inbound> sessions_;
+  std::deque<ConnectionId> backlog_;  ///< The sessions with queued chunks.
+  std::size_t reads_ = 0;
+};
+
+}  // namespace kvferry::detail::transceiver

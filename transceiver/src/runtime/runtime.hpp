@@ -1,0 +1,128 @@
+#pragma once
+
+#include <atomic>
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "machine/machine.hpp"
+#include "runtime/condition_poller.hpp"
+#include "runtime/data_plane.hpp"
+#include "runtime/transfer_table.hpp"
+
+namespace kvferry::detail::transceiver {
+
+/// Runs a Machine against the real world: the control thread feeds it events, and the data plane carries out its jobs.
+///
+/// The control thread never waits and never runs the caller's code. Pins, conditions and watchers run on `callbacks_`.
+/// An unexpected exception on any thread stops the machine for good, and ends every transfer with Internal.
+class Runtime final : private Actions, private ControlPlane::Handler {
+ public:
+  Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const& options, TransferTable& table);
+  ~Runtime() override { shutDown(); }
+
+  Descriptor const& descriptor() const { return descriptor_; }
+  std::string const& listenAddress() const { return listenAddress_; }
+
+  /// Runs `event` on the control thread, unless that has stopped. Thread-safe.
+  void post(std::invocable<Machine&> auto event) noexcept {
+    try {
+      control_->post([this, event = std::move(event)]() mutable { withMachine(event); });
+    } catch (...) {
+      onFault(std::current_exception());
+    }
+  }
+
+  /// Posts an offer, and keeps the control thread awake for a fetch that is likely to be direct.
+  void offer(OfferRequest request);
+
+  void release(std::string id, FetchPlan plan);
+
+  /// The gate for the machine, from the caller's `after`.
+  std::shared_ptr<Gate> capture(After const& after) { return conditions_.wrap(Gate::capture(after, layout_->memory)); }
+
+  /// Whether a release or a renewal has yet to be handed to a connection, or given up.
+  bool hasUnsentNotes();
+
+  /// Ends every transfer, in bounded time, and stops the threads. Returns false if the GPU may still use the blocks or
+  /// the staging, in which case nothing has been freed and this object must never be destroyed.
+  bool close() noexcept;
+
+  void describe(Status& status);
+  std::vector<TraceEvent> takeTrace() { return recorder_.takeTrace(); }
+
+ private:
+  /// Does nothing once the machine has stopped.
+  void withMachine(auto&& event) noexcept {
+    Lock const lock(mutex_);
+    if (!machine_ || table_.hasFault()) return;
+    machine_->setTime(Clock::now());
+    try {
+      event(*machine_);
+    } catch (...) {
+      onFault(std::current_exception());
+    }
+  }
+
+  /// For the machine's own calls, which withMachine() makes under the lock.
+  DataPlane& data() const {
+    mutex_.assumeHeld();
+    return *data_;
+  }
+
+  Settings settingsFor(TransceiverOptions const& options) const;
+  void anticipate(wire::Message const& sent);
+  void reportJobs(std::vector<Job>& jobs);
+  void failTransfers();
+  void shutDown() noexcept;
+
+  // Actions
+  ConnectionId dial(std::string const& address) override { return control_->dial(Address::parse(address)); }
+  void send(ConnectionId connection, wire::Message const& message) override;
+  void close(ConnectionId connection) override;
+  void map(ConnectionId connection, wire::Welcome const& welcome) override;
+  void openChannel(ConnectionId connection, Channel::End end, unsigned lanes) override;
+  void signalChannel(ConnectionId id, std::string const& bytes) override { data().signalChannel(id, bytes); }
+  std::size_t freeSlots(Direction way, bool gpu) const override { return data().staging().freeSlots(way, gpu); }
+  std::optional<SlotId> takeSlot(Direction way, bool gpu) override { return data().staging().take(way, gpu); }
+  void returnSlot(SlotId slot) override { data().staging().giveBack(slot); }
+  void start(Job job) override { data().start(std::move(job)); }
+  void layersArrived(BlockAccess const& fetch, std::span<std::uint32_t const> layers) override {
+    table_.layersArrived(fetch, layers);
+  }
+  void finish(BlockAccess const& transfer, Outcome outcome) override;
+
+  // ControlPlane::Handler
+  void onAccepted(ConnectionId connection, std::string const& remote) override;
+  void onDialled(ConnectionId connection) override;
+  void onFrame(ConnectionId connection, std::span<std::uint8_t const> frame) override;
+  void onClosed(ConnectionId connection, Error const& error) override;
+  TimePoint onIdle() override;
+  void onFault(std::exception_ptr error) noexcept override;  ///< Also called from every other thread.
+
+  std::shared_ptr<Layout const> const layout_;
+  TransferTable& table_;
+  Duration const copyPatience_;
+  Recorder recorder_;
+  Descriptor descriptor_;
+  std::string listenAddress_;
+  std::atomic<std::size_t> postedReleases_ = 0;
+  bool servesDirect_ = false;  ///< The last grant was for the direct path.
+
+  WorkQueue callbacks_;
+  ConditionPoller conditions_{callbacks_};
+  std::unique_ptr<ControlPlane> control_;
+
+  Mutex jobsMutex_;
+  std::vector<Job> jobsDone_ KVFERRY_GUARDED_BY(jobsMutex_);
+  bool jobsPosted_ KVFERRY_GUARDED_BY(jobsMutex_) = false;
+
+  /// The control thread holds it through each event. It lets describe() look in from another thread.
+  mutable Mutex mutex_;
+  std::unique_ptr<DataPlane> data_ KVFERRY_GUARDED_BY(mutex_);
+  std::unique_ptr<Machine> machine_ KVFERRY_GUARDED_BY(mutex_);
+};
+
+}  // namespace kvferry::detail::transceiver
