@@ -151,6 +151,7 @@ paths:
                 payload: {$ref: "#/components/schemas/Payload"}
                 streaming: {type: boolean, description: Allows offering before the sequence is ready. Data moves as it is marked.}
                 delete_when_done: {type: boolean, description: "Deletes the sequence when its offers have ended, however they end."}
+                hold: {type: boolean, description: "Fetches do not end the offer, so that another node can retry. It ends when every rank of one generation node has released its ticket, or with its lease."}
       responses:
         "200": {$ref: "#/components/responses/Ticket"}
         default: {$ref: "#/components/responses/Error"}

@@ -12,9 +12,9 @@ installed() { [[ $(dpkg-query -W -f='${db:Status-Status}' "$1" 2>/dev/null) == i
 
 # shellcheck source=/dev/null
 if [[ $(. /etc/os-release && echo "${VERSION_CODENAME:-}") == bookworm ]]; then
-  boost=libboost1.81-dev tidy=clang-tidy-22 libraries=(libssl3 libspdlog1.10 libyaml-cpp0.7)
+  boost=libboost-url1.81-dev tidy=clang-tidy-22 libraries=(libboost-url1.81.0 libssl3 libspdlog1.10 libyaml-cpp0.7)
 else
-  boost=libboost-dev tidy=clang-tidy-19 libraries=(libssl3t64 libspdlog1.12 libyaml-cpp0.8)
+  boost=libboost-url-dev tidy=clang-tidy-19 libraries=(libboost-url1.83.0 libssl3t64 libspdlog1.12 libyaml-cpp0.8)
 fi
 
 wanted=()
@@ -23,7 +23,7 @@ for set in "$@"; do
     build) wanted+=(g++ cmake ninja-build ccache "$boost" libucx-dev libssl-dev libfmt-dev libspdlog-dev libcli11-dev
                     nlohmann-json3-dev rapidjson-dev libyaml-cpp-dev) ;;
     runtime) wanted+=(libucx0 libfmt9 "${libraries[@]}" curl) ;;
-    test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 curl jq python3) ;;
+    test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 curl openssl jq python3) ;;
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
     clang) wanted+=(clang-19 libclang-rt-19-dev) ;;
     python) wanted+=(git python3-venv python3-dev patchelf) ;;
@@ -39,7 +39,7 @@ for package in "${wanted[@]}"; do installed "$package" || missing+=("$package");
 # headers are unpacked into /usr/local.
 unpacked=()
 if [[ " $* " == *" build "* && ! -e /usr/include/msgpack.hpp && ! -e /usr/local/include/msgpack.hpp ]]; then
-  if [[ $boost == libboost-dev ]]; then missing+=(libmsgpack-cxx-dev); else unpacked=(libmsgpack-cxx-dev); fi
+  if [[ $boost == libboost-url-dev ]]; then missing+=(libmsgpack-cxx-dev); else unpacked=(libmsgpack-cxx-dev); fi
 fi
 ((${#missing[@]} + ${#unpacked[@]})) || exit 0
 

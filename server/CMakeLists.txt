@@ -1,1 +1,1 @@
-kvferry_module(server PUBLIC kvferry_transceiver PRIVATE Boost::headers OpenSSL::SSL nlohmann_json::nlohmann_json)
+kvferry_module(server PUBLIC kvferry_transceiver PRIVATE Boost::headers Boost::url OpenSSL::SSL nlohmann_json::nlohmann_json)

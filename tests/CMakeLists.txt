@@ -21,7 +21,8 @@ function(kvferry_test name)
 endfunction()
 
 # The folders mirror the product's. One with several programs has a subfolder for each.
-file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt kvcache/*/CMakeLists.txt transport/*/CMakeLists.txt)
+file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt kvcache/*/CMakeLists.txt transport/*/CMakeLists.txt
+     transceiver/*/CMakeLists.txt)
 foreach(folder ${folders})
   get_filename_component(folder ${folder} DIRECTORY)
   add_subdirectory(${folder})

@@ -1,3 +1,3 @@
-kvferry_module(transceiver PUBLIC kvferry_kvcache kvferry_transport PRIVATE OpenSSL::Crypto)
+kvferry_module(transceiver PUBLIC kvferry_kvcache kvferry_transport)
 target_include_directories(kvferry_transceiver SYSTEM PRIVATE ${KVFERRY_MSGPACK_DIR})
 target_compile_definitions(kvferry_transceiver PRIVATE MSGPACK_NO_BOOST)

@@ -104,3 +104,4 @@ class OfferOptions(TypedDict, total=False):
     payload: bytes
     streaming: bool
     delete_when_done: bool
+    hold: bool

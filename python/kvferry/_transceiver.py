@@ -206,6 +206,10 @@ class Transceiver:
     def status(self) -> Status:
         return self._node.status()
 
+    def check(self) -> None:
+        """Raises the unexpected error that has stopped this transceiver for good, if there is one."""
+        self._node.check()
+
     def drain(self, timeout: Duration | None = None) -> bool:
         """Refuses new transfers, and serves the others for up to `timeout`. Returns whether all have ended."""
         return any(self._node.drain(seconds) for seconds in slices(timeout))

@@ -61,6 +61,7 @@ Ticket offer(Connection const& self, std::string const& id, Options const& given
   reader.read("payload", options.payload, toPayload);
   reader.read("streaming", options.streaming);
   reader.read("delete_when_done", options.deleteWhenDone);
+  reader.read("hold", options.hold);
   reader.finish();
   ReleasedGil const released;
   return self->offer(id, options);

@@ -126,10 +126,7 @@ void bindStatus(nb::module_& module) {
       .def_ro("stage_time", &Status::stageTime)
       .def_ro("staging", &Status::staging)
       .def_ro("peers", &Status::peers)
-      .def_ro("transfers", &Status::transfers)
-      .def_prop_ro(
-          "fault", [](Status const& self) { return self.fault ? toException(*self.fault) : nb::object(nb::none()); },
-          nb::sig("def fault(self, /) -> kvferry.errors.Error | None"));
+      .def_ro("transfers", &Status::transfers);
 }
 
 }  // namespace

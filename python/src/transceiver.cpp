@@ -211,6 +211,10 @@ void bindNode(nb::module_& module) {
              ReleasedGil const released;
              return transceiver.status();
            })
+      .def("check",
+           [](ClosableTransceiver const& self) {
+             if (auto const fault = self.open().fault()) throw Error(*fault);
+           })
       .def("close", &ClosableTransceiver::close)
       .def("probe",
            [](ClosableTransceiver const& self, std::string const& address, nb::handle seconds) {

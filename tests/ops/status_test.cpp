@@ -68,6 +68,7 @@ TEST(Status, SaysWhenNothingIdentifiesTheWeights) {
   EXPECT_TRUE(mentions(viewOf({}, {}), kWarning));
   EXPECT_TRUE(mentions(viewOf({{"rope", "10000"}}, {}), kWarning));
   EXPECT_TRUE(mentions(viewOf({}, {"--revision=v2"}), "  peers are compared by geometry, revision\n"));
+  EXPECT_TRUE(mentions(viewOf({{"weights quantisation", "none"}}, {}), kWarning));
   EXPECT_TRUE(mentions(viewOf({{"rope", "10000"}, {"weights", "ab12"}}, {}),
                        "  peers are compared by geometry, rope, weights\n"));
 }

@@ -213,6 +213,14 @@ TEST_F(Pair, AReleaseEndsTheOfferWithoutMovingBytes) {
   EXPECT_EQ(generation.fetch(request)["error"]["code"], "offer_ended");
 }
 
+TEST_F(Pair, AHeldOfferServesFetchesUntilItIsReleased) {
+  auto const request = offer({{"hold", true}});
+  EXPECT_EQ(generation.fetch(request)["state"], "ready");
+  EXPECT_EQ(generation.fetch(request)["state"], "ready");
+  generation.post("/v1/tickets/release", request);
+  EXPECT_EQ(endedOffer()["bytes"], 2 * 51200);
+}
+
 TEST_F(Pair, DeleteCancelsWhatIsInFlight) {
   auto const request = offer();
   auto const never = neverOffered();

@@ -1,10 +1,9 @@
 #include "kvferry/ticket.hpp"
 
-#include <openssl/evp.h>
-
 #include <algorithm>
 
 #include "kvferry/detail/address.hpp"
+#include "kvferry/detail/base64.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
 #include "protocol/messages.hpp"
@@ -23,31 +22,15 @@ constexpr std::size_t kMaxTextBytes = 4_MiB;
 
 /// The prefix, then base64url without padding.
 std::string toText(std::string_view prefix, std::vector<std::uint8_t> const& bytes) {
-  std::string text((bytes.size() + 2) / 3 * 4 + 1, '\0');
-  text.resize(
-      EVP_EncodeBlock(reinterpret_cast<std::uint8_t*>(text.data()), bytes.data(), static_cast<int>(bytes.size())));
-  std::erase(text, '=');
-  std::replace(text.begin(), text.end(), '+', '-');
-  std::replace(text.begin(), text.end(), '/', '_');
-  return std::string(prefix) + text;
+  return std::string(prefix) + detail::toBase64(std::string(bytes.begin(), bytes.end()), detail::Base64::Url);
 }
 
 std::vector<std::uint8_t> fromText(std::string_view prefix, std::string_view text) {
   if (!text.starts_with(prefix)) fail(ErrorCode::InvalidArgument, "it does not start with '{}'", prefix);
   if (text.size() > kMaxTextBytes) fail(ErrorCode::InvalidArgument, "it is longer than {}", formatBytes(kMaxTextBytes));
-  std::string digits(text.substr(prefix.size()));
-  std::replace(digits.begin(), digits.end(), '-', '+');
-  std::replace(digits.begin(), digits.end(), '_', '/');
-  auto const size = digits.size() * 3 / 4;
-  digits.resize((digits.size() + 3) / 4 * 4, '=');
-
-  std::vector<std::uint8_t> bytes(digits.size());
-  if (EVP_DecodeBlock(bytes.data(), reinterpret_cast<std::uint8_t const*>(digits.data()),
-                      static_cast<int>(digits.size())) < 0) {
-    fail(ErrorCode::InvalidArgument, "it is cut short, or has characters that are not base64url");
-  }
-  bytes.resize(size);
-  return bytes;
+  auto const bytes = detail::fromBase64(text.substr(prefix.size()), detail::Base64::Url);
+  if (!bytes) fail(ErrorCode::InvalidArgument, "it is cut short, or has characters that are not base64url");
+  return {bytes->begin(), bytes->end()};
 }
 
 template <class Decode>

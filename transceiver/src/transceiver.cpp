@@ -129,6 +129,8 @@ Status Transceiver::status() const {
   return status;
 }
 
+std::optional<Error> Transceiver::fault() const { return node().table().fault(); }
+
 std::vector<TraceEvent> Transceiver::takeTrace() { return node().runtime().takeTrace(); }
 
 bool Transceiver::drain(Duration timeout) { return node().drain(timeout); }

@@ -86,6 +86,8 @@ class Client {
     std::string payload;
     bool streaming = false;       ///< Allows offering before the sequence is ready. Data moves as it is marked.
     bool deleteWhenDone = false;  ///< Removes the sequence when its offers have ended, however they end.
+    bool hold = false;  ///< Fetches do not end the offer, so another node can retry. Client::release on the generation
+                        ///< side does.
   };
 
   struct FetchOptions {

@@ -12,8 +12,10 @@
 namespace kvferry::server {
 namespace {
 
+detail::Sha256::Value sha256(std::string_view bytes) { return detail::Sha256().add(bytes).finish(); }
+
 /// Comparing digests, and all of them, takes the same time whatever was presented.
-bool isAmong(Digest const& presented, std::vector<Digest> const& valid) {
+bool isAmong(detail::Sha256::Value const& presented, std::vector<detail::Sha256::Value> const& valid) {
   bool found = false;
   for (auto const& digest : valid) found |= CRYPTO_memcmp(digest.data(), presented.data(), digest.size()) == 0;
   return found;
@@ -74,3 +76,7 @@ void Access::checkToken(Request const& request) {
 }
 
 }  // namespace kvferry::server
+
+std::string kvferry::detail::bearerToken(std::string_view secret) {
+  return toHex(Sha256().add("kvferry-http:").add(secret).finish());
+}

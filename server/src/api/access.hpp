@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "encoding.hpp"
 #include "http/exchange.hpp"
 #include "kvferry/detail/server.hpp"
+#include "kvferry/detail/sha256.hpp"
 
 namespace kvferry::server {
 
@@ -23,8 +23,8 @@ class Access {
 
   bool requiresHttps_;  ///< Beyond loopback.
   std::vector<std::string> hosts_;
-  std::vector<Digest> tokens_;
-  std::vector<Digest> secrets_;
+  std::vector<detail::Sha256::Value> tokens_;
+  std::vector<detail::Sha256::Value> secrets_;
   bool warnedOfSecret_ = false;
 };
 

@@ -1,5 +1,7 @@
 #include "api/api.hpp"
 
+#include <boost/url/parse.hpp>
+
 #include "api/views.hpp"
 #include "kvferry/detail/sha256.hpp"
 
@@ -26,18 +28,16 @@ std::optional<std::string> match(std::string_view pattern, std::string_view path
   path.remove_prefix(place);
   auto const id = path.substr(0, path.find('/'));
   if (id.empty() || path.substr(id.size()) != pattern.substr(place + kId.size())) return std::nullopt;
-  return percentDecode(id);
+  return boost::urls::pct_string_view(id.data(), id.size()).decode();
 }
 
-std::map<std::string, std::string> parseQuery(std::string_view query, std::span<std::string_view const> known) {
+std::map<std::string, std::string> queryOf(boost::urls::url_view const& url, std::span<std::string_view const> known) {
   std::map<std::string, std::string> parameters;
-  while (!query.empty()) {
-    auto const item = query.substr(0, query.find('&'));
-    query.remove_prefix(std::min(item.size() + 1, query.size()));
-    if (item.empty()) continue;
-    auto const name = item.substr(0, item.find('='));
+  for (auto const parameter : url.encoded_params()) {
+    if (parameter.key.empty() && !parameter.has_value) continue;
+    auto const name = parameter.key.decode();
     requireKnown("query parameter", name, known);
-    parameters[std::string(name)] = percentDecode(item.substr(std::min(name.size() + 1, item.size())));
+    parameters[name] = parameter.value.decode();
   }
   return parameters;
 }
@@ -61,8 +61,11 @@ Api::Api(Reactor& reactor, Service& service, PieceCopier& copier)
 
 void Api::handle(ExchangePtr const& exchange) {
   auto const& request = exchange->request();
-  std::string_view const target = request.target;
-  auto const path = target.substr(0, target.find('?'));
+  // So that a client who has seen a transfer leave the list of holders also sees its outcome.
+  service_.takeOutcomes();
+  auto const url = boost::urls::parse_origin_form(request.target);
+  if (!url) fail(ErrorCode::InvalidArgument, "'{}' is not a valid path: percent-encode it", printable(request.target));
+  std::string const path(url->encoded_path());
   auto const& table = routeTable();
   auto const route = std::ranges::find_if(
       table, [&](auto const& each) { return each.shape.method == request.method && match(each.shape.path, path); });
@@ -76,8 +79,7 @@ void Api::handle(ExchangePtr const& exchange) {
   if (request.idempotencyKey.size() > kLongestKey)
     fail(ErrorCode::InvalidArgument, "Idempotency-Key is longer than {} bytes", kLongestKey);
 
-  Call const call{service_, copier_, exchange, *match(route->shape.path, path),
-                  parseQuery(target.substr(std::min(path.size() + 1, target.size())), route->shape.query)};
+  Call const call{service_, copier_, exchange, *match(route->shape.path, path), queryOf(*url, route->shape.query)};
   if (route->handle != nullptr) return route->handle(call);
   exchange->readBody(kLargestJsonBody, [this, route, call](std::string_view body) { parse(*route, call, body); });
 }

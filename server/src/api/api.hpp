@@ -6,7 +6,7 @@
 #include "api/access.hpp"
 #include "api/body_worker.hpp"
 #include "api/routes.hpp"
-#include "encoding.hpp"
+#include "kvferry/detail/sha256.hpp"
 
 namespace kvferry::server {
 
@@ -19,13 +19,13 @@ class Api {
 
  private:
   struct Remembered {
-    Digest request;
+    detail::Sha256::Value request;
     std::string sequence;  ///< Empty if the answer was the ticket.
     Ticket ticket;
   };
 
   struct ParsedBody {
-    Digest digest{};  ///< Of the target and the body, if there is an Idempotency-Key.
+    detail::Sha256::Value digest{};  ///< Of the target and the body, if there is an Idempotency-Key.
     std::optional<Fields> fields;
   };
 

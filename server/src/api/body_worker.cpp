@@ -8,7 +8,7 @@ namespace kvferry::server {
 BodyWorker::BodyWorker(Reactor& reactor)
     : reactor_(reactor), thread_("kvferry-json", [](std::exception_ptr const&) { std::terminate(); }) {}
 
-void BodyWorker::add(Bytes size, Job job) {
+void BodyWorker::add(Bytes size, Work job) {
   waiting_.emplace(size, std::move(job));
   beginNext();
 }

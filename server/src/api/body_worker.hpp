@@ -16,22 +16,22 @@ namespace kvferry::server {
 /// only.
 class BodyWorker {
  public:
-  struct Job {
+  struct Work {
     Task work;  ///< Called on the worker's thread, but destroyed on the reactor's.
     std::function<void(std::exception_ptr const& thrownByWork)> done;
   };
 
   explicit BodyWorker(Reactor& reactor);
 
-  void add(Bytes size, Job job);
+  void add(Bytes size, Work job);
 
  private:
   void beginNext();
   void finishCurrent();
 
   Reactor& reactor_;
-  std::multimap<Bytes, Job> waiting_;
-  std::optional<Job> current_;
+  std::multimap<Bytes, Work> waiting_;
+  std::optional<Work> current_;
   std::exception_ptr thrown_;  ///< By its work. The worker's thread has it until that has ended.
   detail::WorkQueue thread_;   ///< Last, so that it is joined before `current_` goes.
 };

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "encoding.hpp"
+#include "kvferry/detail/base64.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/plan.hpp"
 #include "kvferry/detail/suggest.hpp"
@@ -152,7 +152,7 @@ std::optional<std::string> Fields::payload(char const* name) const {
   auto const* value = find(name, "a string in base64", isText);
   if (value == nullptr) return std::nullopt;
   auto const& text = value->get_ref<std::string const&>();
-  auto bytes = text.size() <= 2 * kMaxPayloadBytes ? fromBase64(text) : std::nullopt;
+  auto bytes = text.size() <= 2 * kMaxPayloadBytes ? detail::fromBase64(text) : std::nullopt;
   if (!bytes || bytes->size() > kMaxPayloadBytes) {
     fail(ErrorCode::InvalidArgument, "`{}` must be at most {}, in padded base64", name, formatBytes(kMaxPayloadBytes));
   }

@@ -29,7 +29,7 @@ class KvStream : public std::enable_shared_from_this<KvStream> {
   PieceCopier& copier_;
   ExchangePtr exchange_;
   EntryPtr entry_;
-  std::shared_ptr<BlockAccess> access_;
+  std::shared_ptr<BodyAccess> access_;
   std::optional<ShardCursor> cursor_;
   std::vector<ShardCursor::Run> runs_;
   std::vector<std::byte> piece_;

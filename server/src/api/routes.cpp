@@ -88,7 +88,8 @@ Answer offer(Call const& call, Fields const& fields) {
                                      .lease = fields.duration("lease"),
                                      .payload = fields.payload("payload").value_or(""),
                                      .streaming = fields.flag("streaming"),
-                                     .deleteWhenDone = fields.flag("delete_when_done")};
+                                     .deleteWhenDone = fields.flag("delete_when_done"),
+                                     .hold = fields.flag("hold")};
   return {.ticket = call.service.offer(call.service.find(call.id), request)};
 }
 
@@ -200,7 +201,8 @@ std::vector<HttpRoute> const& routeTable() {
       {{"PUT", "/v1/sequences/{id}/kv", {}, {"start_token"}}, nullptr, putKv},
       {{"GET", "/v1/sequences/{id}/kv", {}, {"start_token"}}, nullptr, getKv},
       {{"POST", "/v1/sequences/{id}/ready", {"layers", "num_tokens", "payload"}}, markReady},
-      {{"POST", "/v1/sequences/{id}/offer", {"transfer", "lease", "payload", "streaming", "delete_when_done"}}, offer},
+      {{"POST", "/v1/sequences/{id}/offer", {"transfer", "lease", "payload", "streaming", "delete_when_done", "hold"}},
+       offer},
       {{"POST",
         "/v1/fetches",
         {"tickets", "descriptors", "transfer", "tokens", "num_tokens", "timeout", "salt", "cross_tokens", "input_key",

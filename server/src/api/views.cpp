@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "encoding.hpp"
+#include "kvferry/detail/base64.hpp"
 #include "kvferry/version.hpp"
 
 namespace kvferry::server {
@@ -64,7 +64,7 @@ Json toJson(TransferRecord const& record) {
   if (outcome->kind == TransferKind::Fetch) object["vouched"] = outcome->vouched;
   object["waiting_seconds"] = toSeconds(outcome->waiting);
   object["elapsed_seconds"] = toSeconds(outcome->elapsed);
-  if (!outcome->payload.empty()) object["payload"] = toBase64(outcome->payload);
+  if (!outcome->payload.empty()) object["payload"] = detail::toBase64(outcome->payload);
   if (outcome->error) object["error"] = toJson(*outcome->error);
   return object;
 }
@@ -205,7 +205,7 @@ Response describeHolders(Service& service, bool withTables) {
     byAge.emplace(holder.age, std::move(object));
   };
   for (auto const& transfer : service.status().transfers) {
-    add(transfer, toString(transfer.kind), service.ownerOf(transfer.kind, transfer.id).get());
+    add(transfer, toString(transfer.kind), service.ownerOf(transfer.tag).get());
   }
   for (auto const& [id, entry] : service.entries()) {
     if (!entry->sequence) continue;

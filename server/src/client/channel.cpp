@@ -51,7 +51,7 @@ ClientTls::Trust trustOf(std::string_view url, ClientOptions const& options) {
 
 }  // namespace
 
-Channel::Channel(std::string_view url, ClientOptions const& options)
+ServerConnections::ServerConnections(std::string_view url, ClientOptions const& options)
     : server_(addressOf(url)),
       timeout_(options.timeout),
       insecure_(options.insecure.value_or(insecureByEnvironment())),
@@ -64,7 +64,7 @@ Channel::Channel(std::string_view url, ClientOptions const& options)
   for (auto const& secret : trust_.secrets) tokens_.push_back(detail::bearerToken(secret));
 }
 
-Channel::Result Channel::send(HttpConnection::Message message, Duration wait) {
+ServerConnections::Result ServerConnections::send(HttpConnection::Message message, Duration wait) {
   if (message.method == "POST" || message.method == "PUT") message.idempotencyKey = detail::randomId();
   auto const first = accepted_.load();
   bool mayRepeat = true;
@@ -88,7 +88,7 @@ Channel::Result Channel::send(HttpConnection::Message message, Duration wait) {
   }
 }
 
-Channel::Result Channel::sendOnce(HttpConnection::Message message, Duration wait) {
+ServerConnections::Result ServerConnections::sendOnce(HttpConnection::Message message, Duration wait) {
   auto connection = takeConnection();
   // While secrets rotate, whoever has only the old one must not be given the new one's token.
   if (auto const proven = connection.provenSecret(); proven && tokensFollowSecrets_) message.token = tokens_[*proven];
@@ -99,7 +99,7 @@ Channel::Result Channel::sendOnce(HttpConnection::Message message, Duration wait
   return {std::move(reply)};
 }
 
-HttpConnection Channel::takeConnection() {
+HttpConnection ServerConnections::takeConnection() {
   for (std::unique_lock lock(mutex_); !idle_.empty();) {
     auto connection = std::move(idle_.back());
     idle_.pop_back();
@@ -110,7 +110,7 @@ HttpConnection Channel::takeConnection() {
   return connection;
 }
 
-ClientTls const& Channel::tls() {
+ClientTls const& ServerConnections::tls() {
   std::scoped_lock const lock(mutex_);
   if (!tls_) tls_.emplace(trust_);
   return *tls_;

@@ -10,14 +10,14 @@
 namespace kvferry::server {
 
 /// The way to one server for any number of threads: kept connections, TLS, tokens, and one safe retry.
-class Channel {
+class ServerConnections {
  public:
   struct Result {
     HttpConnection::Reply reply;
     std::optional<HttpConnection> connection;  ///< Only for a reply that is a first line.
   };
 
-  Channel(std::string_view url, ClientOptions const& options);
+  ServerConnections(std::string_view url, ClientOptions const& options);
 
   /// `wait` is how long the server was asked to hold its answer. Any status is a result.
   Result send(HttpConnection::Message message, Duration wait = {});

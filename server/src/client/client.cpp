@@ -1,10 +1,13 @@
 #include "kvferry/client.hpp"
 
+#include <boost/url/encode.hpp>
+#include <boost/url/parse.hpp>
+#include <boost/url/rfc/unreserved_chars.hpp>
 #include <nlohmann/json.hpp>
 
 #include "client/attachment.hpp"
 #include "client/channel.hpp"
-#include "encoding.hpp"
+#include "kvferry/detail/base64.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/pool_layout.hpp"
 
@@ -58,7 +61,7 @@ std::optional<Outcome> outcomeOf(json const& sequence, TransferKind kind) {
                            parseOr(parseLink, object.at("link"), Link::None), object.at("reason")},
                  .bytes = object.at("bytes"),
                  .skippedBytes = object.at("skipped_bytes"),
-                 .payload = server::fromBase64(object.value("payload", "")).value_or(""),
+                 .payload = detail::fromBase64(object.value("payload", "")).value_or(""),
                  .waiting = durationOf(object.at("waiting_seconds")),
                  .elapsed = durationOf(object.at("elapsed_seconds")),
                  .vouched = object.value("vouched", false)};
@@ -89,7 +92,7 @@ SequenceInfo sequenceOf(json const& object) {
 json bodyWith(Ticket const& ticket) { return {{"tickets", json::array({ticket.toString()})}}; }
 
 std::string targetOf(std::string const& id, std::string_view rest = {}) {
-  return fmt::format("/v1/sequences/{}{}", server::percentEncode(id), rest);
+  return fmt::format("/v1/sequences/{}{}", boost::urls::encode(id, boost::urls::unreserved_chars), rest);
 }
 
 }  // namespace
@@ -99,7 +102,7 @@ class Client::Impl {
   Impl(std::string_view url, ClientOptions const& options) : channel_(url, options) {}
 
   /// Throws the server's error.
-  server::Channel::Result send(HttpConnection::Message message, Duration wait = {}) {
+  server::ServerConnections::Result send(HttpConnection::Message message, Duration wait = {}) {
     auto result = channel_.send(std::move(message), wait);
     if (result.reply.status != 200)
       throw read(result.reply, [](json const& body) { return errorOf(body.at("error")); });
@@ -156,7 +159,7 @@ class Client::Impl {
   ~Impl() { replaceAttachment(nullptr); }
 
  private:
-  server::Channel channel_;
+  server::ServerConnections channel_;
   mutable std::mutex mutex_;
   std::unique_ptr<server::Attachment> attachment_;
 };
@@ -202,15 +205,16 @@ SequenceInfo Client::markReady(std::string const& id, ReadyOptions const& option
   auto body = json::object();
   if (options.layers) body["layers"] = {options.layers->begin, options.layers->end};
   if (options.tokens) body["num_tokens"] = *options.tokens;
-  if (options.payload) body["payload"] = server::toBase64(*options.payload);
+  if (options.payload) body["payload"] = detail::toBase64(*options.payload);
   return impl_->read(impl_->post(targetOf(id, "/ready"), body), sequenceOf);
 }
 
 Ticket Client::offer(std::string const& id, OfferOptions const& options) {
   json body{{"streaming", options.streaming}, {"delete_when_done", options.deleteWhenDone}};
   if (!options.transfer.empty()) body["transfer"] = options.transfer;
+  if (options.hold) body["hold"] = true;
   if (options.lease) body["lease"] = toText(*options.lease);
-  if (!options.payload.empty()) body["payload"] = server::toBase64(options.payload);
+  if (!options.payload.empty()) body["payload"] = detail::toBase64(options.payload);
   return impl_->read(impl_->post(targetOf(id, "/offer"), body),
                      [](json const& reply) { return Ticket::parse(reply.at("ticket").get<std::string>()); });
 }
@@ -242,11 +246,10 @@ Descriptor Client::descriptor() {
 std::string Client::request(std::string_view method, std::string_view target, std::string_view body) {
   // The server may hold any answer for as long as the target's `wait` says.
   Duration wait{};
-  for (std::string_view const marker : {"?wait=", "&wait="}) {
-    auto const place = target.find(marker);
-    if (place == std::string_view::npos) continue;
-    auto const value = target.substr(place + marker.size());
-    wait = std::min(parseDuration(server::percentDecode(value.substr(0, value.find('&')))), kLongestWait);
+  if (auto const url = boost::urls::parse_origin_form(target)) {
+    for (auto const parameter : url->encoded_params()) {
+      if (parameter.key == "wait") wait = std::min(parseDuration(parameter.value.decode()), kLongestWait);
+    }
   }
   return std::string(impl_->send({method, std::string(target), std::as_bytes(std::span(body))}, wait).reply.text());
 }

@@ -17,7 +17,7 @@ struct TransferRecord {
 };
 
 /// The right of one PUT or GET to touch a sequence's blocks. Each piece being copied shares `blocks`, and so its pin.
-struct BlockAccess {
+struct BodyAccess {
   std::shared_ptr<Blocks const> blocks;
   std::optional<Error> revoked;
 
@@ -56,13 +56,13 @@ struct Entry {
 
   std::optional<TransferRecord> fetch;
   std::vector<TransferRecord> offers;  ///< The latest, which is last, and all that have not ended.
-  std::weak_ptr<BlockAccess> upload;   ///< The latest.
+  std::weak_ptr<BodyAccess> upload;    ///< The latest.
 
   /// Shared by all PUTs and their pieces, so it lives until even a replaced PUT's last piece has landed.
   std::weak_ptr<Blocks const> uploadBlocks;
   std::string filledByKey;  ///< The Idempotency-Key of the PUT that made it ready.
 
-  std::vector<std::weak_ptr<BlockAccess>> downloads;
+  std::vector<std::weak_ptr<BodyAccess>> downloads;
   std::map<std::uint64_t, Waiter> waiters;
 
   bool offered() const {

@@ -2,61 +2,41 @@
 
 #include <cstring>
 
-#include "kvferry/detail/system.hpp"
-
 namespace kvferry::server {
 
+// Only a failure to reach the reactor can escape a task, after which its request would never be answered.
 PieceCopier::PieceCopier(Reactor& reactor, Layout const& layout, MakeCopier makeCopier)
-    : reactor_(reactor), layout_(layout), makeCopier_(std::move(makeCopier)), copier_(makeCopier_(layout.memory)) {
+    : reactor_(reactor),
+      layout_(layout),
+      makeCopier_(std::move(makeCopier)),
+      copier_(makeCopier_(layout.memory)),
+      thread_("kvferry-bodies", [](std::exception_ptr const&) { std::terminate(); }) {
   if (layout.memory.isCuda()) {
     pinned_ = detail::Allocation::plain(Memory::host(), ShardCursor::pieceBytes(layout.spec), layout.memory);
   }
-  thread_ = std::thread([this] { work(); });
 }
 
-PieceCopier::~PieceCopier() {
-  {
-    std::scoped_lock const lock(mutex_);
-    stopping_ = true;
+void PieceCopier::add(Piece job) {
+  thread_.post([this, job = std::move(job)]() mutable { run(job); });
+}
+
+void PieceCopier::run(Piece& job) {
+  std::optional<Error> failure;
+  try {
+    if (stopping_) throw Error(ErrorCode::Closed, "the server has stopped");
+    copy(job);
+  } catch (Error const& error) {
+    failure = error;
+  } catch (std::exception const& error) {
+    failure = Error(ErrorCode::Internal, error.what());
   }
-  wake_.notify_one();
-  thread_.join();
+  // Before the blocks are let go, since a failed copier may still be writing to them.
+  if (failure) copier_.reset();
+  job.blocks.reset();
+  reactor_.post([done = std::exchange(job.done, nullptr), failure = std::exchange(failure, {})] { done(failure); });
 }
 
-void PieceCopier::add(Job job) {
-  {
-    std::scoped_lock const lock(mutex_);
-    jobs_.push_back(std::move(job));
-  }
-  wake_.notify_one();
-}
-
-void PieceCopier::work() {
-  detail::nameThread("kvferry-bodies");
-  for (;;) {
-    std::unique_lock lock(mutex_);
-    wake_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
-    if (stopping_) return;
-    auto job = std::move(jobs_.front());
-    jobs_.pop_front();
-    lock.unlock();
-
-    std::optional<Error> failure;
-    try {
-      copy(job);
-    } catch (Error const& error) {
-      failure = error;
-    } catch (std::exception const& error) {
-      failure = Error(ErrorCode::Internal, error.what());
-    }
-    // Before the blocks are let go, since a failed copier may still be writing to them.
-    if (failure) copier_.reset();
-    job.blocks.reset();
-    reactor_.post([done = std::exchange(job.done, nullptr), failure = std::exchange(failure, {})] { done(failure); });
-  }
-}
-
-void PieceCopier::copy(Job const& job) {
+void PieceCopier::copy(Piece const& job) {
   bool const intoPool = job.direction == Direction::IntoPool;
   auto* const dense = pinned_ ? pinned_->data() : job.piece;
   std::vector<detail::Box> boxes;

@@ -1,14 +1,12 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
+#include <atomic>
 #include <functional>
-#include <mutex>
-#include <thread>
 
 #include "http/reactor.hpp"
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/copy.hpp"
+#include "kvferry/detail/work_queue.hpp"
 #include "kvferry/error.hpp"
 #include "service/shard_cursor.hpp"
 
@@ -20,7 +18,7 @@ class PieceCopier {
  public:
   enum class Direction { IntoPool, OutOfPool };
 
-  struct Job {
+  struct Piece {
     Direction direction = Direction::IntoPool;
     std::shared_ptr<Blocks const> blocks;  ///< Dropped before `done` is called.
 
@@ -37,13 +35,13 @@ class PieceCopier {
       Reactor& reactor, Layout const& layout, MakeCopier makeCopier = [](Memory memory) {
         return detail::Copier::create(memory, detail::Copier::Tables::Short);
       });
-  ~PieceCopier();
+  ~PieceCopier() { stopping_ = true; }
 
-  void add(Job job);
+  void add(Piece job);
 
  private:
-  void work();
-  void copy(Job const& job);
+  void run(Piece& job);
+  void copy(Piece const& job);
 
   Reactor& reactor_;
   Layout const& layout_;
@@ -51,11 +49,8 @@ class PieceCopier {
   std::unique_ptr<detail::Copier> copier_;      ///< Null from a failure until the next copy.
   std::shared_ptr<detail::Allocation> pinned_;  ///< What a GPU's kernel reads or writes in place of the piece.
 
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::deque<Job> jobs_;
-  bool stopping_ = false;
-  std::thread thread_;
+  std::atomic<bool> stopping_ = false;
+  detail::WorkQueue thread_;  ///< Last, so that it is joined first.
 };
 
 }  // namespace kvferry::server

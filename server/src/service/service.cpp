@@ -39,12 +39,12 @@ void answerWaiters(Entry& entry, bool all) {
   for (auto const key : due) answerWaiter(entry, key);
 }
 
-void revoke(std::weak_ptr<BlockAccess> const& access, Error const& why) {
+void revoke(std::weak_ptr<BodyAccess> const& access, Error const& why) {
   if (auto const held = access.lock()) held->revoke(why);
 }
 
-std::shared_ptr<BlockAccess> accessTo(Entry const& entry) {
-  return std::make_shared<BlockAccess>(BlockAccess{std::make_shared<Blocks const>(entry.sequence.blocks())});
+std::shared_ptr<BodyAccess> accessTo(Entry const& entry) {
+  return std::make_shared<BodyAccess>(BodyAccess{std::make_shared<Blocks const>(entry.sequence.blocks())});
 }
 
 }  // namespace
@@ -137,6 +137,7 @@ EntryPtr Service::remove(std::string const& id) {
   auto entry = node.mapped();
   entry->deleted = true;
   entry->expiry.reset();
+  if (entry->transferring()) deleted_.emplace(entry->id, entry);
 
   // Whatever still touches the blocks has a pin of its own.
   entry->sequence = {};
@@ -156,16 +157,16 @@ void Service::changed(EntryPtr const& entry) {
   if (entry->deleteWhenDone && entry->state == SequenceState::Ready && !entry->offered()) remove(entry->id);
 }
 
-std::shared_ptr<BlockAccess> Service::prepareUpload(EntryPtr const& entry) {
+std::shared_ptr<BodyAccess> Service::prepareUpload(EntryPtr const& entry) {
   if (entry->state != SequenceState::Allocated || entry->offered()) {
     refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, so its blocks cannot be written: allocate another",
            entry->id, entry->offered() ? "under offer" : toString(entry->state));
   }
-  if (auto blocks = entry->uploadBlocks.lock()) return std::make_shared<BlockAccess>(BlockAccess{std::move(blocks)});
+  if (auto blocks = entry->uploadBlocks.lock()) return std::make_shared<BodyAccess>(BodyAccess{std::move(blocks)});
   return accessTo(*entry);
 }
 
-void Service::beginUpload(EntryPtr const& entry, std::shared_ptr<BlockAccess> const& access) {
+void Service::beginUpload(EntryPtr const& entry, std::shared_ptr<BodyAccess> const& access) {
   revoke(entry->upload, Error(ErrorCode::Cancelled, "a later PUT of the sequence replaced this one"));
   entry->upload = access;
   entry->uploadBlocks = access->blocks;
@@ -178,7 +179,7 @@ void Service::finishUpload(EntryPtr const& entry) {
   changed(entry);
 }
 
-std::shared_ptr<BlockAccess> Service::beginDownload(EntryPtr const& entry) {
+std::shared_ptr<BodyAccess> Service::beginDownload(EntryPtr const& entry) {
   if (entry->state != SequenceState::Ready) {
     refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, not ready", entry->id, toString(entry->state));
   }
@@ -234,8 +235,7 @@ void Service::beginDrain() {
 }
 
 bool Service::quiet() {
-  return transfers_.empty() &&
-         std::ranges::none_of(entries_, [](auto const& item) { return item.second->streaming(); }) &&
+  return std::ranges::none_of(entries_, [](auto const& item) { return item.second->streaming(); }) &&
          transceiver_.drain(Duration::zero());
 }
 
@@ -253,7 +253,7 @@ void Service::noteFailure(Error const& error) {
 }
 
 void Service::requireHealthy() const {
-  if (fault_) throw HttpError(503, *fault_);
+  if (auto const fault = fault_ ? fault_ : transceiver_.fault()) throw HttpError(503, *fault);
 }
 
 void Service::requireOpen() const {

@@ -40,12 +40,12 @@ class Service {
   EntryPtr remove(std::string const& id);
 
   /// Changes nothing, so that a PUT can still be refused without loss. Its result is for beginUpload().
-  std::shared_ptr<BlockAccess> prepareUpload(EntryPtr const& entry);
+  std::shared_ptr<BodyAccess> prepareUpload(EntryPtr const& entry);
 
   /// A newer upload revokes an older one, so that a retry need not wait for a stalled attempt.
-  void beginUpload(EntryPtr const& entry, std::shared_ptr<BlockAccess> const& access);
+  void beginUpload(EntryPtr const& entry, std::shared_ptr<BodyAccess> const& access);
   void finishUpload(EntryPtr const& entry);
-  std::shared_ptr<BlockAccess> beginDownload(EntryPtr const& entry);
+  std::shared_ptr<BodyAccess> beginDownload(EntryPtr const& entry);
 
   /// Calls `answer` once: when the entry satisfies the condition, after `timeout`, when the server closes, or when the
   /// result is called.
@@ -81,11 +81,13 @@ class Service {
   bool draining() const { return draining_; }
   Duration uptime() const { return Clock::now() - started_; }
 
-  /// The transceiver's, with every transfer that a client has been told of and whose outcome it cannot have seen.
-  Status status() const;
+  Status status() const { return transceiver_.status(); }
 
-  /// The sequence that a transfer in flight belongs to, deleted or not. Null if there is none.
-  EntryPtr ownerOf(TransferKind kind, std::string const& transfer) const;
+  /// Gives the transfers that have ended to their sequences.
+  void takeOutcomes();
+
+  /// The sequence that a transfer with this tag belongs to, deleted or not. Null if there is none.
+  EntryPtr ownerOf(std::string const& tag) const;
 
  private:
   struct Attached {
@@ -101,9 +103,7 @@ class Service {
   void add(EntryPtr const& entry);
   void scheduleExpiry(Entry& entry, Duration delay);
   void requireRoleFor(TransferKind kind) const;
-  void requireUnusedId(TransferKind kind, std::string const& transfer);
   void detach(std::string const& attachment);
-  void takeOutcomes();
   void settle(EntryPtr const& entry, Outcome outcome);
 
   /// Follows every change of state.
@@ -118,7 +118,7 @@ class Service {
   std::unique_ptr<detail::Export> export_;
 
   std::unordered_map<std::string, EntryPtr> entries_;
-  std::map<std::pair<TransferKind, std::string>, EntryPtr> transfers_;
+  std::unordered_map<std::string, EntryPtr> deleted_;  ///< Until their transfers have ended.
   std::map<std::string, Attached> attachments_;
   std::optional<TimePoint> lastDetach_;
   std::uint64_t lastWaiter_ = 0;

@@ -35,38 +35,19 @@ void Service::requireRoleFor(TransferKind kind) const {
   }
 }
 
-EntryPtr Service::ownerOf(TransferKind kind, std::string const& transfer) const {
-  auto const found = transfers_.find({kind, transfer});
-  return found != transfers_.end() ? found->second : nullptr;
-}
-
-Status Service::status() const {
-  auto status = transceiver_.status();
-  auto unlisted = transfers_;
-  for (auto const& transfer : status.transfers) unlisted.erase({transfer.kind, transfer.id});
-  for (auto const& [key, entry] : unlisted) {
-    status.transfers.push_back(
-        {.id = key.second, .kind = key.first, .phase = "pending", .blocks = entry->blockCount()});
+EntryPtr Service::ownerOf(std::string const& tag) const {
+  for (auto const* entries : {&entries_, &deleted_}) {
+    if (auto const found = entries->find(tag); found != entries->end()) return found->second;
   }
-  return status;
-}
-
-/// Outcomes find their sequence by id, so one id can be in flight only once.
-void Service::requireUnusedId(TransferKind kind, std::string const& transfer) {
-  if (auto const owner = ownerOf(kind, transfer)) {
-    fail(ErrorCode::DuplicateId, "transfer '{}' is already the {} of sequence {}", printable(transfer), toString(kind),
-         owner->id);
-  }
+  return nullptr;
 }
 
 EntryPtr Service::fetch(Ticket const& ticket, NewSequence request, std::optional<Duration> timeout) {
   requireRoleFor(TransferKind::Fetch);
-  requireUnusedId(TransferKind::Fetch, ticket.id);
   request.options.forFetch = true;
   auto entry = makeEntry(request);
   entry->state = SequenceState::Receiving;
-  entry->fetch = {transceiver_.fetch(ticket, entry->sequence.blocks(), {.timeout = timeout})};
-  transfers_.emplace(std::pair(TransferKind::Fetch, ticket.id), entry);
+  entry->fetch = {transceiver_.fetch(ticket, entry->sequence.blocks(), {.timeout = timeout, .tag = entry->id})};
   add(entry);
   return entry;
 }
@@ -88,16 +69,16 @@ Ticket Service::offer(EntryPtr const& entry, Client::OfferOptions const& request
         entry->state == SequenceState::Allocated ? ": PUT its bytes or mark it ready first, or set `streaming`" : "");
   }
   auto const id = request.transfer.empty() ? newTransferId() : request.transfer;
-  requireUnusedId(TransferKind::Offer, id);
 
   auto const transfer = transceiver_.offer(id, entry->sequence.blocks(),
                                            {.lease = request.lease,
                                             .payload = request.payload.empty() ? entry->payload : request.payload,
-                                            .streaming = streaming});
+                                            .streaming = streaming,
+                                            .hold = request.hold,
+                                            .tag = entry->id});
   std::erase_if(entry->offers, [](auto const& earlier) { return earlier.outcome.has_value(); });
   entry->offers.push_back({transfer});
   entry->deleteWhenDone |= request.deleteWhenDone;
-  transfers_.emplace(std::pair(TransferKind::Offer, id), entry);
   for (auto const& [layer, tokens] : entry->readyTokens) {
     if (streaming && tokens > 0) transfer.markReady({.layers = Range{layer, layer + 1}, .tokens = tokens});
   }
@@ -152,7 +133,7 @@ void Service::release(Ticket const& ticket) {
 
 void Service::takeOutcomes() {
   for (auto& outcome : transceiver_.poll()) {
-    if (auto const node = transfers_.extract({outcome.kind, outcome.id})) settle(node.mapped(), std::move(outcome));
+    if (auto const entry = ownerOf(outcome.tag)) settle(entry, std::move(outcome));
   }
 }
 
@@ -170,6 +151,7 @@ void Service::settle(EntryPtr const& entry, Outcome outcome) {
     auto& record = *std::ranges::find(entry->offers, outcome.id, &TransferRecord::id);
     record.outcome = std::move(outcome);
   }
+  if (!entry->transferring()) deleted_.erase(entry->id);
   changed(entry);
 }
 

@@ -14,9 +14,9 @@ struct ModelOptions {
 
   /// Adds --model and --kv-dtype. --model is required unless `model` holds a default. Returns --model.
   Option& declare(Command& command) {
-    auto& option = command.option(
-        "--model", model,
-        "A built-in name such as llama-3.1-8b, a config.json or its folder, or layers=N,kv_heads=N,head_size=N");
+    auto& option = command.option("--model", model,
+                                  "A built-in name such as llama-3.1-8b, a config.json, a params.json or their folder, "
+                                  "or layers=N,kv_heads=N,head_size=N");
     option.placeholder = "MODEL";
     option.required = model.empty();
     command.option("--kv-dtype", kvDtype, "fp32, fp16, bf16, fp8, int8 or nvfp4. By default the config's");

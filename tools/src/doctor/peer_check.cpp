@@ -19,8 +19,8 @@ using detail::printable;
 
 Address parsePeer(std::string_view text) {
   auto rest = text;
-  if (rest.starts_with("http://")) {
-    rest.remove_prefix(std::string_view("http://").size());
+  if (rest.starts_with("http://") || rest.starts_with("https://")) {
+    rest.remove_prefix(rest.find('/') + 2);
     rest = rest.substr(0, rest.find('/'));
   }
   auto address = Address::parse(rest);
@@ -41,7 +41,7 @@ PeerDescription describe(std::string const& address, Duration timeout) {
 std::optional<std::string> askOverHttp(std::string const& address, Duration timeout) {
   try {
     // The real token goes only to what asks for it in kvferry's own words.
-    return Client(address, {.token = "none", .timeout = timeout}).descriptor().address;
+    return Client(address, {.token = "none", .timeout = timeout, .insecure = true}).descriptor().address;
   } catch (Error const& error) {
     if (error.code() != ErrorCode::Unauthenticated) return std::nullopt;
   }

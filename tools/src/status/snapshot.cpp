@@ -7,6 +7,7 @@
 
 #include "cli/table.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/identity.hpp"
 #include "kvferry/units.hpp"
 
 namespace kvferry::tools {
@@ -60,16 +61,16 @@ std::string describeBlocks(Json const& blocks) {
 /// A server of release 0.1.0 gives no identity.
 std::string describeIdentity(Json const& status) {
   std::vector<std::string> names;
-  bool identifiesWeights = !textOf(status.at("revision")).empty();
-  if (identifiesWeights) names.emplace_back("revision");
+  CacheSpec spec{.revision = textOf(status.at("revision"))};
+  if (!spec.revision.empty()) names.emplace_back("revision");
   auto const identity = status.value("identity", Json::object());
   for (auto const& entry : identity.items()) {
-    identifiesWeights |= entry.key().find("weights") != std::string::npos;
+    spec.identity[entry.key()] = textOf(entry.value());
     names.push_back(detail::printable(entry.key()));
   }
   auto const compared =
       fmt::format("peers are compared by geometry{}{}", names.empty() ? "" : ", ", fmt::join(names, ", "));
-  if (identifiesWeights) return compared;
+  if (detail::identifiesWeights(spec)) return compared;
   return "nothing identifies the weights: give --model a folder that has them, or set --revision; " + compared;
 }
 

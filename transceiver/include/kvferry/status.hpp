@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -67,7 +66,6 @@ struct Status {
   StagingStatus staging;
   std::vector<PeerStatus> peers;
   std::vector<TransferStatus> transfers;
-  std::optional<Error> fault;  ///< The unexpected error that has stopped the transceiver for good.
 };
 
 /// One stage of one chunk.

@@ -106,7 +106,7 @@ class Transfer {
 /// the caller must neither write to nor reuse its blocks. A transceiver does not survive fork().
 ///
 /// An unexpected error inside it, such as exhausted memory, ends all its transfers with Internal. It then refuses new
-/// ones, and Status::fault says why.
+/// ones, and fault() says why.
 class Transceiver {
  public:
   /// Listens, and allocates staging. The layout is fixed from here on.
@@ -145,6 +145,9 @@ class Transceiver {
   Route probe(std::string const& address, Duration timeout);
 
   Status status() const;
+
+  /// The unexpected error that has stopped this transceiver for good, if any.
+  std::optional<Error> fault() const;
 
   /// The events since the last call. See TransceiverOptions::traceEvents.
   std::vector<TraceEvent> takeTrace();

@@ -299,7 +299,6 @@ void TransferTable::describe(Status& status) const {
     line.blocks = countBlocks(*state);
     line.tag = state->tag;
   }
-  status.fault = fault();
   Lock const lock(mutex_);
   status.offers = counters_[indexOf(TransferKind::Offer)];
   status.fetches = counters_[indexOf(TransferKind::Fetch)];

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "transceiver/faults/harness/commands.hpp"
+
+/// What a peer process can tell of itself, and do to itself.
+namespace kvferry::test {
+
+/// Only what the operating system counts.
+Vitals ownVitals();
+
+std::string ownListeners();
+std::string isolateSelf();
+bool runIp(std::string const& arguments);
+
+}  // namespace kvferry::test

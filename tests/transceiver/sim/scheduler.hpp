@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deque>
+
+#include "transceiver/sim/referee.hpp"
+
+namespace kvferry::sim {
+
+/// The engines and their scheduler: offers, streams, fetches, renews, releases, cancels and retries.
+class Scheduler {
+ public:
+  Scheduler(World& world, Deployment& deployment, Referee& referee)
+      : world_(world), dice_(world.dice), deployment_(deployment), referee_(referee) {}
+
+  /// Offers a new request and fetches it on a generation node, in either order. While the world is stormy, some of its
+  /// transfers are set up to fail.
+  void submit(std::vector<Host*> const& node);
+
+  /// Offers other bytes under the ids of earlier requests, as a restarted engine that counts from 0 does.
+  void reuseIds(Process& process);
+
+  void cancelOne();
+
+  /// Sometimes cancels the offer while it is being read, which random times would seldom do.
+  void onAsked(Transfer& offer);
+
+  void onOutcome(Transfer& transfer, Outcome const& outcome);
+
+  /// Whether every call that was planned has been made.
+  bool isIdle() const { return planned_ == 0; }
+
+ private:
+  /// Makes a call in the host's process, if that takes calls by then.
+  void plan(Host& host, Duration delay, std::function<void(Process&)> call);
+
+  void offer(Request& request, Process& process);
+  detail::transceiver::Mark compute(Transfer& offer, Range layers, Tokens tokens);
+  void stream(Transfer& offer);
+
+  /// What a growing offer needs for its leading tokens, and sometimes more.
+  std::vector<std::vector<BlockId>> blocksToAdd(Transfer const& offer, Tokens tokens);
+
+  void fetchOn(Request& request, std::vector<Host*> const& node);
+  void fetch(Request& request, Process& process);
+  void renew(Request& request, Process& process);
+  void release(Request& request, Process& process);
+
+  /// From the generation side or from the context side.
+  void releaseHeld(Request& request);
+  void cancel(Transfer& transfer, Duration delay);
+
+  /// Opens after a while, or rarely never, just after `work` has run. The work is dropped once the transfer has ended.
+  std::shared_ptr<detail::Gate> gateFor(Transfer& transfer, std::function<void()> work);
+
+  bool mishap(std::uint32_t chances) { return world_.stormy && dice_.oneIn(chances); }
+  Duration patience() const { return world_.stormy ? 250ms : 2s; }
+
+  World& world_;
+  Dice& dice_;
+  Deployment& deployment_;
+  Referee& referee_;
+  std::deque<Request> requests_;
+  std::size_t planned_ = 0;
+};
+
+}  // namespace kvferry::sim

@@ -1,0 +1,68 @@
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <optional>
+
+#include "kvferry/detail/log.hpp"
+#include "transceiver/sim/simulation.hpp"
+
+namespace kvferry::sim {
+namespace {
+
+constexpr std::uint64_t kQuickShare = 1000;
+
+std::optional<std::uint64_t> setting(char const* name) {
+  char const* const text = std::getenv(name);
+  return text != nullptr ? std::optional(std::stoull(text)) : std::nullopt;
+}
+
+class Sim : public testing::Test {
+ protected:
+  void SetUp() override { detail::setLogLevel(detail::LogLevel::Off); }
+
+  Tally tally;
+};
+
+/// KVFERRY_TEST_SEEDS is how many seeds to run, and KVFERRY_TEST_SEED the first. That alone replays one, with a trace.
+TEST_F(Sim, KeepsThePromises) {
+  auto const first = setting("KVFERRY_TEST_SEED");
+  auto const count = setting("KVFERRY_TEST_SEEDS").value_or(first ? 1 : kQuickShare);
+  for (auto seed = first.value_or(1); seed < first.value_or(1) + count; ++seed) {
+    try {
+      Simulation(seed, tally, count == 1).run();
+    } catch (std::exception const& error) {
+      FAIL() << error.what() << "\nReplay it with KVFERRY_TEST_SEED=" << seed;
+    }
+  }
+  if (count < kQuickShare) return;
+
+  for (auto const& [what, times] : tally) fmt::print("{:>9}  {}\n", times, what);
+  // clang-format off
+  for (char const* what : {
+      "direct fetch ok", "staged fetch ok", "fetch from several ranks ok", "retry ok", "layers arrived",
+      "fetch cancelled", "fetch closed", "fetch corrupt", "fetch device_fault", "fetch lease_expired",
+      "fetch link_refused", "fetch mismatch", "fetch offer_ended", "fetch peer_lost", "fetch stale_ticket",
+      "fetch timeout", "fetch unreachable",
+      "offer ok", "offer cancelled", "offer closed", "offer device_fault", "offer lease_expired", "offer released",
+      "offer streamed", "lease renewed", "gate stayed shut", "copy withheld", "copy failed", "mapping failed",
+      "bit flipped", "chunk cut short", "chunk repeated", "chunk declined", "fallback pool could not grow",
+      "connection reset", "connection stalled", "connection went silent", "data stalled", "channel failed",
+      "goodbye timeout", "process killed", "process suspended", "process drained", "machine lost",
+      "mapping outlived its sender", "held offer ok", "retry after some ranks succeeded ok",
+      "growing offer ok, direct", "growing offer ok, ucx"}) {
+    EXPECT_TRUE(tally.contains(what)) << "no seed reached: " << what;
+  }
+  // clang-format on
+}
+
+TEST_F(Sim, ASeedReplaysExactly) {
+  std::uint64_t previous = 0;
+  for (std::uint64_t seed = 1; seed <= 20; ++seed) {
+    auto const fingerprint = Simulation(seed, tally, false).run();
+    EXPECT_EQ(Simulation(seed, tally, false).run(), fingerprint) << "seed " << seed;
+    EXPECT_NE(fingerprint, std::exchange(previous, fingerprint));
+  }
+}
+
+}  // namespace
+}  // namespace kvferry::sim

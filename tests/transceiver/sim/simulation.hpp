@@ -1,0 +1,36 @@
+#pragma once
+
+#include <deque>
+
+#include "transceiver/sim/scheduler.hpp"
+
+namespace kvferry::sim {
+
+/// One seed: requests under a storm of faults, then a calm in which all work must end, then fresh requests that must
+/// succeed, and at last nothing may be held.
+class Simulation {
+ public:
+  Simulation(std::uint64_t seed, Tally& tally, bool traces);
+
+  /// Throws Violation, and otherwise returns the run's fingerprint.
+  std::uint64_t run();
+
+ private:
+  void storm();
+  void strike();
+  void start(Host& host);
+  void restart(Process& process, bool silently);
+  void drain(Process& process);
+  void settle();
+  void lastsUntil(TimePoint time) { calm_ = std::max(calm_, time); }
+
+  World world_;
+  Deployment deployment_;
+  Network network_;
+  Referee referee_;
+  Scheduler scheduler_;
+  std::deque<Process> processes_;
+  TimePoint calm_;  ///< When the faults so far will have played out.
+};
+
+}  // namespace kvferry::sim
