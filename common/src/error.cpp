@@ -8,38 +8,38 @@
 namespace kvferry {
 namespace {
 
-struct Entry {
+struct CodeInfo {
   ErrorCode code;
   std::string_view name;
   Remedy remedy;
 };
 
 constexpr std::array kEntries{
-    Entry{ErrorCode::InvalidArgument, "invalid_argument", Remedy::Reconfigure},
-    Entry{ErrorCode::Unsupported, "unsupported", Remedy::Reconfigure},
-    Entry{ErrorCode::Mismatch, "mismatch", Remedy::Reconfigure},
-    Entry{ErrorCode::DuplicateId, "duplicate_id", Remedy::Reconfigure},
-    Entry{ErrorCode::Unauthenticated, "unauthenticated", Remedy::Reconfigure},
-    Entry{ErrorCode::LinkRefused, "link_refused", Remedy::Reconfigure},
-    Entry{ErrorCode::System, "system", Remedy::Reconfigure},
-    Entry{ErrorCode::OutOfMemory, "out_of_memory", Remedy::Retry},
-    Entry{ErrorCode::Busy, "busy", Remedy::Retry},
-    Entry{ErrorCode::Unreachable, "unreachable", Remedy::Retry},
-    Entry{ErrorCode::PeerLost, "peer_lost", Remedy::Retry},
-    Entry{ErrorCode::Timeout, "timeout", Remedy::Retry},
-    Entry{ErrorCode::Corrupt, "corrupt", Remedy::Retry},
-    Entry{ErrorCode::Protocol, "protocol", Remedy::Recompute},
-    Entry{ErrorCode::Cancelled, "cancelled", Remedy::Recompute},
-    Entry{ErrorCode::LeaseExpired, "lease_expired", Remedy::Recompute},
-    Entry{ErrorCode::OfferEnded, "offer_ended", Remedy::Recompute},
-    Entry{ErrorCode::StaleTicket, "stale_ticket", Remedy::Recompute},
-    Entry{ErrorCode::NotFound, "not_found", Remedy::Recompute},
-    Entry{ErrorCode::Closed, "closed", Remedy::Recompute},
-    Entry{ErrorCode::DeviceFault, "device_fault", Remedy::Restart},
-    Entry{ErrorCode::Internal, "internal", Remedy::Recompute},
+    CodeInfo{ErrorCode::InvalidArgument, "invalid_argument", Remedy::Reconfigure},
+    CodeInfo{ErrorCode::Unsupported, "unsupported", Remedy::Reconfigure},
+    CodeInfo{ErrorCode::Mismatch, "mismatch", Remedy::Reconfigure},
+    CodeInfo{ErrorCode::DuplicateId, "duplicate_id", Remedy::Reconfigure},
+    CodeInfo{ErrorCode::Unauthenticated, "unauthenticated", Remedy::Reconfigure},
+    CodeInfo{ErrorCode::LinkRefused, "link_refused", Remedy::Reconfigure},
+    CodeInfo{ErrorCode::System, "system", Remedy::Reconfigure},
+    CodeInfo{ErrorCode::OutOfMemory, "out_of_memory", Remedy::Retry},
+    CodeInfo{ErrorCode::Busy, "busy", Remedy::Retry},
+    CodeInfo{ErrorCode::Unreachable, "unreachable", Remedy::Retry},
+    CodeInfo{ErrorCode::PeerLost, "peer_lost", Remedy::Retry},
+    CodeInfo{ErrorCode::Timeout, "timeout", Remedy::Retry},
+    CodeInfo{ErrorCode::Corrupt, "corrupt", Remedy::Retry},
+    CodeInfo{ErrorCode::Protocol, "protocol", Remedy::Recompute},
+    CodeInfo{ErrorCode::Cancelled, "cancelled", Remedy::Recompute},
+    CodeInfo{ErrorCode::LeaseExpired, "lease_expired", Remedy::Recompute},
+    CodeInfo{ErrorCode::OfferEnded, "offer_ended", Remedy::Recompute},
+    CodeInfo{ErrorCode::StaleTicket, "stale_ticket", Remedy::Recompute},
+    CodeInfo{ErrorCode::NotFound, "not_found", Remedy::Recompute},
+    CodeInfo{ErrorCode::Closed, "closed", Remedy::Recompute},
+    CodeInfo{ErrorCode::DeviceFault, "device_fault", Remedy::Restart},
+    CodeInfo{ErrorCode::Internal, "internal", Remedy::Recompute},
 };
 
-Entry const& entryOf(ErrorCode code) noexcept {
+CodeInfo const& entryOf(ErrorCode code) noexcept {
   for (auto const& entry : kEntries) {
     if (entry.code == code) return entry;
   }

@@ -14,7 +14,7 @@ namespace kvferry {
 namespace detail::kvcache {
 class Cache;
 struct SequenceAccess;
-struct SequenceState;
+struct SequenceRecord;
 }  // namespace detail::kvcache
 
 using TokenId = std::int32_t;
@@ -174,7 +174,7 @@ class Sequence {
  private:
   friend struct detail::kvcache::SequenceAccess;
 
-  std::shared_ptr<detail::kvcache::SequenceState> state_;
+  std::shared_ptr<detail::kvcache::SequenceRecord> state_;
 };
 
 /// One rank's paged cache, in memory that other processes can map. All calls are thread-safe.

@@ -67,9 +67,10 @@ struct CacheSpec {
   /// agree on each entry that both have. Where both name a revision, that stands in for the entries about weights.
   std::map<std::string, std::string> identity;
 
-  /// From a built-in name, a Hugging Face config.json, a folder that holds one, a file written from toJson(), or
-  /// explicit geometry such as "layers=32,kv_heads=8,head_size=128". With no `dtype` it takes the config's.
-  /// Throws Unsupported, naming the key, for a cache that it cannot account for, and InvalidArgument for bad input.
+  /// From a built-in name, a Hugging Face config.json or Mistral's params.json, a model's folder, a file written from
+  /// toJson(), or explicit geometry such as "layers=32,kv_heads=8,head_size=128". With no `dtype` it takes the
+  /// config's. Throws Unsupported, naming the key, for a cache that it cannot account for, and InvalidArgument for bad
+  /// input.
   static CacheSpec fromModel(std::string_view model, std::optional<KvDtype> dtype = std::nullopt);
 
   /// One group of K and V that keeps every token.

@@ -10,6 +10,8 @@
 namespace kvferry::detail {
 namespace {
 
+using namespace kvcache;
+
 constexpr std::size_t kMostDifferencesShown = 4;
 
 bool isAboutWeights(std::string_view name) { return name.find("weights") != std::string_view::npos; }

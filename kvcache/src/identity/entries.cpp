@@ -7,7 +7,7 @@
 
 #include "kvferry/detail/fail.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 constexpr std::size_t kLongestShown = 80;
@@ -44,4 +44,4 @@ nlohmann::json const& settingOf(nlohmann::json const& object, std::initializer_l
   return kUnset;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -7,7 +7,7 @@
 #include "kvferry/detail/identity.hpp"
 #include "kvferry/detail/sha256.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// The sample of a safetensors checkpoint. Samples that cannot be compared with it are named "weights (KIND)".
 inline constexpr char const* kWeightsEntry = "weights";
@@ -24,4 +24,4 @@ void setEntry(ModelIdentity& identity, std::string_view name, nlohmann::json con
 /// The first of `keys` that `object` has, and that is not null. Null if there is none, or if it is not an object.
 nlohmann::json const& settingOf(nlohmann::json const& object, std::initializer_list<std::string_view> keys);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -9,6 +9,8 @@
 namespace kvferry::detail {
 namespace {
 
+using namespace kvcache;
+
 namespace fs = std::filesystem;
 using nlohmann::json;
 

@@ -4,7 +4,7 @@
 #include "identity/entries.hpp"
 #include "identity/settings.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 using nlohmann::json;
@@ -103,4 +103,4 @@ void addMistralSettings(ModelIdentity& identity, json const& params) {
   setEntry(identity, "rms_norm_eps", settingOf(params, {"norm_eps"}));
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

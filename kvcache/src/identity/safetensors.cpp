@@ -17,7 +17,7 @@
 #include "kvferry/detail/system.hpp"
 #include "spec/json.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 // These three define the "weights" entry, which peers of other releases compare: they cannot change.
@@ -182,4 +182,4 @@ std::vector<TensorSample> sampleSafetensors(std::vector<std::filesystem::path> c
   return samples;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

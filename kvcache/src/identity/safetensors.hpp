@@ -6,7 +6,7 @@
 
 #include "kvferry/detail/sha256.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 struct TensorSample {
   std::string name;
@@ -19,4 +19,4 @@ struct TensorSample {
 /// among the files. Throws InvalidArgument or System, naming the file, unless each is whole and readable.
 std::vector<TensorSample> sampleSafetensors(std::vector<std::filesystem::path> const& files);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -8,7 +8,7 @@
 #include "identity/entries.hpp"
 #include "kvferry/detail/text.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 using nlohmann::json;
@@ -125,4 +125,4 @@ void addAdapterSettings(ModelIdentity& identity, json const& config) {
   }
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -4,7 +4,7 @@
 
 #include "kvferry/detail/identity.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 // Each adds entries for the settings that change the values of K and V. A file and the config that an engine makes of
 // it, with defaults filled in and keys renamed, must agree on every entry that both have.
@@ -21,4 +21,4 @@ void addMistralSettings(ModelIdentity& identity, nlohmann::json const& params);
 /// From PEFT's adapter_config.json.
 void addAdapterSettings(ModelIdentity& identity, nlohmann::json const& config);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -12,7 +12,7 @@
 #include "kvferry/detail/text_file.hpp"
 #include "spec/json.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 namespace fs = std::filesystem;
@@ -152,4 +152,4 @@ void addWeights(ModelIdentity& identity, fs::path const& folder) {
   addCheckpoint(identity, folder, kAdapterStem, hasModel || hasMistral ? "adapter weights" : kWeightsEntry);
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -4,9 +4,9 @@
 
 #include "kvferry/detail/identity.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// Adds an entry for each whole checkpoint in the folder, and logs why any other is left out.
 void addWeights(ModelIdentity& identity, std::filesystem::path const& folder);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

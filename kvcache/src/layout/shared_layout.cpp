@@ -39,7 +39,7 @@ std::string describe(Layout const& layout) {
 }
 
 Layout restore(Import const& import) {
-  Json const note = parseJsonObject(import.note(), "the description");
+  Json const note = kvcache::parseJsonObject(import.note(), "the description");
   if (auto const version = numberFrom<std::uint32_t>(note.at("kvferry_layout")); version != kVersion) {
     fail(ErrorCode::InvalidArgument, "it has version {}, and this build reads {}", version, kVersion);
   }

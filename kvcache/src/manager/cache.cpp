@@ -101,8 +101,8 @@ void Cache::requireAvailable(std::uint32_t group, std::uint64_t blocks) const {
        counts.total, counts.used, counts.pinned, adviceFor(spec(group).retention));
 }
 
-std::shared_ptr<SequenceState> Cache::newSequence(SequenceContents contents) {
-  auto sequence = std::make_shared<SequenceState>();
+std::shared_ptr<SequenceRecord> Cache::newSequence(SequenceContents contents) {
+  auto sequence = std::make_shared<SequenceRecord>();
   static_cast<SequenceContents&>(*sequence) = std::move(contents);
   sequence->cache = shared_from_this();
   ++totals_.sequences;

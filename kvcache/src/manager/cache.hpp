@@ -45,7 +45,7 @@ struct SequenceContents {
 };
 
 /// Shared by a Sequence and its pins. Guarded by the cache's accounts lock.
-struct SequenceState : SequenceContents {
+struct SequenceRecord : SequenceContents {
   std::shared_ptr<Cache> cache;
 
   /// Held for the whole of each call on the Sequence, so that none sees blocks that are still being copied.
@@ -61,8 +61,8 @@ struct SequenceState : SequenceContents {
 /// Converts between a Sequence and its state.
 struct SequenceAccess {
   /// Throws InvalidArgument if the sequence holds nothing.
-  static SequenceState& stateOf(Sequence const& sequence);
-  static Sequence own(std::shared_ptr<SequenceState> state) noexcept;
+  static SequenceRecord& stateOf(Sequence const& sequence);
+  static Sequence own(std::shared_ptr<SequenceRecord> state) noexcept;
 };
 
 /// A manager's state, which its sequences and pins keep alive.
@@ -85,16 +85,16 @@ class Cache : public std::enable_shared_from_this<Cache> {
   Tokens cachedTokens(std::span<TokenId const> ids, SequenceOptions const& options) const;
 
   // In resize.cpp.
-  void reserve(SequenceState& sequence, Tokens tokens);
-  void append(SequenceState& sequence, Tokens count, std::span<TokenId const> ids);
-  void truncate(SequenceState& sequence, Tokens tokens);
-  Sequence fork(SequenceState const& parent);
+  void reserve(SequenceRecord& sequence, Tokens tokens);
+  void append(SequenceRecord& sequence, Tokens count, std::span<TokenId const> ids);
+  void truncate(SequenceRecord& sequence, Tokens tokens);
+  Sequence fork(SequenceRecord const& parent);
 
   // In progress.cpp.
-  void markComputed(SequenceState& sequence, std::optional<Tokens> tokens);
-  void markFilled(SequenceState& sequence);
-  Blocks pin(std::shared_ptr<SequenceState> const& sequence);
-  void release(SequenceState& sequence) noexcept;
+  void markComputed(SequenceRecord& sequence, std::optional<Tokens> tokens);
+  void markFilled(SequenceRecord& sequence);
+  Blocks pin(std::shared_ptr<SequenceRecord> const& sequence);
+  void release(SequenceRecord& sequence) noexcept;
 
  private:
   class Pin;
@@ -119,7 +119,7 @@ class Cache : public std::enable_shared_from_this<Cache> {
   bool has(Retention retention) const;
   TableMap mapOf(SequenceContents const& sequence, std::uint32_t group) const;
   void requireAvailable(std::uint32_t group, std::uint64_t blocks) const KVFERRY_REQUIRES(accounts_);
-  std::shared_ptr<SequenceState> newSequence(SequenceContents contents) KVFERRY_REQUIRES(accounts_);
+  std::shared_ptr<SequenceRecord> newSequence(SequenceContents contents) KVFERRY_REQUIRES(accounts_);
 
   SaltTag tagOf(std::string const& salt) const;
   bool mayShare(std::span<TokenId const> ids, SequenceOptions const& options) const;

@@ -18,7 +18,7 @@ std::uint64_t hashOfKey(std::string const& key) {
 
 class Cache::Pin final : public BlockPin {
  public:
-  explicit Pin(std::shared_ptr<SequenceState> sequence)
+  explicit Pin(std::shared_ptr<SequenceRecord> sequence)
       : sequence_(std::move(sequence)), tables_(sequence_->tables), version_(sequence_->version) {
     Cache& cache = *sequence_->cache;
     cache.accounts_.assumeHeld();
@@ -55,13 +55,13 @@ class Cache::Pin final : public BlockPin {
  private:
   bool isCurrent() const { return version_ == sequence_->version; }
 
-  std::shared_ptr<SequenceState> sequence_;
+  std::shared_ptr<SequenceRecord> sequence_;
   std::vector<BlockTable> tables_;
   std::uint64_t version_;
   bool vouched_ = false;
 };
 
-Blocks Cache::pin(std::shared_ptr<SequenceState> const& sequence) {
+Blocks Cache::pin(std::shared_ptr<SequenceRecord> const& sequence) {
   auto const& topology = layout_.topology;
   if (topology.cp > 1 && topology.cpInterleave == 0 && sequence->tokens != sequence->promptTokens) {
     fail(ErrorCode::InvalidArgument,
@@ -82,7 +82,7 @@ Blocks Cache::pin(std::shared_ptr<SequenceState> const& sequence) {
   return blocks;
 }
 
-void Cache::markComputed(SequenceState& sequence, std::optional<Tokens> tokens) {
+void Cache::markComputed(SequenceRecord& sequence, std::optional<Tokens> tokens) {
   Lock const lock(accounts_);
   Tokens const computed = tokens.value_or(sequence.tokens);
   if (computed > sequence.tokens) {
@@ -103,7 +103,7 @@ void Cache::markComputed(SequenceState& sequence, std::optional<Tokens> tokens) 
   advance(sequence, computed);
 }
 
-void Cache::markFilled(SequenceState& sequence) {
+void Cache::markFilled(SequenceRecord& sequence) {
   Lock const lock(accounts_);
   fill(sequence, sequence.tokens);
 }
@@ -167,7 +167,7 @@ void Cache::slideWindow(SequenceContents& sequence, std::uint32_t group, Tokens 
   sequence.validFrom[group] = std::max(sequence.validFrom[group], boundary);
 }
 
-void Cache::release(SequenceState& sequence) noexcept {
+void Cache::release(SequenceRecord& sequence) noexcept {
   Lock const lock(accounts_);
   --totals_.sequences;
   sequence.abandoned = sequence.mayBeFilling();

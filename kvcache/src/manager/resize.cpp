@@ -7,7 +7,7 @@
 namespace kvferry::detail::kvcache {
 namespace {
 
-void requireSettled(SequenceState const& sequence, char const* action) {
+void requireSettled(SequenceRecord const& sequence, char const* action) {
   if (!sequence.mayBeFilling()) return;
   fail(ErrorCode::Busy,
        "cannot {} a sequence while its blocks are pinned and only {} of its {} tokens are computed: mark them "
@@ -15,7 +15,7 @@ void requireSettled(SequenceState const& sequence, char const* action) {
        action, sequence.computed, sequence.tokens);
 }
 
-void setTokens(SequenceState& sequence, Tokens tokens) {
+void setTokens(SequenceRecord& sequence, Tokens tokens) {
   sequence.tokens = tokens;
   ++sequence.version;
   sequence.currentPins = 0;
@@ -45,7 +45,7 @@ bool Cache::hasWindow(SequenceContents const& sequence, std::uint32_t group, Tok
   return first >= std::min({at, sequence.computed, sequence.validFrom[group]});
 }
 
-void Cache::reserve(SequenceState& sequence, Tokens tokens) {
+void Cache::reserve(SequenceRecord& sequence, Tokens tokens) {
   BlockTransaction transaction(*this);
   if (tokens > sequence.tokens) {
     fail(ErrorCode::InvalidArgument, "cannot reserve {} tokens of a sequence of {}", tokens, sequence.tokens);
@@ -81,7 +81,7 @@ std::optional<std::uint32_t> Cache::entryToClone(SequenceContents const& sequenc
   return exists && store_.isShared(group, ids[written.begin]) ? std::optional(written.begin) : std::nullopt;
 }
 
-void Cache::append(SequenceState& sequence, Tokens count, std::span<TokenId const> ids) {
+void Cache::append(SequenceRecord& sequence, Tokens count, std::span<TokenId const> ids) {
   if (count == 0) return;
   BlockTransaction transaction(*this);
   if (count > kMaxTokens - sequence.tokens) {
@@ -111,7 +111,7 @@ void Cache::append(SequenceState& sequence, Tokens count, std::span<TokenId cons
   transaction.finish();
 }
 
-void Cache::truncate(SequenceState& sequence, Tokens tokens) {
+void Cache::truncate(SequenceRecord& sequence, Tokens tokens) {
   BlockTransaction transaction(*this);
   if (tokens > sequence.tokens) {
     fail(ErrorCode::InvalidArgument, "cannot truncate a sequence of {} tokens to {}", sequence.tokens, tokens);
@@ -168,7 +168,7 @@ std::uint32_t Cache::firstUnsharedEntry(SequenceContents const& sequence, std::u
   return unwritten.empty() ? all : unwritten.begin;
 }
 
-Sequence Cache::fork(SequenceState const& parent) {
+Sequence Cache::fork(SequenceRecord const& parent) {
   Sequence result;  // Before the locks, which its destructor needs.
   BlockTransaction transaction(*this);
   for (std::uint32_t g = 0; g < groups(); ++g) {

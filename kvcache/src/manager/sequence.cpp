@@ -8,12 +8,12 @@
 namespace kvferry {
 namespace detail::kvcache {
 
-SequenceState& SequenceAccess::stateOf(Sequence const& sequence) {
+SequenceRecord& SequenceAccess::stateOf(Sequence const& sequence) {
   if (!sequence) fail(ErrorCode::InvalidArgument, "the sequence holds no blocks: it was released or moved from");
   return *sequence.state_;
 }
 
-Sequence SequenceAccess::own(std::shared_ptr<SequenceState> state) noexcept {
+Sequence SequenceAccess::own(std::shared_ptr<SequenceRecord> state) noexcept {
   Sequence sequence;
   sequence.state_ = std::move(state);
   return sequence;
@@ -24,19 +24,19 @@ Sequence SequenceAccess::own(std::shared_ptr<SequenceState> state) noexcept {
 namespace {
 
 using detail::kvcache::Cache, detail::kvcache::SequenceAccess;
-using detail::kvcache::SequenceContents, detail::kvcache::SequenceState;
+using detail::kvcache::SequenceContents, detail::kvcache::SequenceRecord;
 
 /// Runs `action` with a sequence's cache and state, to the exclusion of other calls on that sequence.
 template <class Action, class... Arguments>
 auto callOn(Sequence const& sequence, Action action, Arguments... arguments) {
-  SequenceState& state = SequenceAccess::stateOf(sequence);
+  SequenceRecord& state = SequenceAccess::stateOf(sequence);
   detail::Lock const lock(state.calls);
   return std::invoke(action, *state.cache, state, arguments...);
 }
 
 template <class Value>
 Value fieldOf(Sequence const& sequence, Value SequenceContents::* field) {
-  return callOn(sequence, [field](Cache const& cache, SequenceState const& state) {
+  return callOn(sequence, [field](Cache const& cache, SequenceRecord const& state) {
     detail::Lock const lock(cache.accounts());
     return state.*field;
   });
@@ -84,7 +84,7 @@ Tokens Sequence::cachedTokens() const { return fieldOf(*this, &SequenceContents:
 std::vector<BlockTable> Sequence::tables() const { return fieldOf(*this, &SequenceContents::tables); }
 
 Blocks Sequence::blocks() const {
-  return callOn(*this, [this](Cache& cache, SequenceState const& /*state*/) { return cache.pin(state_); });
+  return callOn(*this, [this](Cache& cache, SequenceRecord const& /*state*/) { return cache.pin(state_); });
 }
 
 void Sequence::markComputed(std::optional<Tokens> tokens) { callOn(*this, &Cache::markComputed, tokens); }

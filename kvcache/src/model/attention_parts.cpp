@@ -3,7 +3,7 @@
 #include "model/unknown_keys.hpp"
 #include "spec/limits.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 using Count = std::optional<std::uint64_t>;
@@ -183,4 +183,4 @@ Parts attentionParts(Layer const& layer, KvDtype dtype) {
   return keyValueParts(keyHeads, keySize, heads.valueSize.value_or(keySize), dtype);
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -3,7 +3,7 @@
 #include "kvferry/detail/model.hpp"
 #include "kvferry/detail/text.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 struct BuiltIn {
@@ -92,10 +92,10 @@ std::optional<std::string_view> builtInConfig(std::string_view name) {
   return std::nullopt;
 }
 
-std::vector<std::string_view> builtInModels() {
+}  // namespace kvferry::detail::kvcache
+
+std::vector<std::string_view> kvferry::detail::builtInModels() {
   std::vector<std::string_view> names;
-  for (auto const& model : kBuiltIns) names.push_back(model.name);
+  for (auto const& model : kvcache::kBuiltIns) names.push_back(model.name);
   return names;
 }
-
-}  // namespace kvferry::detail

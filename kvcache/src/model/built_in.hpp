@@ -3,9 +3,9 @@
 #include <optional>
 #include <string_view>
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// The text of a config with the keys that bear on the model's cache and identity. Case does not matter in `name`.
 std::optional<std::string_view> builtInConfig(std::string_view name);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

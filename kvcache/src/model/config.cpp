@@ -8,7 +8,7 @@
 #include "model/geometry.hpp"
 #include "spec/json.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 using nlohmann::json;
@@ -256,4 +256,4 @@ void refuse(std::string_view reason) {
        reason, kGeometryExample);
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

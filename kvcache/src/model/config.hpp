@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// One object of a Hugging Face config. It remembers which keys were asked for, so that the rest can be examined.
 ///
@@ -81,4 +81,4 @@ class Config {
 /// Throws Unsupported with `reason`, and says how to give the geometry instead.
 [[noreturn]] void refuse(std::string_view reason);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -9,7 +9,7 @@
 #include "model/words.hpp"
 #include "spec/limits.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 constexpr std::uint64_t kMaxVocabulary = std::uint64_t{1} << 32U;
@@ -171,4 +171,4 @@ ModelReading readConfig(Config const& root, std::optional<KvDtype> dtype) {
   return {std::move(spec), types.source};
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

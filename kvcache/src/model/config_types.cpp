@@ -3,7 +3,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/text.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 bool isQuantised(KvDtype dtype) { return dtype != KvDtype::Fp32 && dtype != KvDtype::Fp16 && dtype != KvDtype::Bf16; }
@@ -90,4 +90,4 @@ ElementTypes elementTypesOf(std::vector<Config> const& configs, std::optional<Kv
   return types;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -6,7 +6,7 @@
 #include "kvferry/detail/model.hpp"
 #include "model/config.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 struct ElementTypes {
   KvDtype kv = KvDtype::Bf16;
@@ -20,4 +20,4 @@ std::optional<KvDtype> quantisedCacheTypeOf(Config const& quantisation);
 /// `configs` are the decoder's and then those that wrap it.
 ElementTypes elementTypesOf(std::vector<Config> const& configs, std::optional<KvDtype> requested);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

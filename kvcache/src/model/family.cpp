@@ -6,7 +6,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "model/words.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 // The defaults are those of the transformers configuration classes. Where one says "L", every layer has the window if
@@ -193,4 +193,4 @@ void requireOrdinaryDecoder(Decoder const& decoder, Config const& root) {
   }
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -5,7 +5,7 @@
 
 #include "model/config.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// What a model_type implies beyond its config's keys.
 struct Family {
@@ -39,4 +39,4 @@ bool hasBlockIndexer(Decoder const& decoder);
 /// outermost config.
 void requireOrdinaryDecoder(Decoder const& decoder, Config const& root);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -14,15 +14,15 @@
 #include "spec/limits.hpp"
 #include "spec/parts.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 constexpr std::array<std::string_view, 9> kKeys{"layers", "kv_heads",    "head_size", "value_size", "latent_size",
                                                 "window", "sink_tokens", "dtype",     "name"};
 
-class Fields {
+class GeometryFields {
  public:
-  explicit Fields(std::string_view text) {
+  explicit GeometryFields(std::string_view text) {
     for (auto const field : split(text, ',')) add(field);
   }
 
@@ -59,7 +59,7 @@ class Fields {
   std::map<std::string_view, std::string_view> values_;
 };
 
-Parts partsOf(Fields const& fields, KvDtype dtype) {
+Parts partsOf(GeometryFields const& fields, KvDtype dtype) {
   if (!fields.has("latent_size")) {
     auto const heads = fields.number("kv_heads", kMaxHeads);
     auto const keySize = fields.number("head_size", kMaxHeadSize);
@@ -77,7 +77,7 @@ Parts partsOf(Fields const& fields, KvDtype dtype) {
 }  // namespace
 
 ModelReading readGeometry(std::string_view text, std::optional<KvDtype> dtype) {
-  Fields const fields(text);
+  GeometryFields const fields(text);
   auto const ownDtype = fields.has("dtype") ? parseKvDtype(fields.text("dtype")) : KvDtype::Bf16;
 
   CacheSpec spec;
@@ -100,4 +100,4 @@ ModelReading readGeometry(std::string_view text, std::optional<KvDtype> dtype) {
   return {std::move(spec), dtype ? DtypeSource::Caller : ownSource};
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -6,7 +6,7 @@
 #include "model/unknown_keys.hpp"
 #include "spec/limits.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 constexpr std::uint64_t kIndexerValuesPerScale = 128;
@@ -68,4 +68,4 @@ void addIndexerParts(Parts& parts, Decoder const& decoder, Layer const& layer, K
   }
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

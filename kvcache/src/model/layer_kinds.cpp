@@ -6,7 +6,7 @@
 #include "model/words.hpp"
 #include "spec/limits.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 using enum LayerKind;
@@ -281,4 +281,4 @@ std::vector<LayerKind> layerKindsOf(Decoder const& decoder) {
   return kinds;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -7,7 +7,7 @@
 #include "kvferry/units.hpp"
 #include "model/family.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 enum class LayerKind {
   None,  ///< Keeps nothing: an MLP, or attention over another layer's cache.
@@ -27,4 +27,4 @@ std::vector<LayerKind> layerKindsOf(Decoder const& decoder);
 /// The window that a layer has if it is Local. Empty if the config has none, or switches it off.
 std::optional<Tokens> slidingWindowOf(Config const& config, std::size_t layer, std::size_t layers);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -8,7 +8,7 @@
 #include "model/layer_kinds.hpp"
 #include "spec/parts.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 struct Layer {
   Config config;  ///< The decoder's, under any settings of this layer's own.
@@ -32,4 +32,4 @@ Parts convolutionParts(Config const& config, KvDtype dtype);
 /// For a model of a hybrid family that lists only attention layers.
 void ignoreUnusedStateKeys(Config const& config);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

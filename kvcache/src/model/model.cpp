@@ -16,6 +16,8 @@
 namespace kvferry {
 namespace detail {
 
+using namespace kvcache;
+
 ModelReading readModel(std::string_view model, std::optional<KvDtype> dtype) {
   std::error_code error;
   std::filesystem::path path(model);

@@ -10,7 +10,7 @@
 #include "model/config_types.hpp"
 #include "spec/limits.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 /// True of a link to nothing too, as in a download that did not finish, so that reading it fails rather than skips it.
@@ -69,4 +69,4 @@ ModelReading readModelText(std::string_view text, std::optional<KvDtype> dtype) 
   return config.has({kSpecVersionKey}) ? readSpec(text, dtype) : readConfig(config, dtype);
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

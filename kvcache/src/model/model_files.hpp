@@ -6,7 +6,7 @@
 
 #include "kvferry/detail/model.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// The file that describes the model in `folder`: config.json, or failing that params.json if there is one.
 std::filesystem::path configFileIn(std::filesystem::path const& folder);
@@ -18,4 +18,4 @@ ModelReading readModelFile(std::filesystem::path const& path, std::optional<KvDt
 /// From the UTF-8 text of a config or a spec file.
 ModelReading readModelText(std::string_view text, std::optional<KvDtype> dtype);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

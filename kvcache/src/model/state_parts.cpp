@@ -4,7 +4,7 @@
 #include "model/words.hpp"
 #include "spec/limits.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 constexpr std::uint64_t kMaxKernel = 1024;
@@ -173,4 +173,4 @@ void ignoreUnusedStateKeys(Config const& config) {
                  "conv_L_cache", "conv_dim"});
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

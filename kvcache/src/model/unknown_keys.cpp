@@ -8,7 +8,7 @@
 #include "kvferry/detail/text.hpp"
 #include "model/words.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 // A key is judged by the words of its name, and the first of these lists that matches decides.
@@ -87,4 +87,4 @@ void requireNoUnknownWrapperKeys(Config const& wrapper, Config const& decoder) {
   });
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// Views into `text`.
 inline std::vector<std::string_view> split(std::string_view text, char separator) {
@@ -25,4 +25,4 @@ inline bool isListed(std::string_view word, std::string_view list) {
   return false;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

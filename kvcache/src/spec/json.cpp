@@ -23,7 +23,7 @@ bool nestsTooDeeply(std::string_view text) {
   int depth = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
     if (text[i] == '"')
-      i = detail::endOfJsonString(text, i);
+      i = detail::kvcache::endOfJsonString(text, i);
     else if (text[i] == '[' || text[i] == '{')
       ++depth;
     else if (text[i] == ']' || text[i] == '}')
@@ -141,13 +141,13 @@ json writeGroup(GroupSpec const& group) {
 
 }  // namespace
 
-std::size_t detail::endOfJsonString(std::string_view text, std::size_t openingQuote) {
+std::size_t detail::kvcache::endOfJsonString(std::string_view text, std::size_t openingQuote) {
   auto i = openingQuote + 1;
   while (i < text.size() && text[i] != '"') i += text[i] == '\\' ? 2 : 1;
   return i;
 }
 
-json detail::parseJsonObject(std::string_view text, std::string_view what, Bytes limit) {
+json detail::kvcache::parseJsonObject(std::string_view text, std::string_view what, Bytes limit) {
   if (text.size() > limit) fail(ErrorCode::InvalidArgument, "{} is larger than {}", what, formatBytes(limit));
   // The parser would take a NUL for the end of the text, and accept whatever follows.
   if (text.find('\0') != std::string_view::npos) {
@@ -165,7 +165,7 @@ json detail::parseJsonObject(std::string_view text, std::string_view what, Bytes
   return value;
 }
 
-json detail::parsePythonJson(std::string_view text, std::string_view what) {
+json detail::kvcache::parsePythonJson(std::string_view text, std::string_view what) {
   constexpr std::array<std::string_view, 3> kNonFinite{"-Infinity", "Infinity", "NaN"};
   std::string strict;
   while (!text.empty()) {
@@ -180,7 +180,7 @@ json detail::parsePythonJson(std::string_view text, std::string_view what) {
 
 std::string CacheSpec::toJson() const {
   json object;
-  object[detail::kSpecVersionKey] = kSpecVersion;
+  object[detail::kvcache::kSpecVersionKey] = kSpecVersion;
   object["model"] = model;
   object["revision"] = revision;
   object["layers"] = layers;
@@ -191,8 +191,8 @@ std::string CacheSpec::toJson() const {
 }
 
 CacheSpec CacheSpec::fromJson(std::string_view json) {
-  auto const object = detail::parseJsonObject(json, "the cache spec");
-  if (auto const version = readCount(object, detail::kSpecVersionKey); version != kSpecVersion) {
+  auto const object = detail::kvcache::parseJsonObject(json, "the cache spec");
+  if (auto const version = readCount(object, detail::kvcache::kSpecVersionKey); version != kSpecVersion) {
     fail(ErrorCode::Unsupported, "the cache spec has version {}, and this release reads version {}", version,
          kSpecVersion);
   }

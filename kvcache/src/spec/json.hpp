@@ -5,7 +5,7 @@
 
 #include "spec/limits.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// The position of a string's closing quote, or one at or past the end of `text` if it has none.
 std::size_t endOfJsonString(std::string_view text, std::size_t openingQuote);
@@ -17,4 +17,4 @@ nlohmann::json parseJsonObject(std::string_view text, std::string_view what, Byt
 /// that one where a size belongs is an error rather than a default.
 nlohmann::json parsePythonJson(std::string_view text, std::string_view what);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

@@ -5,7 +5,7 @@
 
 #include "kvferry/units.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 /// The key that marks a file from CacheSpec::toJson(), and holds its version.
 inline constexpr char const* kSpecVersionKey = "kvferry_spec";
@@ -23,4 +23,4 @@ inline constexpr std::size_t kMaxNameLength = 256;
 inline constexpr std::size_t kMaxIdentityEntries = 256;
 inline constexpr Bytes kMaxJsonBytes = 16_MiB;
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

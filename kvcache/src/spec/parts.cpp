@@ -3,7 +3,7 @@
 #include "kvferry/detail/checked.hpp"
 #include "spec/limits.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 namespace {
 
 constexpr std::uint64_t kNvfp4ValuesPerScale = 16;
@@ -46,4 +46,4 @@ Parts keyValueParts(std::uint64_t heads, std::uint64_t keySize, std::uint64_t va
   return parts;
 }
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

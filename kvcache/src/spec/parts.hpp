@@ -6,7 +6,7 @@
 
 #include "kvferry/spec.hpp"
 
-namespace kvferry::detail {
+namespace kvferry::detail::kvcache {
 
 using Parts = std::vector<PartSpec>;
 
@@ -15,4 +15,4 @@ void addPart(Parts& parts, std::string const& name, std::uint64_t heads, std::ui
 
 Parts keyValueParts(std::uint64_t heads, std::uint64_t keySize, std::uint64_t valueSize, KvDtype dtype);
 
-}  // namespace kvferry::detail
+}  // namespace kvferry::detail::kvcache

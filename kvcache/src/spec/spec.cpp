@@ -28,9 +28,9 @@ void requireRange(std::string_view where, std::string_view field, std::uint64_t 
 /// Names appear in messages, logs and metrics as they are.
 void requireName(std::string_view where, std::string_view field, std::string_view name) {
   auto const isPrintable = [](char c) { return c >= ' ' && c <= '~'; };
-  if (name.size() > detail::kMaxNameLength || !std::ranges::all_of(name, isPrintable)) {
+  if (name.size() > detail::kvcache::kMaxNameLength || !std::ranges::all_of(name, isPrintable)) {
     fail(ErrorCode::InvalidArgument, "{}: {} must be at most {} printable ASCII characters, not '{}'", where, field,
-         detail::kMaxNameLength, printable(name));
+         detail::kvcache::kMaxNameLength, printable(name));
   }
 }
 
@@ -46,8 +46,8 @@ void validateRetention(std::string_view where, GroupSpec const& group) {
   requireRange(where, "retention", static_cast<std::uint64_t>(group.retention), 0,
                static_cast<std::uint64_t>(Retention::Cross));
   if (group.retention == Retention::Window) {
-    requireRange(where, "window", group.window, 1, detail::kMaxWindow);
-    requireRange(where, "the number of sink tokens", group.sinkTokens, 0, detail::kMaxWindow);
+    requireRange(where, "window", group.window, 1, detail::kvcache::kMaxWindow);
+    requireRange(where, "the number of sink tokens", group.sinkTokens, 0, detail::kvcache::kMaxWindow);
   } else if (group.window != 0 || group.sinkTokens != 0) {
     fail(ErrorCode::InvalidArgument, "{}: it has a window or sink tokens, but its retention is '{}'", where,
          toString(group.retention));
@@ -56,21 +56,21 @@ void validateRetention(std::string_view where, GroupSpec const& group) {
 
 /// Returns the bytes of one layer's cells for one token.
 Bytes validateParts(std::string_view where, GroupSpec const& group) {
-  requireRange(where, "the number of parts", group.parts.size(), 1, detail::kMaxParts);
+  requireRange(where, "the number of parts", group.parts.size(), 1, detail::kvcache::kMaxParts);
   Bytes bytes = 0;
   for (auto const& part : group.parts) {
     requireName(where, "a part's name", part.name);
     auto const inPart = fmt::format("{}, part '{}'", where, part.name);
     requireName(inPart, "format", part.format);
-    requireRange(inPart, "heads", part.heads, 1, detail::kMaxHeads);
-    requireRange(inPart, "the bytes of a cell", part.cellBytes, 1, detail::kMaxCellBytes);
+    requireRange(inPart, "heads", part.heads, 1, detail::kvcache::kMaxHeads);
+    requireRange(inPart, "the bytes of a cell", part.cellBytes, 1, detail::kvcache::kMaxCellBytes);
     bytes += Bytes{part.heads} * part.cellBytes;
   }
   return bytes;
 }
 
 void validateIdentity(std::string_view where, detail::ModelIdentity const& identity) {
-  requireRange(where, "the number of identity entries", identity.size(), 0, detail::kMaxIdentityEntries);
+  requireRange(where, "the number of identity entries", identity.size(), 0, detail::kvcache::kMaxIdentityEntries);
   for (auto const& [name, value] : identity) {
     if (name.empty()) fail(ErrorCode::InvalidArgument, "{}: an identity entry has no name", where);
     requireName(where, "the name of an identity entry", name);
@@ -119,10 +119,10 @@ std::string_view toString(Retention retention) noexcept {
 }
 
 CacheSpec CacheSpec::attention(std::uint32_t layers, std::uint32_t kvHeads, std::uint32_t headSize, KvDtype dtype) {
-  requireRange("cache spec", "layers", layers, 1, detail::kMaxLayers);
+  requireRange("cache spec", "layers", layers, 1, detail::kvcache::kMaxLayers);
   GroupSpec group{.name = "attention",
                   .layers = std::vector<std::uint32_t>(layers),
-                  .parts = detail::keyValueParts(kvHeads, headSize, headSize, dtype)};
+                  .parts = detail::kvcache::keyValueParts(kvHeads, headSize, headSize, dtype)};
   std::iota(group.layers.begin(), group.layers.end(), 0U);
   CacheSpec spec{.layers = layers, .groups = {std::move(group)}};
   spec.validate();
@@ -133,8 +133,8 @@ void CacheSpec::validate() const {
   constexpr std::string_view kWhere = "cache spec";
   requireName(kWhere, "model", model);
   requireName(kWhere, "revision", revision);
-  requireRange(kWhere, "layers", layers, 1, detail::kMaxLayers);
-  requireRange(kWhere, "the number of groups", groups.size(), 1, detail::kMaxGroups);
+  requireRange(kWhere, "layers", layers, 1, detail::kvcache::kMaxLayers);
+  requireRange(kWhere, "the number of groups", groups.size(), 1, detail::kvcache::kMaxGroups);
   validateIdentity(kWhere, identity);
 
   Bytes entryBytes = 0;
@@ -146,7 +146,7 @@ void CacheSpec::validate() const {
     auto const groupBytes = detail::checkedProduct(validateParts(where, group), group.layers.size());
     entryBytes = detail::checkedSum(entryBytes, groupBytes);
   }
-  requireRange(kWhere, "the bytes of one token", entryBytes, 1, detail::kMaxEntryBytes);
+  requireRange(kWhere, "the bytes of one token", entryBytes, 1, detail::kvcache::kMaxEntryBytes);
 }
 
 void detail::requireSameSpec(CacheSpec const& context, CacheSpec const& generation) {

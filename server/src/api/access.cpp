@@ -30,7 +30,7 @@ std::string_view credentialsOf(std::string const& authorization) {
 
 }  // namespace
 
-Access::Access(detail::ServerOptions const& options)
+AccessPolicy::AccessPolicy(detail::ServerOptions const& options)
     : requiresHttps_(detail::requiresHttps(options)), hosts_(detail::ownHosts(options)) {
   for (auto const& secret : options.transceiver.secrets) {
     tokens_.push_back(sha256(detail::bearerToken(secret)));
@@ -38,7 +38,7 @@ Access::Access(detail::ServerOptions const& options)
   }
 }
 
-void Access::check(Request const& request) {
+void AccessPolicy::check(Request const& request) {
   if (requiresHttps_ && !request.encrypted && !request.fromLoopback) {
     refuse(426, ErrorCode::Unauthenticated,
            "beyond loopback this server takes only HTTPS: use https:// on the same port. Unless the server has its own "
@@ -49,7 +49,7 @@ void Access::check(Request const& request) {
 
 /// Loopback keeps other hosts out, but not a page that is open in a browser on this one. A page of another origin sends
 /// Origin. One whose own name has been pointed at this server does not, but that name is in Host.
-void Access::checkNotFromBrowser(Request const& request) const {
+void AccessPolicy::checkNotFromBrowser(Request const& request) const {
   if (request.fromWebPage) refuse(403, ErrorCode::Unauthenticated, "a server with no secret refuses web pages");
   if (request.host.empty()) return;
   auto const host = hostIn(request.host);
@@ -59,7 +59,7 @@ void Access::checkNotFromBrowser(Request const& request) const {
          detail::printable(request.host));
 }
 
-void Access::checkToken(Request const& request) {
+void AccessPolicy::checkToken(Request const& request) {
   auto const presented = sha256(credentialsOf(request.authorization));
   if (isAmong(presented, tokens_)) return;
   if (!isAmong(presented, secrets_)) {

@@ -10,9 +10,9 @@
 namespace kvferry::server {
 
 /// Who may call the routes other than the probes.
-class Access {
+class AccessPolicy {
  public:
-  explicit Access(detail::ServerOptions const& options);
+  explicit AccessPolicy(detail::ServerOptions const& options);
 
   /// Throws the refusal.
   void check(Request const& request);

@@ -35,7 +35,7 @@ class Api {
 
   Service& service_;
   PieceCopier& copier_;
-  Access access_;
+  AccessPolicy access_;
   BodyWorker worker_;
 
   std::unordered_map<std::string, Remembered> remembered_;

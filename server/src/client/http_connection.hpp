@@ -65,7 +65,7 @@ class HttpConnection {
   std::string host_;
   std::string server_;
   detail::FileDescriptor socket_;
-  Stream stream_;
+  HttpStream stream_;
   std::optional<std::size_t> provenSecret_;
   bool keptAlive_ = false;
 };

@@ -74,7 +74,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     endRequest();
     shared_->idle.erase(*idlePlace_);
     --shared_->connections;
-    stream_ = Stream();
+    stream_ = HttpStream();
     AsioError ignored;
     static_cast<void>(socket_.close(ignored));
   }
@@ -332,7 +332,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   Reactor& reactor_;
   std::shared_ptr<HttpServer::Shared> shared_;
   Socket socket_;
-  Stream stream_;
+  HttpStream stream_;
   bool fromLoopback_;
   Subscription deadline_;
   std::optional<std::list<Connection*>::iterator> idlePlace_;  ///< Empty while a request is in flight.

@@ -13,7 +13,7 @@
 namespace kvferry::server {
 namespace {
 
-Stream::Progress socketProgress(ssize_t count, short awaits) {
+HttpStream::Progress socketProgress(ssize_t count, short awaits) {
   if (count > 0) return {.bytes = static_cast<std::size_t>(count)};
   if (count < 0 && (errno == EAGAIN || errno == EINTR)) return {.awaits = awaits};
   return {};
@@ -21,7 +21,7 @@ Stream::Progress socketProgress(ssize_t count, short awaits) {
 
 /// `call` gives a count of bytes through its argument, and returns as SSL_read_ex does.
 template <class Call>
-Stream::Progress tlsProgress(SSL* session, Call call) {
+HttpStream::Progress tlsProgress(SSL* session, Call call) {
   ERR_clear_error();
   std::size_t count = 0;
   int const result = call(count);
@@ -57,12 +57,12 @@ BIO_METHOD const* quietSocket() {
 
 }  // namespace
 
-bool Stream::opensWithTls() const {
+bool HttpStream::opensWithTls() const {
   unsigned char first = 0;
   return ::recv(socket_, &first, 1, MSG_PEEK) == 1 && first == SSL3_RT_HANDSHAKE;
 }
 
-void Stream::startTls(Owned<SSL> session) {
+void HttpStream::startTls(Owned<SSL> session) {
   auto* const bio = BIO_new(quietSocket());
   requireOpenSsl(bio != nullptr);
   BIO_set_fd(bio, socket_, BIO_NOCLOSE);
@@ -72,36 +72,36 @@ void Stream::startTls(Owned<SSL> session) {
   session_ = std::move(session);
 }
 
-Stream::Progress Stream::handshake() {
+HttpStream::Progress HttpStream::handshake() {
   return tlsProgress(tls(), [&](std::size_t& count) {
     count = 1;
     return SSL_do_handshake(tls());
   });
 }
 
-Stream::Progress Stream::read(std::span<std::byte> space) {
+HttpStream::Progress HttpStream::read(std::span<std::byte> space) {
   if (!session_) return socketProgress(::recv(socket_, space.data(), space.size(), 0), POLLIN);
   return tlsProgress(tls(), [&](std::size_t& count) { return SSL_read_ex(tls(), space.data(), space.size(), &count); });
 }
 
-Stream::Progress Stream::peek() {
+HttpStream::Progress HttpStream::peek() {
   char next = 0;
   if (!session_) return socketProgress(::recv(socket_, &next, 1, MSG_PEEK), POLLIN);
   return tlsProgress(tls(), [&](std::size_t& count) { return SSL_peek_ex(tls(), &next, 1, &count); });
 }
 
-Stream::Progress Stream::write(std::span<std::byte const> bytes) {
+HttpStream::Progress HttpStream::write(std::span<std::byte const> bytes) {
   if (!session_) return socketProgress(::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL), POLLOUT);
   return tlsProgress(tls(),
                      [&](std::size_t& count) { return SSL_write_ex(tls(), bytes.data(), bytes.size(), &count); });
 }
 
-void Stream::endOutput() {
+void HttpStream::endOutput() {
   if (session_) SSL_shutdown(tls());
   ::shutdown(socket_, SHUT_WR);
 }
 
-Stream::Progress Stream::discard() const {
+HttpStream::Progress HttpStream::discard() const {
   std::array<std::byte, 64_KiB> space;  // NOLINT(*-member-init): it is never read
   return socketProgress(::recv(socket_, space.data(), space.size(), 0), POLLIN);
 }

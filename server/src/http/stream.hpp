@@ -8,7 +8,7 @@
 namespace kvferry::server {
 
 /// The bytes of a non-blocking socket, plain or through TLS. No call blocks, and none raises SIGPIPE.
-class Stream {
+class HttpStream {
  public:
   /// With neither set, the stream has ended or failed.
   struct Progress {
@@ -19,7 +19,7 @@ class Stream {
   };
 
   /// The socket must outlive this. With none, the stream has ended.
-  explicit Stream(int socket = -1) : socket_(socket) {}
+  explicit HttpStream(int socket = -1) : socket_(socket) {}
 
   /// Whether the waiting input begins as a TLS handshake does, and so as no HTTP request does.
   bool opensWithTls() const;
