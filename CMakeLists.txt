@@ -15,10 +15,8 @@ include(Dependencies)
 include(Modules)
 
 # Each folder depends only on those before it.
-foreach(folder common bufferpool kvcache transport transceiver server tools python)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+foreach(folder common bufferpool kvcache transport transceiver server tools benchmarks python)
+  add_subdirectory(${folder})
 endforeach()
 include(Install)
 

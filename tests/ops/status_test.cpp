@@ -41,7 +41,7 @@ TEST(Status, RatesComeFromTheServersClockAndTextStaysText) {
   auto const at = [&](double seconds, Bytes bytes) {
     status["uptime_seconds"] = seconds;
     status["fetches"]["bytes"] = bytes;
-    return tools::Snapshot(status.dump(), R"({"holders": []})");
+    return tools::StatusSnapshot(status.dump(), R"({"holders": []})");
   };
   auto const earlier = at(10, 1_GiB);
   EXPECT_TRUE(mentions(at(12, 4_GiB).toText(earlier, 1), "1.5 GiB/s"));
@@ -52,7 +52,7 @@ TEST(Status, RatesComeFromTheServersClockAndTextStaysText) {
   EXPECT_TRUE(mentions(restarted, " 2 MiB/s"));
   EXPECT_TRUE(mentions(restarted, "RESTARTED"));
   EXPECT_FALSE(mentions(restarted, "\033"));
-  EXPECT_TRUE(throws(ErrorCode::Protocol, {"not a kvferry"}, [] { tools::Snapshot("{}", "<html>"); }));
+  EXPECT_TRUE(throws(ErrorCode::Protocol, {"not a kvferry"}, [] { tools::StatusSnapshot("{}", "<html>"); }));
 }
 
 TEST(Status, SaysWhenNothingIdentifiesTheWeights) {

@@ -142,5 +142,5 @@ def test_the_version_is_the_librarys():
 
 
 def test_the_rate_tool_runs():
-    tool = [sys.executable, ROOT / "tools" / "python_rate.py", "--tokens=64", "--repeat=1", "--turns=1"]
+    tool = [sys.executable, ROOT / "benchmarks" / "python_rate.py", "--tokens=64", "--repeat=1", "--turns=1"]
     assert json.loads(subprocess.check_output(tool))["ratio"] > 0

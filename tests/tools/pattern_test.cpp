@@ -11,7 +11,7 @@
 #include "kvferry/detail/pool_layout.hpp"
 #include "support/gpu.hpp"
 
-namespace kvferry::tools {
+namespace kvferry::benchmarks {
 namespace {
 
 using namespace std::chrono_literals;
@@ -29,7 +29,7 @@ struct Pool {
     layout = detail::layOutPool(spec, topology, rank, shape, memory, bytes->data());
   }
 
-  RequestCells cells(Content const& content = {}, std::vector<BlockId> ids = {3, 0, 4}) const {
+  RequestCells cells(RequestContent const& content = {}, std::vector<BlockId> ids = {3, 0, 4}) const {
     return RequestCells::of(layout, {.tokens = kTokens, .tables = {{.ids = std::move(ids)}}}, content);
   }
 
@@ -56,7 +56,7 @@ std::vector<std::uint32_t> tokensOf(RequestCells const& cells) {
 
 void expectEveryFlipIsCaught(Memory memory) {
   Pool const pool(memory);
-  Pattern pattern(pool.layout);
+  DataPattern pattern(pool.layout);
   auto const cells = pool.cells();
   pattern.write(cells);
   ASSERT_EQ(pattern.countWrong(cells), 0);
@@ -76,7 +76,7 @@ void expectEveryFlipIsCaught(Memory memory) {
   EXPECT_EQ(pattern.countUnpoisoned(pool.bytes->data(), pool.bytes->size()), 1);
 }
 
-TEST(Pattern, CatchesEverySingleCorruptedByte) { expectEveryFlipIsCaught(Memory::host()); }
+TEST(DataPattern, CatchesEverySingleCorruptedByte) { expectEveryFlipIsCaught(Memory::host()); }
 
 TEST(PatternGpu, CatchesEverySingleCorruptedByte) {
   KVFERRY_NEEDS_GPU();
@@ -88,15 +88,15 @@ TEST(PatternGpu, WritesWhatTheHostWrites) {
   for (auto const& spec : {oddSpec(), CacheSpec::attention(3, 4, 576, KvDtype::Bf16)}) {
     Pool const host(Memory::host(), spec);
     Pool const gpu(Memory::cuda(0), spec);
-    Pattern(host.layout).write(host.cells({.seed = 7}));
-    Pattern(gpu.layout).write(gpu.cells({.seed = 7}));
+    DataPattern(host.layout).write(host.cells({.seed = 7}));
+    DataPattern(gpu.layout).write(gpu.cells({.seed = 7}));
     EXPECT_EQ(host.read(), gpu.read());
   }
 }
 
-TEST(Pattern, CatchesStaleMissingAndMisplacedData) {
+TEST(DataPattern, CatchesStaleMissingAndMisplacedData) {
   Pool const pool(Memory::host());
-  Pattern pattern(pool.layout);
+  DataPattern pattern(pool.layout);
   auto const all = pattern.bytesOf(pool.cells());
   EXPECT_GT(pattern.countWrong(pool.cells()), all * 9 / 10);
 
@@ -108,11 +108,11 @@ TEST(Pattern, CatchesStaleMissingAndMisplacedData) {
   EXPECT_GT(pattern.countWrong(pool.cells({}, {0, 3, 4})), all * 7 / 10);
 }
 
-TEST(Pattern, NoTwoCellsOfARequestAreEqualOnAnyRank) {
+TEST(DataPattern, NoTwoCellsOfARequestAreEqualOnAnyRank) {
   std::set<std::string> distinct;
   for (Rank rank = 0; rank < 4; ++rank) {
     Pool const pool(Memory::host(), oddSpec(), Topology::parse("tp=2,pp=2"), rank);
-    Pattern(pool.layout).write(pool.cells({}, {0, 1, 2}));
+    DataPattern(pool.layout).write(pool.cells({}, {0, 1, 2}));
     for (auto const& region : pool.layout.groups[0].regions) {
       for (Tokens t = 0; t < kTokens; ++t) distinct.emplace(static_cast<char const*>(region.base) + t * 26, 26);
     }
@@ -120,9 +120,9 @@ TEST(Pattern, NoTwoCellsOfARequestAreEqualOnAnyRank) {
   EXPECT_EQ(distinct.size(), 2 * 2 * 2 * kTokens);
 }
 
-TEST(Pattern, ASharedPrefixHasTheSameBytes) {
+TEST(DataPattern, ASharedPrefixHasTheSameBytes) {
   Pool const pool(Memory::host());
-  Pattern pattern(pool.layout);
+  DataPattern pattern(pool.layout);
   pattern.write(pool.cells({.seed = 1, .runs = {5, 6}, .runTokens = 4}));
   auto other = pool.cells({.seed = 2, .runs = {5, 7}, .runTokens = 4});
   EXPECT_GT(pattern.countWrong(other), 0);
@@ -130,7 +130,7 @@ TEST(Pattern, ASharedPrefixHasTheSameBytes) {
   EXPECT_EQ(pattern.countWrong(other), 0);
 }
 
-TEST(Pattern, KnowsWhichTokensARankKeeps) {
+TEST(DataPattern, KnowsWhichTokensARankKeeps) {
   using List = std::vector<std::uint32_t>;
   auto const held = [](CacheSpec const& spec, char const* topology, Rank rank) {
     return tokensOf(Pool(Memory::host(), spec, Topology::parse(topology), rank).cells());
@@ -156,4 +156,4 @@ TEST(Statistics, GiveKnownAnswers) {
 }
 
 }  // namespace
-}  // namespace kvferry::tools
+}  // namespace kvferry::benchmarks

@@ -4,7 +4,7 @@
 #include "support/expect.hpp"
 #include "support/files.hpp"
 
-namespace kvferry::tools {
+namespace kvferry::benchmarks {
 namespace {
 
 using namespace std::chrono_literals;
@@ -148,7 +148,7 @@ TEST(Trace, KnowsEachPublishedShapeAndItsUnit) {
                                 {"input_toks": 900, "output_toks": 8, "arrival_time_ns": 2750000000})"},
        }) {
     auto const workload = readTrace(test::ScratchFile(text).path(), {.needsTimes = true});
-    EXPECT_EQ(workload.source.shape, shape);
+    EXPECT_EQ(workload.traceInfo.shape, shape);
     EXPECT_EQ(workload.requests, (Requests{{0s, 70}, {2750ms, 900}})) << text;
   }
 }
@@ -157,7 +157,7 @@ TEST(Trace, GivesBailiansHashesSixteenTokensEach) {
   test::ScratchFile const trace(R"({"chat_id": 0, "parent_chat_id": -1, "input_length": 40, "hash_ids": [7, 8, 9]}
                                    {"chat_id": 1, "parent_chat_id": 0, "input_length": 48, "hash_ids": [7, 8, 3]})");
   auto const workload = readTrace(trace.path(), {});
-  EXPECT_EQ(workload.source.hashTokens, 16);
+  EXPECT_EQ(workload.traceInfo.hashTokens, 16);
   EXPECT_EQ(workload.tokenIds(0)[31], workload.tokenIds(1)[31]);
   EXPECT_NE(workload.tokenIds(0)[32], workload.tokenIds(1)[32]);
   EXPECT_EQ(readTrace(trace.path(), {.hashTokens = 18}).runTokens, 18);
@@ -167,8 +167,8 @@ TEST(Trace, SkipsAndCountsEmptyRequests) {
   test::ScratchFile const trace(std::string(kHeader) + "1,0,0\n2,10,1\n3,0,0\n4,20,0\n5,0,0\n");
   auto const workload = readTrace(trace.path(), {.needsTimes = true});
   EXPECT_EQ(workload.requests, (Requests{{0s, 10}, {2s, 20}}));
-  EXPECT_EQ(workload.source.skipped, 3);
-  EXPECT_EQ(readTrace(trace.path(), {.limit = 2}).source.skipped, 2);
+  EXPECT_EQ(workload.traceInfo.skipped, 3);
+  EXPECT_EQ(readTrace(trace.path(), {.limit = 2}).traceInfo.skipped, 2);
 }
 
 TEST(Trace, NamedColumnsSettleAnyOtherShape) {
@@ -230,4 +230,4 @@ TEST(Trace, ReadsThePublishedTraces) {
 }
 
 }  // namespace
-}  // namespace kvferry::tools
+}  // namespace kvferry::benchmarks

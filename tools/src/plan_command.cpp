@@ -29,7 +29,7 @@ struct PlanArguments {
 };
 
 /// Every generation rank's plan, put together.
-struct Routes {
+struct CombinedPlan {
   CacheSpec spec;
   std::vector<Rank> contextRanks;
   std::vector<Rank> generationRanks;
@@ -47,26 +47,26 @@ std::vector<Rank> ranksOfRequest(Topology const& topology) {
   return ranks;
 }
 
-Routes findRoutes(PlanArguments const& arguments) {
-  Routes routes{.spec = arguments.model.spec(),
-                .contextRanks = ranksOfRequest(arguments.context),
-                .generationRanks = ranksOfRequest(arguments.generation)};
-  Layout receiver{.spec = routes.spec, .topology = arguments.generation};
+CombinedPlan combinePlans(PlanArguments const& arguments) {
+  CombinedPlan combined{.spec = arguments.model.spec(),
+                        .contextRanks = ranksOfRequest(arguments.context),
+                        .generationRanks = ranksOfRequest(arguments.generation)};
+  Layout receiver{.spec = combined.spec, .topology = arguments.generation};
   Blocks request{.tokens = arguments.tokens};
-  for (auto const& group : routes.spec.groups) {
+  for (auto const& group : combined.spec.groups) {
     receiver.groups.push_back({.blockSize = group.retention == Retention::State ? 1 : arguments.blockSize});
     request.tables.push_back({.tokens = arguments.crossTokens});
   }
-  for (Rank const rank : routes.generationRanks) {
+  for (Rank const rank : combined.generationRanks) {
     receiver.rank = rank;
-    auto plan = detail::makePlan(receiver, request, 0, arguments.context, routes.contextRanks);
+    auto plan = detail::makePlan(receiver, request, 0, arguments.context, combined.contextRanks);
     for (auto& source : plan.sources) {
-      routes.bytes += detail::bytesOf(routes.spec, source.boxes);
-      routes.boxes[{source.rank, rank}] = std::move(source.boxes);
+      combined.bytes += detail::bytesOf(combined.spec, source.boxes);
+      combined.boxes[{source.rank, rank}] = std::move(source.boxes);
     }
-    for (Rank const unread : plan.unread) routes.releasers[unread] = rank;
+    for (Rank const unread : plan.unread) combined.releasers[unread] = rank;
   }
-  return routes;
+  return combined;
 }
 
 std::vector<std::uint32_t> modelLayersOf(GroupSpec const& group, Box const& box) {
@@ -90,26 +90,26 @@ Json toJson(CacheSpec const& spec, Box const& box) {
           {"bytes", detail::bytesOf(spec, box)}};
 }
 
-void printAsJson(PlanArguments const& arguments, Routes const& routes) {
+void printAsJson(PlanArguments const& arguments, CombinedPlan const& combined) {
   Json transfers = Json::array();
-  for (auto const& [ranks, boxes] : routes.boxes) {
+  for (auto const& [ranks, boxes] : combined.boxes) {
     Json cells = Json::array();
-    for (auto const& box : boxes) cells.push_back(toJson(routes.spec, box));
+    for (auto const& box : boxes) cells.push_back(toJson(combined.spec, box));
     transfers.push_back({{"context_rank", ranks.first},
                          {"generation_rank", ranks.second},
-                         {"bytes", detail::bytesOf(routes.spec, boxes)},
+                         {"bytes", detail::bytesOf(combined.spec, boxes)},
                          {"boxes", std::move(cells)}});
   }
   Json unread = Json::array();
-  for (auto const& [rank, releaser] : routes.releasers) {
+  for (auto const& [rank, releaser] : combined.releasers) {
     unread.push_back({{"context_rank", rank}, {"released_by", releaser}});
   }
-  Json const plan{{"model", routes.spec.model},
+  Json const plan{{"model", combined.spec.model},
                   {"context", arguments.context.toString()},
                   {"generation", arguments.generation.toString()},
                   {"tokens", arguments.tokens},
                   {"block_size", arguments.blockSize},
-                  {"bytes", routes.bytes},
+                  {"bytes", combined.bytes},
                   {"transfers", std::move(transfers)},
                   {"unread", std::move(unread)}};
   fmt::print("{}\n", plan.dump(2, ' ', false, Json::error_handler_t::replace));
@@ -148,33 +148,33 @@ void addLines(Table& table, CacheSpec const& spec, std::pair<Rank, Rank> ranks, 
   }
 }
 
-void printMatrix(Routes const& routes) {
+void printMatrix(CombinedPlan const& combined) {
   Table table("lr");
   std::vector<std::string> heading{"To generation"};
-  for (Rank const rank : routes.generationRanks) heading.push_back(std::to_string(rank));
+  for (Rank const rank : combined.generationRanks) heading.push_back(std::to_string(rank));
   table.add(heading);
-  for (Rank const from : routes.contextRanks) {
+  for (Rank const from : combined.contextRanks) {
     std::vector<std::string> row{fmt::format("Context {}", from)};
-    for (Rank const to : routes.generationRanks) {
-      auto const route = routes.boxes.find({from, to});
-      row.push_back(route == routes.boxes.end() ? "-" : formatBytes(detail::bytesOf(routes.spec, route->second)));
+    for (Rank const to : combined.generationRanks) {
+      auto const route = combined.boxes.find({from, to});
+      row.push_back(route == combined.boxes.end() ? "-" : formatBytes(detail::bytesOf(combined.spec, route->second)));
     }
     table.add(row);
   }
   fmt::print("\n{}", table.toString());
 }
 
-void printTables(PlanArguments const& arguments, Routes const& routes) {
+void printTables(PlanArguments const& arguments, CombinedPlan const& combined) {
   fmt::print("{} tokens from {} to {}: {} in all\n\n", withCommas(arguments.tokens), arguments.context.toString(),
-             arguments.generation.toString(), formatBytes(routes.bytes));
+             arguments.generation.toString(), formatBytes(combined.bytes));
   Table table("rrlllllr");
   table.add({"Context", "Generation", "Group", "Parts", "Layers", "Heads", "Tokens", "Size"});
-  for (auto const& [ranks, boxes] : routes.boxes) addLines(table, routes.spec, ranks, boxes);
+  for (auto const& [ranks, boxes] : combined.boxes) addLines(table, combined.spec, ranks, boxes);
   table.print();
-  if (routes.generationRanks.size() <= kMaxColumns) printMatrix(routes);
+  if (combined.generationRanks.size() <= kMaxColumns) printMatrix(combined);
 
   std::string notes;
-  for (auto const& [rank, releaser] : routes.releasers) {
+  for (auto const& [rank, releaser] : combined.releasers) {
     notes += fmt::format("Context rank {} is not read, and generation rank {} releases it.\n", rank, releaser);
   }
   if (arguments.context.attentionDp || arguments.generation.attentionDp) {
@@ -201,8 +201,8 @@ void declarePlan(Command& command) {
                  numberSyntax<std::uint32_t>(1, detail::kMaxTokens));
   command.flag("--json", arguments.json, "Print JSON");
   command.run = [&arguments] {
-    auto const routes = findRoutes(arguments);
-    (arguments.json ? printAsJson : printTables)(arguments, routes);
+    auto const combined = combinePlans(arguments);
+    (arguments.json ? printAsJson : printTables)(arguments, combined);
     return 0;
   };
 }

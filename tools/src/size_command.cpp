@@ -27,7 +27,7 @@ struct SizeArguments {
 };
 
 /// The sizes that are reported, of the whole model or of one rank.
-struct Figures {
+struct SizeFigures {
   Bytes token = 0;
   Bytes crossToken = 0;
   Bytes block = 0;
@@ -35,11 +35,11 @@ struct Figures {
   Bytes request = 0;
 };
 
-struct Report {
+struct SizeReport {
   detail::ModelReading model;
   CacheSize size;
-  Figures whole;
-  Figures rank;  ///< Each is the largest over the ranks.
+  SizeFigures whole;
+  SizeFigures rank;  ///< Each is the largest over the ranks.
   StagingLimit staging;
   std::optional<CacheCapacity> capacity;  ///< Of the rank that fills first.
 };
@@ -51,7 +51,7 @@ Tokens tokensOnOneRank(KvCacheOptions const& cache) {
   return std::min(cache.requestTokens, detail::checkedProduct(rounds, run));
 }
 
-Figures figuresOf(CacheSize const& size, SizeArguments const& arguments, Tokens tokens) {
+SizeFigures figuresOf(CacheSize const& size, SizeArguments const& arguments, Tokens tokens) {
   return {.token = size.bytesPerToken,
           .crossToken = size.crossBytesPerToken,
           .block = detail::checkedProduct(size.bytesPerToken, arguments.cache.blockSize),
@@ -59,13 +59,13 @@ Figures figuresOf(CacheSize const& size, SizeArguments const& arguments, Tokens 
           .request = size.bytesFor(tokens, arguments.crossTokens.value_or(0))};
 }
 
-Figures largerOf(Figures const& a, Figures const& b) {
+SizeFigures largerOf(SizeFigures const& a, SizeFigures const& b) {
   return {std::max(a.token, b.token), std::max(a.crossToken, b.crossToken), std::max(a.block, b.block),
           std::max(a.state, b.state), std::max(a.request, b.request)};
 }
 
-Report reportOn(detail::ModelReading model, SizeArguments const& arguments) {
-  Report report{.model = std::move(model)};
+SizeReport reportOn(detail::ModelReading model, SizeArguments const& arguments) {
+  SizeReport report{.model = std::move(model)};
   auto const& spec = report.model.spec;
   auto cache = arguments.cache;
   report.size = sizeOf(spec);
@@ -93,7 +93,7 @@ std::string_view nameOf(DtypeSource source) {
   return source == DtypeSource::Config ? "config" : "default";
 }
 
-void printAsJson(Report const& report, SizeArguments const& arguments) {
+void printAsJson(SizeReport const& report, SizeArguments const& arguments) {
   auto const& spec = report.model.spec;
   auto const& cache = arguments.cache;
   nlohmann::ordered_json json;
@@ -106,11 +106,11 @@ void printAsJson(Report const& report, SizeArguments const& arguments) {
   json["block_size"] = cache.blockSize;
   json["tokens"] = cache.requestTokens;
   json["cross_tokens"] = arguments.crossTokens.value_or(0);
-  for (auto const& [key, figure] : {std::pair{"bytes_per_token", &Figures::token},
-                                    {"cross_bytes_per_token", &Figures::crossToken},
-                                    {"bytes_per_block", &Figures::block},
-                                    {"state_bytes_per_request", &Figures::state},
-                                    {"bytes_for_tokens", &Figures::request}}) {
+  for (auto const& [key, figure] : {std::pair{"bytes_per_token", &SizeFigures::token},
+                                    {"cross_bytes_per_token", &SizeFigures::crossToken},
+                                    {"bytes_per_block", &SizeFigures::block},
+                                    {"state_bytes_per_request", &SizeFigures::state},
+                                    {"bytes_for_tokens", &SizeFigures::request}}) {
     json[key] = report.whole.*figure;
     json[std::string(key) + "_per_rank"] = report.rank.*figure;
   }
@@ -160,7 +160,7 @@ std::string describeParts(GroupSpec const& group) {
   return text;
 }
 
-void printModel(Report const& report, SizeArguments const& arguments) {
+void printModel(SizeReport const& report, SizeArguments const& arguments) {
   auto const& spec = report.model.spec;
   Table table;
   table.add({"Model", fmt::format("{}, {} layers", arguments.model.model, spec.layers)});
@@ -178,21 +178,21 @@ void printModel(Report const& report, SizeArguments const& arguments) {
   groups.print();
 }
 
-void printSizes(Report const& report, SizeArguments const& arguments) {
+void printSizes(SizeReport const& report, SizeArguments const& arguments) {
   auto const& cache = arguments.cache;
   Table table("lr");
   table.add({"", "Whole model", "(bytes)", cache.topology.pp > 1 ? "Largest rank" : "One rank", "(bytes)"});
-  auto const addRow = [&](std::string label, Bytes Figures::* figure) {
+  auto const addRow = [&](std::string label, Bytes SizeFigures::* figure) {
     auto const whole = report.whole.*figure;
     auto const rank = report.rank.*figure;
     if (whole == 0) return;
     table.add({std::move(label), formatBytes(whole), withCommas(whole), formatBytes(rank), withCommas(rank)});
   };
-  addRow("A token", &Figures::token);
-  addRow("An encoder token", &Figures::crossToken);
-  addRow(fmt::format("A block of {} tokens", cache.blockSize), &Figures::block);
-  addRow("State of a request", &Figures::state);
-  addRow(fmt::format("A request of {} tokens", withCommas(cache.requestTokens)), &Figures::request);
+  addRow("A token", &SizeFigures::token);
+  addRow("An encoder token", &SizeFigures::crossToken);
+  addRow(fmt::format("A block of {} tokens", cache.blockSize), &SizeFigures::block);
+  addRow("State of a request", &SizeFigures::state);
+  addRow(fmt::format("A request of {} tokens", withCommas(cache.requestTokens)), &SizeFigures::request);
 
   auto const addRankRow = [&](std::string label, Bytes bytes) {
     table.add({std::move(label), "", "", formatBytes(bytes), withCommas(bytes)});
@@ -204,7 +204,7 @@ void printSizes(Report const& report, SizeArguments const& arguments) {
   table.print();
 }
 
-void printFit(Report const& report, SizeArguments const& arguments) {
+void printFit(SizeReport const& report, SizeArguments const& arguments) {
   if (!report.capacity) {
     fmt::print("Add --cache-size to see how many tokens fit.\n");
     return;

@@ -32,9 +32,9 @@ struct StatusArguments {
 };
 
 /// Keeps what it last saw, for rates.
-class Viewer {
+class StatusViewer {
  public:
-  explicit Viewer(StatusArguments const& arguments)
+  explicit StatusViewer(StatusArguments const& arguments)
       : arguments_(arguments), client_(arguments.url, optionsFrom(arguments)) {}
 
   std::string view() {
@@ -54,7 +54,7 @@ class Viewer {
             .insecure = arguments.insecure};
   }
 
-  Snapshot ask() {
+  StatusSnapshot ask() {
     try {
       auto const status = client_.request("GET", "/v1/status");
       return {status, client_.request("GET", "/v1/holders")};
@@ -70,7 +70,7 @@ class Viewer {
 
   StatusArguments const& arguments_;
   Client client_;
-  std::optional<Snapshot> last_;
+  std::optional<StatusSnapshot> last_;
 };
 
 /// Overwrites the last frame in place, which does not flicker, and cuts it to the window, which then does not scroll.
@@ -88,7 +88,7 @@ std::string redrawn(std::string const& frame) {
   return screen + "\033[J";
 }
 
-int watch(Viewer& viewer, StatusArguments const& arguments) {
+int watch(StatusViewer& viewer, StatusArguments const& arguments) {
   bool const terminal = !arguments.json && ::isatty(STDOUT_FILENO) != 0;
   for (std::uint64_t frames = 1;; ++frames) {
     std::string frame;
@@ -115,7 +115,7 @@ int runStatus(StatusArguments const& arguments) {
     fail(ErrorCode::InvalidArgument, "--interval and --timeout must be at least 10 ms");
   }
   useSecretFile(arguments.secretFile);
-  Viewer viewer(arguments);
+  StatusViewer viewer(arguments);
   if (arguments.watch || arguments.count) return watch(viewer, arguments);
   fmt::print("{}", viewer.view());
   return 0;

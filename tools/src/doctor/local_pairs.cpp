@@ -1,11 +1,8 @@
-#include <csignal>
-#include <nlohmann/json.hpp>
-
 #include "doctor/trials.hpp"
-#include "harness/child_process.hpp"
 #include "kvferry/client.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
+#include "serve/server_process.hpp"
 
 namespace kvferry::tools {
 namespace {
@@ -19,26 +16,14 @@ constexpr Tokens kTokens = 512;
 class LocalServer {
  public:
   LocalServer(char const* role, Memory memory, Path path, Duration timeout)
-      : timeout_(timeout), process_({.arguments = argumentsFor(role, memory, path), .captureOutput = true}) {}
+      : timeout_(timeout), process_("a local server", flagsFor(role, memory, path)) {}
+  ~LocalServer() { process_.stop(std::chrono::seconds(2)); }
 
-  ~LocalServer() {
-    process_.signal(SIGTERM);
-    process_.wait(std::chrono::seconds(2));
-  }
-
-  Client connect() {
-    auto const line = process_.readLine(timeout_);
-    if (line) return Client(nlohmann::json::parse(*line).at("http").get<std::string>(), {.timeout = timeout_});
-    if (auto const status = process_.wait(std::chrono::seconds(1))) {
-      fail(ErrorCode::System, "a local server {}, and its reason is on stderr", describeExit(*status));
-    }
-    fail(ErrorCode::Timeout, "a local server did not start within {}", formatDuration(timeout_));
-  }
+  Client connect() { return Client(process_.awaitUrl(timeout_), {.timeout = timeout_}); }
 
  private:
-  static std::vector<std::string> argumentsFor(std::string const& role, Memory memory, Path path) {
-    return {"serve",
-            "--role=" + role,
+  static std::vector<std::string> flagsFor(std::string const& role, Memory memory, Path path) {
+    return {"--role=" + role,
             fmt::format("--model={}", kModel),
             "--memory=" + memory.toString(),
             fmt::format("--path={}", toString(path)),
@@ -51,7 +36,7 @@ class LocalServer {
   }
 
   Duration timeout_;
-  ChildProcess process_;
+  ServerProcess process_;
 };
 
 /// Has no short period, so that a misplaced block shows.

@@ -1,12 +1,12 @@
 #include <algorithm>
 
 #include "doctor/trials.hpp"
-#include "harness/sockets.hpp"
 #include "kvferry/client.hpp"
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/control.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/pool_layout.hpp"
+#include "kvferry/detail/socket.hpp"
 #include "kvferry/transceiver.hpp"
 
 namespace kvferry::tools {
@@ -31,7 +31,7 @@ Address parsePeer(std::string_view text) {
   return address;
 }
 
-bool isLocal(std::string const& host) { return detail::isLoopback(addressTowards(host)); }
+bool isLocal(std::string const& host) { return detail::isLoopback(detail::addressTowards(host)); }
 
 PeerDescription describe(std::string const& address, Duration timeout) {
   return detail::describePeer(address, detail::secretsFromEnvironment(), timeout);
@@ -106,7 +106,7 @@ void probe(PeerCheck& check, PeerDescription const& peer, TrialOptions const& op
 
   // UCX takes its interface from the listen address. With no secret here the peer has none either, and this end offers
   // nothing, so listening there is harmless.
-  auto const here = addressTowards(Address::parse(check.address).host);
+  auto const here = detail::addressTowards(Address::parse(check.address).host);
   Transceiver node(layoutLike(peer, trial.memory), {.listen = Address{here}.toString(),
                                                     .dataInterface = options.dataInterface,
                                                     .path = trial.asked,

@@ -152,19 +152,19 @@ std::string holdersOf(Json const& list, std::size_t most) {
 
 }  // namespace
 
-struct Snapshot::Document {
+struct StatusSnapshot::Document {
   Json status;
   Json holders;
 };
 
-Snapshot::Snapshot(std::string const& status, std::string const& holders) {
+StatusSnapshot::StatusSnapshot(std::string const& status, std::string const& holders) {
   asAnswer([&] {
     document_ = std::make_shared<Document const>(Document{Json::parse(status), Json::parse(holders).at("holders")});
     ratesOf(document_->status, nullptr);
   });
 }
 
-std::string Snapshot::toText(std::optional<Snapshot> const& earlier, std::size_t holders) const {
+std::string StatusSnapshot::toText(std::optional<StatusSnapshot> const& earlier, std::size_t holders) const {
   return asAnswer([&] {
     auto const& status = document_->status;
     auto const rates = ratesOf(status, earlier ? &earlier->document_->status : nullptr);
@@ -173,7 +173,7 @@ std::string Snapshot::toText(std::optional<Snapshot> const& earlier, std::size_t
   });
 }
 
-std::string Snapshot::toJson(std::optional<Snapshot> const& earlier) const {
+std::string StatusSnapshot::toJson(std::optional<StatusSnapshot> const& earlier) const {
   auto object = document_->status;
   object["rates"] = ratesOf(document_->status, earlier ? &earlier->document_->status : nullptr);
   object["holders"] = document_->holders;

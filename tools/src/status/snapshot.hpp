@@ -10,17 +10,17 @@
 namespace kvferry::tools {
 
 /// A server's answers to GET /v1/status and GET /v1/holders at one moment.
-class Snapshot {
+class StatusSnapshot {
  public:
   /// Throws Protocol unless they are such answers.
-  Snapshot(std::string const& status, std::string const& holders);
+  StatusSnapshot(std::string const& status, std::string const& holders);
 
   /// Rates are since `earlier` if that is of the same process, and otherwise since the server started.
   /// Only the `holders` oldest are listed.
-  std::string toText(std::optional<Snapshot> const& earlier, std::size_t holders) const;
+  std::string toText(std::optional<StatusSnapshot> const& earlier, std::size_t holders) const;
 
   /// One line: the status, with "rates" and all "holders".
-  std::string toJson(std::optional<Snapshot> const& earlier) const;
+  std::string toJson(std::optional<StatusSnapshot> const& earlier) const;
 
  private:
   struct Document;

@@ -79,6 +79,17 @@ FileDescriptor connectTo(Address const& address, Duration timeout) {
   fail(ErrorCode::Unreachable, "cannot connect to {}: {}", address.toString(), std::generic_category().message(error));
 }
 
+std::string addressTowards(std::string const& host) {
+  auto const remote = SocketAddress::resolve({host, 1}).front();
+  FileDescriptor const socket(::socket(remote.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  SocketAddress local;
+  if (!socket || ::connect(socket.get(), remote.data(), remote.size) != 0 ||
+      ::getsockname(socket.get(), local.data(), &local.size) != 0) {
+    failSystem(fmt::format("no route to {}", printable(host)));
+  }
+  return local.address().host;
+}
+
 int awaitSocket(int socket, short events, Duration timeout) {
   auto const deadline = deadlineAfter(Clock::now(), timeout);
   for (;;) {

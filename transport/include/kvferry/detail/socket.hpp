@@ -32,6 +32,9 @@ class Listener {
 /// Blocks, on DNS too. The socket is tuned, non-blocking and closed on exec. Throws Unreachable.
 FileDescriptor connectTo(Address const& address, Duration timeout);
 
+/// This host's numeric address on the route to `host`. Sends nothing, but may block on DNS.
+std::string addressTowards(std::string const& host);
+
 /// Blocks until one of poll()'s `events` comes. Gives those that came, or 0 after `timeout`.
 int awaitSocket(int socket, short events, Duration timeout);
 

@@ -1,0 +1,85 @@
+#include "bench/ceiling.hpp"
+#include "bench/transfers.hpp"
+#include "kvferry/detail/address.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/plan.hpp"
+
+namespace kvferry::benchmarks {
+namespace {
+
+BenchResult measureAll(BenchmarkRank const& self, CacheSpec const& spec, BenchOptions const& options) {
+  Testbed bed(self, spec, options);
+  BenchResult result{.setup = RunSetup::gather(self, options.pair.model.model, spec),
+                     .tokens = options.tokens,
+                     .bytes = bed.request().bytes};
+
+  TransferBench transfers(bed);
+  result.transfer = transfers.measure();
+  auto const usual = median(result.transfer.timing.samples);
+  if (options.pair.stream) result.stream = transfers.measureStream(usual);
+  if (options.shortTokens) result.shortRequest = transfers.measureShortRequest(usual);
+  if (options.interference) result.interference = transfers.measureInterference(usual);
+  if (!options.pair.traceFile.empty()) writeTrace(self, transfers.node().takeTrace(), options.pair.traceFile);
+
+  // The transceiver's threads must not take CPU time from the ceiling and the baselines.
+  auto const host = detail::Address::parse(transfers.node().descriptor().address).host;
+  self.world.barrier();
+  transfers.node().close();
+
+  if (options.servers) result.servers = measureThroughServers(bed, options);
+  result.ceiling = measureCeiling(bed, result.transfer, host);
+  if (options.baselines) result.baselines = measureBaselines(bed, result.transfer.route);
+  result.wrongBytes = bed.wrongBytes();
+  return result;
+}
+
+int runBench(BenchOptions const& options) {
+  CacheSpec spec;
+  checkBeforeLaunch([&] {
+    spec = options.pair.model.spec();
+    options.pair.validate(spec);
+  });
+
+  std::optional<BenchResult> result;
+  runOnAllRanks(options.pair.launchOptions(), [&](ProcessGroup& world) {
+    auto measured = measureAll(BenchmarkRank(world, options.pair, options.pair.context(), options.pair.generation()),
+                               spec, options);
+    if (world.rank() == 0) result = std::move(measured);
+  });
+  if (!result) return 0;
+
+  options.pair.json ? printBenchJson(*result) : printBenchTable(*result);
+  if (result->wrongBytes.empty()) return 0;
+  auto const& [name, count] = *result->wrongBytes.begin();
+  detail::fail(ErrorCode::Corrupt, "{} bytes were wrong after the transfers of '{}'", count, name);
+}
+
+}  // namespace
+
+void declareBench(tools::Command& command) {
+  command.name = "bench";
+  command.help = "Time one request's transfer between real processes, beside the hardware's ceiling";
+  command.footer =
+      "Examples:\n"
+      "  kvferry bench --model llama-3.1-8b --tokens 8192 --memory cuda --baselines\n"
+      "  kvferry bench --context tp=4 --generation tp=2,pp=2 --path ucx-tcp --stream --json\n"
+      "  mpirun -n 2 -H a,b -x KVFERRY_SECRET kvferry bench --memory cuda --rendezvous a:7390";
+
+  auto& options = command.keep<BenchOptions>();
+  auto const tokens = tools::numberSyntax<Tokens>(1, detail::kMaxTokens);
+  options.pair.model.model = "llama-3.1-8b";
+  command.option("--tokens", options.tokens, "The length of the request", tokens);
+  options.pair.declare(command);
+  command.option("--repeat", options.repeat,
+                 "Samples after the warm-up. By default 5, or up to 100 for a short request",
+                 tools::numberSyntax(1U, 1'000'000U));
+  command.flag("--baselines", options.baselines, "Also times one UCX get a fragment, and gather, send, scatter");
+  command.flag("--stream", options.pair.stream, "Also streams the layers, and times what is left after the last");
+  command.option("--short-tokens", options.shortTokens, "Also times a request of this length during the long one",
+                 tokens);
+  command.flag("--interference", options.interference, "Also times a memory-bound loop in the receiver meanwhile");
+  command.flag("--servers", options.servers, "Also times the transfer through a pair of real servers");
+  command.run = [&options] { return runBench(options); };
+}
+
+}  // namespace kvferry::benchmarks

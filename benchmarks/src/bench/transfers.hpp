@@ -1,0 +1,49 @@
+#pragma once
+
+#include "bench/bench.hpp"
+#include "bench/testbed.hpp"
+#include "kvferry/transceiver.hpp"
+
+namespace kvferry::benchmarks {
+
+/// The measurements of kvferry itself. Calls are collective, and throw the error of a transfer that fails.
+class TransferBench {
+ public:
+  explicit TransferBench(Testbed& bed);
+
+  Transceiver& node() { return node_; }
+
+  TransferResult measure();
+
+  /// The others set their pace by `usual`, the time of a plain transfer.
+  StreamResult measureStream(Duration usual);
+  ShortRequestResult measureShortRequest(Duration usual);
+  InterferenceResult measureInterference(Duration usual);
+
+ private:
+  /// One transfer of a request, from this rank's side.
+  struct TimedTransfer {
+    Testbed::Request* request = nullptr;
+    Ticket ticket;
+    std::optional<Transfer> transfer;  ///< Empty on a rank that takes no part.
+    std::optional<Outcome> outcome;
+    TimePoint called;
+    Duration callTime{};      ///< Of offer() or fetch().
+    SampleInterval interval;  ///< On a receiver, from the call to the outcome.
+  };
+
+  TimedTransfer offer(Testbed::Request& request, OfferOptions options = {});
+  void fetch(TimedTransfer& run);
+
+  /// Whether the transfer has succeeded within `timeout`.
+  bool await(TimedTransfer& run, Duration timeout);
+  void await(TimedTransfer& run);
+  void check(TimedTransfer const& run, std::string const& name);
+  Duration produceLayers(TimedTransfer const& run, Duration layerTime);
+
+  Testbed& bed_;
+  Transceiver node_;
+  std::uint64_t offers_ = 0;
+};
+
+}  // namespace kvferry::benchmarks

@@ -1,0 +1,123 @@
+#include "harness/pair_options.hpp"
+
+#include <fstream>
+
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::benchmarks {
+namespace {
+
+using detail::fail;
+using detail::MemoryOrder;
+
+tools::Syntax<std::uint32_t> blockSizeSyntax() { return tools::numberSyntax<std::uint32_t>(1, 1U << 20U); }
+
+tools::Syntax<MemoryOrder> orderSyntax() {
+  return {"NAME", detail::parseMemoryOrder, [](MemoryOrder order) { return std::string(toString(order)); }};
+}
+
+/// Kept as text, since "cuda" and "cuda:0" differ here.
+tools::Syntax<std::string> memorySyntax() {
+  auto const parse = [](std::string_view text) {
+    Memory const memory(text);
+    return memory.isCuda() && text.find(':') == std::string_view::npos ? "cuda" : memory.toString();
+  };
+  return {"host|cuda|cuda:N", parse, std::identity{}};
+}
+
+std::string orderNames() {
+  std::string names;
+  for (auto const order : detail::memoryOrders()) names += (names.empty() ? "" : ", ") + std::string(toString(order));
+  return names;
+}
+
+}  // namespace
+
+std::string SideConfig::toString() const {
+  return fmt::format("{}, {}, {} tokens a block, {}", topology.toString(), anyGpu ? "cuda" : memory.toString(),
+                     blockSize, detail::toString(order));
+}
+
+void PairOptions::declare(tools::Command& command) {
+  model.declare(command);
+  command.option("--memory", memory_, "Where the caches lie. With 'cuda' the ranks spread over the GPUs",
+                 memorySyntax());
+  command.option("--block-size", blockSize_, "Tokens in a block", blockSizeSyntax());
+  command.option("--layout", order_, "The memory order: " + orderNames(), orderSyntax());
+  declareSide(command, "context", context_);
+  declareSide(command, "generation", generation_);
+  declareTransceiver(command);
+  command
+      .option("--rendezvous", rendezvous, "Where rank 0 waits for the others, if a launcher puts them on several hosts")
+      .placeholder = "HOST:PORT";
+  command.option("--trace-out", traceFile, "Writes each lane's pack, wire and unpack as a Chrome or Perfetto trace")
+      .placeholder = "FILE";
+  command.flag("--json", json, "Prints one JSON object");
+}
+
+void PairOptions::declareSide(tools::Command& command, std::string const& name, SideFlags& flags) {
+  auto const forSide = [&](std::string_view option) { return fmt::format("--{} for the {} side only", option, name); };
+  command.option("--" + name, flags.topology, fmt::format("The {} side's parallelism", name));
+  command.option("--" + name + "-memory", flags.memory, forSide("memory"), memorySyntax());
+  command.option("--" + name + "-block-size", flags.blockSize, forSide("block-size"), blockSizeSyntax());
+  command.option("--" + name + "-layout", flags.order, forSide("layout"), orderSyntax());
+}
+
+void PairOptions::declareTransceiver(tools::Command& command) {
+  auto& options = transceiver;
+  command.option("--path", options.path, "auto, direct, ucx, ucx-tcp or nccl",
+                 tools::Syntax<Path>{"PATH", parsePath, [](Path path) { return std::string(toString(path)); }});
+  command.option("--require-links", options.requireLinks, "Fails over any other link, as in rdma,cuda-ipc",
+                 tools::linksSyntax());
+  command.option("--lanes", options.lanes, "Threads that copy and send, in each rank", tools::numberSyntax(1U));
+  command.option("--chunk-size", options.chunkBytes, "The size of a staging slot", tools::sizeSyntax());
+  command.option("--max-sms", options.maxSms, "The most SMs that a copy kernel takes");
+  command.flag("--checksum", options.checksum, "Turns on kvferry's own end-to-end checksum");
+  command
+      .option("--listen", options.listen, "Where the ranks listen. By default loopback, or the route to --rendezvous")
+      .placeholder = "HOST[:PORT]";
+  command.option("--advertise", options.advertise, "The name that peers dial, if not that of --listen").placeholder =
+      "HOST";
+  command.option("--data-interface", options.dataInterface, "Interfaces for TCP data, separated by commas")
+      .placeholder = "NAMES";
+  command.flag("--insecure", options.insecure, "Allows listening beyond loopback without KVFERRY_SECRET");
+}
+
+SideConfig PairOptions::sideFrom(SideFlags const& flags) const {
+  auto const memory = flags.memory.value_or(memory_);
+  return {.topology = flags.topology,
+          .blockSize = flags.blockSize.value_or(blockSize_),
+          .order = flags.order.value_or(order_),
+          .memory = Memory(memory),
+          .anyGpu = memory == "cuda"};
+}
+
+LaunchOptions PairOptions::launchOptions() const {
+  return {.size = context_.topology.ranks() + generation_.topology.ranks(),
+          .rendezvous = rendezvous,
+          .insecure = transceiver.insecure};
+}
+
+void PairOptions::validate(CacheSpec const& spec) const {
+  for (auto const& [name, side] : {std::pair{"--context", context()}, std::pair{"--generation", generation()}}) {
+    try {
+      Shard::of(spec, side.topology, 0);
+    } catch (Error const& error) {
+      fail(error.code(), "{}: {}", name, error.what());
+    }
+    if (transceiver.path == Path::Nccl && !side.memory.isCuda()) {
+      fail(ErrorCode::InvalidArgument, "--path nccl needs a GPU on both sides: give --memory cuda");
+    }
+    stagingLimit(spec, side.memory, transceiver);
+  }
+  if (context_.topology.cp != 1) {
+    fail(ErrorCode::InvalidArgument, "--context has {}, but CP is for the generation side only",
+         context_.topology.toString());
+  }
+  // Checked now, so that a long run does not end in vain.
+  if (!traceFile.empty() && willBeRankZero() && !std::ofstream(traceFile, std::ios::app)) {
+    detail::failSystem(fmt::format("--trace-out: cannot write '{}'", detail::printable(traceFile)));
+  }
+}
+
+}  // namespace kvferry::benchmarks
