@@ -7,7 +7,7 @@
 #include "support/gpu.hpp"
 #include "support/process.hpp"
 
-namespace kvferry::test {
+namespace kvferry::test::mpi {
 namespace {
 
 /// The start of an mpirun command. Jobs that share a temporary folder race to make and remove Open MPI's folder in it.
@@ -175,4 +175,4 @@ INSTANTIATE_TEST_SUITE_P(Paths, MpirunGpu, testing::Values("direct", "ucx", "ncc
                          [](auto const& info) { return std::string(info.param); });
 
 }  // namespace
-}  // namespace kvferry::test
+}  // namespace kvferry::test::mpi

@@ -126,14 +126,14 @@ std::string startLongJob(ScratchFile const& trace) {
                      trace.path(), kModel);
 }
 
-TEST(Job, ReportsARankThatDies) {
+TEST(Launch, ReportsARankThatDies) {
   ScratchFile const trace("TIMESTAMP,ContextTokens\n0,16\n3600,16\n");
   auto const finished = runShell(startLongJob(trace) + "kill -9 $child; wait $parent");
   EXPECT_EQ(finished.exitCode, 1);
   EXPECT_EQ(countOf(finished.err, "rank 1 was killed by signal 9"), 1) << finished.err;
 }
 
-TEST(Job, RanksDieWithTheirParent) {
+TEST(Launch, RanksDieWithTheirParent) {
   ScratchFile const trace("TIMESTAMP,ContextTokens\n0,16\n3600,16\n");
   auto const finished = runShell(startLongJob(trace) + R"(kill -9 $parent
       while grep -qs '^State:[^Z]*$' /proc/$child/status; do sleep 0.01; done)");

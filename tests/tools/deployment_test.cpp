@@ -6,7 +6,7 @@
 
 #include "commands.hpp"
 #include "kvferry/detail/server.hpp"
-#include "ops/program.hpp"
+#include "tools/program.hpp"
 
 namespace kvferry::test {
 namespace {

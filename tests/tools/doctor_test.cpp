@@ -7,9 +7,9 @@
 #include "kvferry/client.hpp"
 #include "kvferry/kv_cache_manager.hpp"
 #include "kvferry/transceiver.hpp"
-#include "ops/program.hpp"
 #include "support/files.hpp"
 #include "support/gpu.hpp"
+#include "tools/program.hpp"
 
 namespace kvferry::test {
 namespace {

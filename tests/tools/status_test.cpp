@@ -2,8 +2,8 @@
 
 #include "kvferry/client.hpp"
 #include "kvferry/detail/server.hpp"
-#include "ops/program.hpp"
 #include "status/snapshot.hpp"
+#include "tools/program.hpp"
 
 namespace kvferry::test {
 namespace {

@@ -1,0 +1,2 @@
+kvferry_test(benchmarks kvferry_benchmarks)
+add_dependencies(test_benchmarks kvferry_cli)

@@ -1,0 +1,1 @@
+kvferry_test(sizing kvferry_kvcache)

@@ -1,2 +1,0 @@
-kvferry_test(mpi kvferry_kvcache)
-add_dependencies(test_mpi kvferry_cli)
