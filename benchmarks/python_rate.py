@@ -22,7 +22,7 @@ import numpy
 import kvferry
 
 BLOCK_SIZE = 16
-PATIENCE = 300
+TIMEOUT = 300
 
 
 class Side:
@@ -32,7 +32,7 @@ class Side:
         layout = kvferry.KvCacheManager(spec, memory=arguments.memory, blocks=[count], block_size=BLOCK_SIZE).layout
         self.table = numpy.random.default_rng(seed).permutation(count)
         self.blocks = kvferry.Blocks(count * BLOCK_SIZE, [self.table])
-        self.node = kvferry.Transceiver(layout, path=arguments.path, lease=PATIENCE, timeout=PATIENCE)
+        self.node = kvferry.Transceiver(layout, path=arguments.path, lease=TIMEOUT, timeout=TIMEOUT)
         self.library: Any = numpy
         if arguments.memory == "cuda":
             import torch

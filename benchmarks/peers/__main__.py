@@ -12,12 +12,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import contest, namespace, report
+from . import comparison, namespace, report
 from .cases import CASES, Workload, workload_for
 from .libraries import kvferry, mooncake, nixl
-from .libraries.base import PATIENCE
+from .libraries.base import TIMEOUT
+from .processes import RankProcesses
 from .program import Program
-from .team import Team
 
 SETUPS = {"kvferry": kvferry.setups, "nixl": nixl.setups, "mooncake": mooncake.setups}
 
@@ -47,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
         default=0.4,
         help="a peer that needs much longer is measured on fewer tokens (default: %(default)s)",
     )
-    add("--timeout", type=positive(float), default=PATIENCE, help="seconds for any one step (default: %(default)s)")
+    add("--timeout", type=positive(float), default=TIMEOUT, help="seconds for any one step (default: %(default)s)")
     add("--program", help="measure kvferry with this command's bench and replay, in place of the Python package")
     add("--out", type=Path, default=Path("build/peers.json"), help="default: %(default)s")
     return parser.parse_args()
@@ -56,14 +56,14 @@ def parse_arguments() -> argparse.Namespace:
 def measure(arguments: argparse.Namespace, name: str, workload: Workload, link: str) -> dict[str, Any]:
     gpu = arguments.memory == "cuda"
     with contextlib.ExitStack() as stack:
-        runners: list[contest.Runner] = []
+        runners: list[comparison.Runner] = []
         for setup in (setup for library in arguments.libraries for setup in SETUPS[library](link, gpu)):
             if arguments.program and not setup.node.is_peer:
                 runners.append(Program(arguments.program, setup, workload, gpu, arguments.timeout))
             else:
-                runners.append(Team(setup, workload, gpu, arguments.timeout))
+                runners.append(RankProcesses(setup, workload, gpu, arguments.timeout))
             stack.callback(runners[-1].close)
-        libraries = contest.hold(runners, workload, arguments.rounds, arguments.sample_seconds)
+        libraries = comparison.compare(runners, workload, arguments.rounds, arguments.sample_seconds)
     case, blocks = workload.case, sum(workload.request_blocks)
     return {
         "case": name,

@@ -96,7 +96,7 @@ class Workload:
 
     @property
     def pool_blocks(self) -> int:
-        """The spare blocks show a write that goes astray."""
+        """The spare blocks stay poisoned, which reveals a write outside the request."""
         longest = max(self.request_blocks)
         return longest + longest // 64 + 2
 

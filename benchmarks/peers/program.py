@@ -9,15 +9,15 @@ from typing import Any
 
 from .cases import Workload
 from .libraries.base import Setup
-from .team import MeasurementError, Sample
+from .processes import MeasurementError, Sample
 
 _SAMPLES = 5
 
 
 class Program:
-    def __init__(self, program: str, setup: Setup, workload: Workload, gpu: bool, patience: float) -> None:
+    def __init__(self, program: str, setup: Setup, workload: Workload, gpu: bool, timeout: float) -> None:
         self.setup = setup
-        self._patience = patience
+        self._timeout = timeout
         self._is_trace = workload.trace is not None
         case = workload.case
         self._command = [program]
@@ -49,7 +49,7 @@ class Program:
     def sample(self, operation: str, share: float, count: int) -> list[Sample]:
         """The samples of one run, which has its own warm-up."""
         try:
-            done = subprocess.run(self._command, capture_output=True, text=True, timeout=self._patience, check=False)
+            done = subprocess.run(self._command, capture_output=True, text=True, timeout=self._timeout, check=False)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise MeasurementError(str(error)) from None
         if done.returncode != 0:

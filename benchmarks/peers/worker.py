@@ -1,4 +1,4 @@
-"""One rank's process: it does what its team asks over a pipe."""
+"""One rank's process: it does what the main process asks over a pipe."""
 
 import ctypes
 import os
@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from .cases import CONTEXT, Rank, Workload
-from .libraries.base import Place, Setup
+from .libraries.base import Placement, Setup
 from .memory import GpuMemory, HostMemory, huge_page_share
 from .namespace import require_isolation
 from .reference import Reference
@@ -25,16 +25,16 @@ class Worker:
         self._pipe = pipe
         self._serving = False
         memory = GpuMemory() if gpu else HostMemory()
-        self._node = setup.node(setup, Place(workload, rank, memory, gpu))
+        self._node = setup.node(setup, Placement(workload, rank, memory, gpu))
         self._reference = Reference(workload, rank, memory, self._node.regions)
         if rank.side == CONTEXT:
             self._reference.write_source()
 
-    def card(self) -> Any:
-        return self._node.card()
+    def endpoint(self) -> Any:
+        return self._node.endpoint()
 
-    def connect(self, cards: Mapping[Rank, Any]) -> None:
-        self._node.connect(cards)
+    def connect(self, endpoints: Mapping[Rank, Any]) -> None:
+        self._node.connect(endpoints)
 
     def describe(self) -> dict[str, Any]:
         pages = {} if self._gpu else {"huge_page_share": huge_page_share(self._node.regions[0])}

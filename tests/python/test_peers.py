@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy
 import pytest
 
-from peers import cases, contest, namespace, report
+from peers import cases, comparison, namespace, report
 from peers.libraries.base import READ, WRITE, ListNode, Setup
 from peers.memory import HostMemory
+from peers.processes import MeasurementError, Sample
 from peers.reference import Reference
-from peers.team import MeasurementError, Sample
 
 
 class Pool:
@@ -91,7 +91,7 @@ class FakeRunner:
 def test_a_library_gets_its_best_figure_in_bounded_time_and_keeps_its_failures():
     workload = cases.workload_for("llama", 1 << 30, None)
     runners = [FakeRunner("a", workload, {READ: 0.1, WRITE: 0.2}), FakeRunner("b", workload, {READ: None})]
-    libraries = contest.hold(runners, workload, rounds=3, sample_seconds=0.5)
+    libraries = comparison.compare(runners, workload, rounds=3, sample_seconds=0.5)
     best = libraries["nixl"]
     assert (best["setup"], best["operation"], best["shortened"]) == ("a", WRITE, True)
     assert best["gb_per_s"] == pytest.approx(0.2)

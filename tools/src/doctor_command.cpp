@@ -91,8 +91,7 @@ void declareDoctor(Command& command) {
               "Where a server or an engine's worker listens. Twice: context, then generation")
       .placeholder = "HOST:PORT";
   command.option("--memory", trial.memory, "Where the cache would be. By default on a GPU, if both ends have one");
-  command.option("--path", trial.path, "Try only this: auto, direct, ucx, ucx-tcp or nccl",
-                 Syntax<Path>{"PATH", parsePath, [](Path path) { return std::string(toString(path)); }});
+  command.option("--path", trial.path, "Try only this: auto, direct, ucx, ucx-tcp or nccl");
   command.option("--data-interface", trial.dataInterface, "For data from --peer. By default the one that leads to it");
   command.option("--secret-file", arguments.secretFile, "The peer's secret. Or set KVFERRY_SECRET").placeholder =
       "FILE";

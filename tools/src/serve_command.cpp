@@ -166,11 +166,6 @@ Syntax<Duration> positiveDuration() {
   return {"TIME", parse, formatDuration};
 }
 
-template <class Value>
-Syntax<Value> nameSyntax(std::string_view placeholder, Value (*parse)(std::string_view)) {
-  return {placeholder, parse, [](Value value) { return std::string(toString(value)); }};
-}
-
 void declareCache(Command& command, ServeArguments& arguments) {
   auto& cache = arguments.server.cache;
   // It may also come from the file or the environment.
@@ -199,7 +194,7 @@ void declareTransfers(Command& command, ServeArguments& arguments) {
                  addressSyntax());
   command.option("--data-interface", options.dataInterface, "Interfaces for TCP data. By default that of --listen");
   command.option("--data-ports", options.dataPorts, "Ports for TCP data").placeholder = "FIRST-LAST";
-  command.option("--path", options.path, "auto, direct, ucx, ucx-tcp or nccl", nameSyntax("PATH", parsePath));
+  command.option("--path", options.path, "auto, direct, ucx, ucx-tcp or nccl");
   command.option("--require-links", options.requireLinks, "Fail fetches over any other link, as in rdma,cuda-ipc",
                  linksSyntax());
   command.flag("--checksum", options.checksum, "Verify every fetch end to end");

@@ -10,7 +10,7 @@ from ..cases import CONTEXT, GENERATION, Array, Rank, Request, Workload, fragmen
 from ..memory import Memory
 
 READ, WRITE = "read", "write"
-PATIENCE = 60
+TIMEOUT = 60
 """Seconds for any one step."""
 
 
@@ -27,7 +27,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     workload: Workload
     rank: Rank
     memory: Memory
@@ -48,19 +48,19 @@ class Node(ABC):
     """The address of each layer and part."""
 
     @abstractmethod
-    def __init__(self, setup: Setup, place: Place) -> None: ...
+    def __init__(self, setup: Setup, place: Placement) -> None: ...
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """Versions, and whatever else the report should say."""
 
-    def card(self) -> Any:
+    def endpoint(self) -> Any:
         """What other ranks need to reach this one."""
         return None
 
     @abstractmethod
-    def connect(self, cards: Mapping[Rank, Any]) -> None:
-        """Takes the cards of the other side's ranks that share heads with this one."""
+    def connect(self, endpoints: Mapping[Rank, Any]) -> None:
+        """Takes the endpoint() of each of the other side's ranks that share heads with this one."""
 
     def offer(self, request: Request) -> Any:
         """On the passive side, before the active side's prepare() gets the results."""
@@ -81,7 +81,7 @@ class Node(ABC):
 class ListNode(Node):
     """A library that moves lists of addresses within one registered pool on each rank."""
 
-    def __init__(self, setup: Setup, place: Place) -> None:
+    def __init__(self, setup: Setup, place: Placement) -> None:
         self.place = place
         region_bytes = place.workload.region_bytes(place.rank)
         self.size = region_bytes * place.workload.case.regions

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from ..cases import CONTEXT, Rank, Request
-from .base import PATIENCE, READ, Node, Place, Setup
+from .base import READ, TIMEOUT, Node, Placement, Setup
 
 PATHS = {"same-host": "auto", "tcp": "ucx-tcp"}
 
@@ -18,7 +18,7 @@ def setups(link: str, gpu: bool) -> list[Setup]:
 class KvferryNode(Node):
     is_peer = False
 
-    def __init__(self, setup: Setup, place: Place) -> None:
+    def __init__(self, setup: Setup, place: Placement) -> None:
         import kvferry
 
         self._kvferry = kvferry
@@ -46,7 +46,7 @@ class KvferryNode(Node):
         views = [part.swapaxes(1, 2).reshape(shape) for part in parts]
         self.regions = [view.data_ptr() if place.gpu else view.ctypes.data for view in views]
         layout = kvferry.Layout(spec, views, topology=topology, rank=rank.index)
-        self._node = kvferry.Transceiver(layout, path=setup.options["path"], lease=PATIENCE, timeout=PATIENCE)
+        self._node = kvferry.Transceiver(layout, path=setup.options["path"], lease=TIMEOUT, timeout=TIMEOUT)
         self._offers = 0
         self._route: dict[str, str] = {}
 
@@ -55,7 +55,7 @@ class KvferryNode(Node):
         versions = {"kvferry": self._kvferry.__version__}
         return {"versions": versions, "lanes": staging.lanes, "chunk_bytes": staging.chunk_bytes, **self._route}
 
-    def connect(self, cards: Mapping[Rank, Any]) -> None:
+    def connect(self, endpoints: Mapping[Rank, Any]) -> None:
         """A ticket says where to connect."""
 
     def offer(self, request: Request) -> str:

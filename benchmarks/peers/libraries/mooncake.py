@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..cases import Rank, Request
-from .base import PATIENCE, WRITE, ListNode, Place, Setup, installed_versions
+from .base import TIMEOUT, WRITE, ListNode, Placement, Setup, installed_versions
 
 # A slice holds any fragment whole. A batch fits in the queue, which otherwise refuses the rest.
 _SLICE_BYTES = 1 << 20
@@ -14,7 +14,7 @@ _PACKAGES = [f"mooncake-transfer-engine{suffix}" for suffix in ("", "-cuda13", "
 
 
 def setups(link: str, gpu: bool) -> list[Setup]:
-    common = {"MC_LOG_LEVEL": "WARNING", "MC_TRANSFER_TIMEOUT": str(PATIENCE)}
+    common = {"MC_LOG_LEVEL": "WARNING", "MC_TRANSFER_TIMEOUT": str(TIMEOUT)}
     if gpu and link == "same-host":
         options = {"protocol": "nvlink_intra", "batch": _BATCH}
         return [Setup("mooncake", "CUDA IPC", MooncakeNode, (WRITE,), common | {"MC_INTRANODE_NVLINK": "1"}, options)]
@@ -35,7 +35,7 @@ def setups(link: str, gpu: bool) -> list[Setup]:
 
 
 class MooncakeNode(ListNode):
-    def __init__(self, setup: Setup, place: Place) -> None:
+    def __init__(self, setup: Setup, place: Placement) -> None:
         super().__init__(setup, place)
         from mooncake.engine import TransferEngine
 
@@ -49,11 +49,11 @@ class MooncakeNode(ListNode):
     def describe(self) -> dict[str, Any]:
         return {"versions": installed_versions(*_PACKAGES)}
 
-    def card(self) -> tuple[str, int]:
+    def endpoint(self) -> tuple[str, int]:
         return f"127.0.0.1:{self._engine.get_rpc_port()}", self.base
 
-    def connect(self, cards: Mapping[Rank, tuple[str, int]]) -> None:
-        self._others = cards
+    def connect(self, endpoints: Mapping[Rank, tuple[str, int]]) -> None:
+        self._others = endpoints
 
     def prepare(self, request: Request, operation: str, offers: list[Any]) -> None:
         self._batches = []

@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 
 from ..cases import Array, Rank, Request
-from .base import READ, WRITE, ListNode, Place, Setup, installed_versions
+from .base import READ, WRITE, ListNode, Placement, Setup, installed_versions
 
 # Those of transport/src/ucx/settings.cpp that bear on speed.
 _KVFERRY_UCX = {
@@ -56,7 +56,7 @@ def setups(link: str, gpu: bool) -> list[Setup]:
 
 
 class NixlNode(ListNode):
-    def __init__(self, setup: Setup, place: Place) -> None:
+    def __init__(self, setup: Setup, place: Placement) -> None:
         super().__init__(setup, place)
         import nixl
 
@@ -78,11 +78,11 @@ class NixlNode(ListNode):
             versions["ucx"] = version().decode()
         return {"versions": versions}
 
-    def card(self) -> tuple[bytes, int]:
+    def endpoint(self) -> tuple[bytes, int]:
         return self._agent.get_agent_metadata(), self.base
 
-    def connect(self, cards: Mapping[Rank, tuple[bytes, int]]) -> None:
-        for rank, (metadata, base) in cards.items():
+    def connect(self, endpoints: Mapping[Rank, tuple[bytes, int]]) -> None:
+        for rank, (metadata, base) in endpoints.items():
             self._agent.add_remote_agent(metadata)
             self._others[rank] = base
 

@@ -10,17 +10,17 @@
 namespace kvferry::benchmarks {
 namespace {
 
-std::vector<Testbed::Request> requestsFor(BenchOptions const& options) {
-  std::vector<Testbed::Request> requests{{.blocks = {.tokens = options.tokens}}};
+std::vector<Testbed::BenchRequest> requestsFor(BenchOptions const& options) {
+  std::vector<Testbed::BenchRequest> requests{{.blocks = {.tokens = options.tokens}}};
   if (options.shortTokens) requests.push_back({.blocks = {.tokens = *options.shortTokens}});
   return requests;
 }
 
 /// Gives each request a table of shuffled blocks for one group, and returns the blocks that the pool needs.
-std::uint32_t dealBlocks(BenchmarkRank const& self, GroupSpec const& group, std::vector<Testbed::Request>& requests,
-                         std::mt19937_64& random) {
+std::uint32_t dealBlocks(BenchmarkRank const& self, GroupSpec const& group,
+                         std::vector<Testbed::BenchRequest>& requests, std::mt19937_64& random) {
   auto const& side = self.side();
-  auto const shapeOf = [&](Testbed::Request const& request) {
+  auto const shapeOf = [&](Testbed::BenchRequest const& request) {
     return detail::tableShape(group, side.topology, self.rank, side.blockSize, request.blocks.tokens);
   };
   std::uint32_t needed = 0;
@@ -41,7 +41,7 @@ std::uint32_t dealBlocks(BenchmarkRank const& self, GroupSpec const& group, std:
   return static_cast<std::uint32_t>(ids.size());
 }
 
-Layout makePool(BenchmarkRank const& self, CacheSpec const& spec, std::vector<Testbed::Request>& requests,
+Layout makePool(BenchmarkRank const& self, CacheSpec const& spec, std::vector<Testbed::BenchRequest>& requests,
                 std::shared_ptr<detail::Allocation>& pool) {
   auto const& side = self.side();
   detail::PoolShape shape{.order = side.order, .blockSize = side.blockSize};
@@ -70,7 +70,7 @@ Testbed::Testbed(BenchmarkRank const& self, CacheSpec const& spec, BenchOptions 
   self.requireAgreement("the requests", fmt::format("{} tokens {} times", options.tokens, repeats_));
 }
 
-void Testbed::renew(Request& request, bool write) {
+void Testbed::renew(BenchRequest& request, bool write) {
   request.cells = RequestCells::of(layout_, request.blocks, {.seed = scramble(++seed_)});
   if (sends() && write) pattern_.write(request.cells);
   // The receivers go last, so that where two ranks share a GPU the timing does not start with a switch between them.
@@ -86,7 +86,7 @@ Ticket Testbed::mergeTickets(std::optional<Ticket> const& mine) const {
   return Ticket::merge(tickets);
 }
 
-void Testbed::check(Request const& request, std::string const& name) {
+void Testbed::check(BenchRequest const& request, std::string const& name) {
   countWrong(name, receives() ? pattern_.countWrong(request.cells) : 0);
 }
 

@@ -24,7 +24,7 @@ struct SampleInterval {
 /// Apart from the accessors, calls are collective.
 class Testbed {
  public:
-  struct Request {
+  struct BenchRequest {
     Blocks blocks;
     RequestCells cells;  ///< With the current content.
     Bytes bytes = 0;     ///< Into all generation ranks.
@@ -37,8 +37,8 @@ class Testbed {
   Layout const& layout() const { return layout_; }
   detail::Allocation const& pool() const { return *pool_; }
   DataPattern& pattern() { return pattern_; }
-  Request& request() { return requests_.front(); }
-  Request& shortRequest() { return requests_.at(1); }
+  BenchRequest& request() { return requests_.front(); }
+  BenchRequest& shortRequest() { return requests_.at(1); }
 
   /// Under attention DP some ranks do neither.
   bool sends() const { return self_.isContext && self_.holds(kRequestNumber); }
@@ -50,13 +50,13 @@ class Testbed {
   Bytes bytesInto(unsigned worldRank) const { return bytesInto_.at(worldRank); }
 
   /// Gives a request new content, and poisons its destination. The senders write it unless `write` is false.
-  void renew(Request& request, bool write = true);
+  void renew(BenchRequest& request, bool write = true);
 
   /// One ticket from those of the senders.
   Ticket mergeTickets(std::optional<Ticket> const& mine) const;
 
   /// Counts the wrong bytes of a request that has arrived, against the measurement called `name`.
-  void check(Request const& request, std::string const& name);
+  void check(BenchRequest const& request, std::string const& name);
 
   /// Likewise for bytes that were written outside the requests' cells.
   void checkRestOfPool(std::string const& name);
@@ -78,7 +78,7 @@ class Testbed {
   static constexpr std::uint64_t kRequestNumber = 1;
 
   BenchmarkRank const& self_;
-  std::vector<Request> requests_;
+  std::vector<BenchRequest> requests_;
   std::shared_ptr<detail::Allocation> pool_;
   Layout layout_;
   DataPattern pattern_;

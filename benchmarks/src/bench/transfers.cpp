@@ -48,7 +48,7 @@ Duration warmMedian(std::vector<Duration> const& values) { return median({values
 
 TransferBench::TransferBench(Testbed& bed) : bed_(bed), node_(bed.layout(), bed.self().transceiver) {}
 
-TransferBench::TimedTransfer TransferBench::offer(Testbed::Request& request, OfferOptions options) {
+TransferBench::TimedTransfer TransferBench::offer(Testbed::BenchRequest& request, OfferOptions options) {
   bed_.renew(request, !options.streaming);
   TimedTransfer run{.request = &request};
   auto id = fmt::format("bench-{}", offers_++);

@@ -23,7 +23,7 @@ class TransferBench {
  private:
   /// One transfer of a request, from this rank's side.
   struct TimedTransfer {
-    Testbed::Request* request = nullptr;
+    Testbed::BenchRequest* request = nullptr;
     Ticket ticket;
     std::optional<Transfer> transfer;  ///< Empty on a rank that takes no part.
     std::optional<Outcome> outcome;
@@ -32,7 +32,7 @@ class TransferBench {
     SampleInterval interval;  ///< On a receiver, from the call to the outcome.
   };
 
-  TimedTransfer offer(Testbed::Request& request, OfferOptions options = {});
+  TimedTransfer offer(Testbed::BenchRequest& request, OfferOptions options = {});
   void fetch(TimedTransfer& run);
 
   /// Whether the transfer has succeeded within `timeout`.

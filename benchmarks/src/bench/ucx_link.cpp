@@ -68,7 +68,7 @@ bool UcxLink::movesGpuMemory() const {
   return (attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1U) != 0;
 }
 
-UcxLink::Buffer UcxLink::registerMemory(detail::Allocation const& allocation) {
+UcxLink::RegisteredBuffer UcxLink::registerMemory(detail::Allocation const& allocation) {
   ucp_mem_map_params_t parameters{};
   parameters.field_mask =
       UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
@@ -81,7 +81,7 @@ UcxLink::Buffer UcxLink::registerMemory(detail::Allocation const& allocation) {
   return {allocation.data(), allocation.size(), allocation.memory(), registration};
 }
 
-std::string UcxLink::packKey(Buffer const& buffer) {
+std::string UcxLink::packKey(RegisteredBuffer const& buffer) {
   void* bytes = nullptr;
   std::size_t size = 0;
   check(ucp_rkey_pack(context_.get(), buffer.registration, &bytes, &size), "pack a remote key");
@@ -95,18 +95,18 @@ ucp_rkey_h UcxLink::unpackKey(unsigned peer, std::string const& packed) {
   return keys_.emplace_back(key, ucp_rkey_destroy).get();
 }
 
-void UcxLink::get(unsigned peer, Buffer const& destination, std::uint64_t remoteAddress, ucp_rkey_h key) {
+void UcxLink::get(unsigned peer, RegisteredBuffer const& destination, std::uint64_t remoteAddress, ucp_rkey_h key) {
   if (pending_ >= kMostInFlight) progressUntil([this] { return pending_ < kMostInFlight; });
   auto const options = parameters(destination);
   track(ucp_get_nbx(endpoint(peer), destination.data, destination.size, remoteAddress, key, &options));
 }
 
-void UcxLink::send(unsigned peer, Buffer const& buffer) {
+void UcxLink::send(unsigned peer, RegisteredBuffer const& buffer) {
   auto const options = parameters(buffer);
   track(ucp_tag_send_nbx(endpoint(peer), buffer.data, buffer.size, world_.rank(), &options));
 }
 
-void UcxLink::receive(unsigned peer, Buffer const& buffer) {
+void UcxLink::receive(unsigned peer, RegisteredBuffer const& buffer) {
   auto options = parameters(buffer);
   options.cb.recv = [](void* request, ucs_status_t status, ucp_tag_recv_info_t const* /*info*/, void* link) {
     static_cast<UcxLink*>(link)->complete(request, status);
@@ -153,7 +153,7 @@ ucp_ep_h UcxLink::endpoint(unsigned peer) {
   return endpoints_[peer];
 }
 
-ucp_request_param_t UcxLink::parameters(Buffer const& buffer) {
+ucp_request_param_t UcxLink::parameters(RegisteredBuffer const& buffer) {
   ucp_request_param_t options{};
   options.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
   options.cb.send = [](void* request, ucs_status_t status, void* link) {

@@ -16,13 +16,13 @@ namespace kvferry::benchmarks {
 /// Operations do not block, except to bound how many are in flight.
 class UcxLink {
  public:
-  struct Buffer {
+  struct RegisteredBuffer {
     std::byte* data = nullptr;
     Bytes size = 0;
     Memory memory;
     ucp_mem_h registration = nullptr;
 
-    Buffer slice(Bytes offset, Bytes bytes) const { return {data + offset, bytes, memory, registration}; }
+    RegisteredBuffer slice(Bytes offset, Bytes bytes) const { return {data + offset, bytes, memory, registration}; }
   };
 
   /// Collective.
@@ -34,15 +34,15 @@ class UcxLink {
   bool movesGpuMemory() const;
 
   /// The memory must outlive the link.
-  Buffer registerMemory(detail::Allocation const& allocation);
+  RegisteredBuffer registerMemory(detail::Allocation const& allocation);
 
   /// Lets a peer get() from the buffer, once it has passed the result to unpackKey().
-  std::string packKey(Buffer const& buffer);
+  std::string packKey(RegisteredBuffer const& buffer);
   ucp_rkey_h unpackKey(unsigned peer, std::string const& packed);
 
-  void get(unsigned peer, Buffer const& destination, std::uint64_t remoteAddress, ucp_rkey_h key);
-  void send(unsigned peer, Buffer const& buffer);
-  void receive(unsigned peer, Buffer const& buffer);
+  void get(unsigned peer, RegisteredBuffer const& destination, std::uint64_t remoteAddress, ucp_rkey_h key);
+  void send(unsigned peer, RegisteredBuffer const& buffer);
+  void receive(unsigned peer, RegisteredBuffer const& buffer);
 
   /// An empty message, by which a receiver starts its sender.
   void signal(unsigned peer);
@@ -61,7 +61,7 @@ class UcxLink {
 
  private:
   ucp_ep_h endpoint(unsigned peer);
-  ucp_request_param_t parameters(Buffer const& buffer);
+  ucp_request_param_t parameters(RegisteredBuffer const& buffer);
   void track(ucs_status_ptr_t request);
   void complete(void* request, ucs_status_t status);
   void progressUntil(std::function<bool()> const& done);

@@ -91,7 +91,7 @@ class RankProcess {
       failWith(Error(ErrorCode::Internal, error.what()));
     }
     for (unsigned rank = 1; leads() && rank < place_.size; ++rank) {
-      mailbox_.take(Mailbox::Kind::Status, rank, kJoinLimit);
+      mailbox_.take(FrameKind::Status, rank, kJoinLimit);
       if (children_.empty() || children_[rank - 1].wait(30s) == 0) continue;
       fail(ErrorCode::Internal, "rank {} {}", rank, children_[rank - 1].describeExit());
     }
@@ -109,7 +109,7 @@ class RankProcess {
     }
     auto const deadline = Clock::now() + kJoinLimit;
     for (unsigned rank = 1; rank < place_.size; ++rank) {
-      while (!mailbox_.take(Mailbox::Kind::Hello, rank, 5ms)) {
+      while (!mailbox_.take(FrameKind::Hello, rank, 5ms)) {
         if (local) local->serve();
         if (childHasEnded(rank)) abort(rank, std::nullopt);
         if (Clock::now() < deadline) continue;

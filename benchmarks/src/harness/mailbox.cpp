@@ -9,7 +9,7 @@ namespace {
 
 /// Starts each frame.
 struct Envelope {
-  Mailbox::Kind kind;
+  FrameKind kind;
   std::uint32_t from;
   std::uint32_t to;
 };
@@ -37,21 +37,21 @@ std::optional<Error> Mailbox::join(detail::Address const& rankZero) {
     connections_[0] = plane_->dial(rankZero);
     ranks_ = {{connections_[0], 0}};
   });
-  auto const status = take(Kind::Status, 0, std::chrono::seconds(30));
+  auto const status = take(FrameKind::Status, 0, std::chrono::seconds(30));
   if (!status) return Error(ErrorCode::Timeout, "what listens there is not rank 0 of a job");
   return status->empty() ? std::nullopt : std::optional(unpackError(*status));
 }
 
-void Mailbox::send(Kind kind, unsigned to, std::string const& bytes) {
+void Mailbox::send(FrameKind kind, unsigned to, std::string const& bytes) {
   if (to == rank_) return deliver(kind, rank_, bytes);
   plane_->post([this, to, frame = pack(Envelope{kind, rank_, to}) + bytes] {
     write(connections_.at(rank_ == 0 ? to : 0), frame);
   });
 }
 
-void Mailbox::sendFailure(Error const& error) { send(Kind::Failure, 0, packError(error)); }
+void Mailbox::sendFailure(Error const& error) { send(FrameKind::Failure, 0, packError(error)); }
 
-std::optional<std::string> Mailbox::take(Kind kind, unsigned from, Duration timeout) {
+std::optional<std::string> Mailbox::take(FrameKind kind, unsigned from, Duration timeout) {
   detail::Lock lock(mutex_);
   auto& queue = queues_[{kind, from}];
   if (timeout > Duration::zero()) arrived_.wait_for(lock, timeout, [&] { return !queue.empty(); });
@@ -67,9 +67,9 @@ void Mailbox::onFrame(detail::ConnectionId connection, std::span<std::uint8_t co
   auto const [kind, from, to] = unpack<Envelope>(bytes);
   std::string body(bytes.substr(sizeof(Envelope)));
 
-  if (kind == Kind::Hello && rank_ == 0) return admit(connection, from, body);
+  if (kind == FrameKind::Hello && rank_ == 0) return admit(connection, from, body);
   if (!ranks_.contains(connection) || from >= size_) return plane_->close(connection);
-  if (kind == Kind::Status && body.empty()) running_ = true;
+  if (kind == FrameKind::Status && body.empty()) running_ = true;
   if (to == rank_) return deliver(kind, from, std::move(body));
   if (connections_.contains(to)) write(connections_[to], bytes);
 }
@@ -77,11 +77,11 @@ void Mailbox::onFrame(detail::ConnectionId connection, std::span<std::uint8_t co
 void Mailbox::onClosed(detail::ConnectionId connection, Error const& error) {
   if (!ranks_.contains(connection)) return;
   if (running_) return onFailure_(ranks_[connection], std::nullopt);
-  deliver(Kind::Status, ranks_[connection], packError(error));
+  deliver(FrameKind::Status, ranks_[connection], packError(error));
 }
 
 void Mailbox::admit(detail::ConnectionId connection, unsigned rank, std::string const& greeting) {
-  auto const answer = pack(Envelope{Kind::Status, 0, rank});
+  auto const answer = pack(Envelope{FrameKind::Status, 0, rank});
   if (greeting != greeting_ || rank == 0 || rank >= size_ || !connections_.emplace(rank, connection).second) {
     auto const refusal = detail::makeError(ErrorCode::Mismatch, "it runs {} and has no place for rank {} of {}",
                                            greeting_, rank, detail::printable(greeting));
@@ -90,13 +90,13 @@ void Mailbox::admit(detail::ConnectionId connection, unsigned rank, std::string 
   }
   ranks_[connection] = rank;
   write(connection, answer);
-  deliver(Kind::Hello, rank, {});
+  deliver(FrameKind::Hello, rank, {});
 }
 
-void Mailbox::deliver(Kind kind, unsigned from, std::string body) {
-  if (kind == Kind::Failure) return onFailure_(from, unpackError(body));
+void Mailbox::deliver(FrameKind kind, unsigned from, std::string body) {
+  if (kind == FrameKind::Failure) return onFailure_(from, unpackError(body));
   detail::Lock const lock(mutex_);
-  queues_[{kind, kind == Kind::Message ? 0 : from}].push_back(std::move(body));
+  queues_[{kind, kind == FrameKind::Message ? 0 : from}].push_back(std::move(body));
   arrived_.notify_all();
 }
 

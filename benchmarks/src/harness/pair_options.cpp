@@ -12,9 +12,7 @@ using detail::MemoryOrder;
 
 tools::Syntax<std::uint32_t> blockSizeSyntax() { return tools::numberSyntax<std::uint32_t>(1, 1U << 20U); }
 
-tools::Syntax<MemoryOrder> orderSyntax() {
-  return {"NAME", detail::parseMemoryOrder, [](MemoryOrder order) { return std::string(toString(order)); }};
-}
+tools::Syntax<MemoryOrder> orderSyntax() { return tools::nameSyntax("NAME", detail::parseMemoryOrder); }
 
 /// Kept as text, since "cuda" and "cuda:0" differ here.
 tools::Syntax<std::string> memorySyntax() {
@@ -65,8 +63,7 @@ void PairOptions::declareSide(tools::Command& command, std::string const& name, 
 
 void PairOptions::declareTransceiver(tools::Command& command) {
   auto& options = transceiver;
-  command.option("--path", options.path, "auto, direct, ucx, ucx-tcp or nccl",
-                 tools::Syntax<Path>{"PATH", parsePath, [](Path path) { return std::string(toString(path)); }});
+  command.option("--path", options.path, "auto, direct, ucx, ucx-tcp or nccl");
   command.option("--require-links", options.requireLinks, "Fails over any other link, as in rdma,cuda-ipc",
                  tools::linksSyntax());
   command.option("--lanes", options.lanes, "Threads that copy and send, in each rank", tools::numberSyntax(1U));

@@ -57,14 +57,14 @@ class DataPattern {
   std::vector<CellRegion> const& regions(std::size_t group) const { return groups_.at(group).regions; }
 
  private:
-  struct Group {
+  struct GroupRegions {
     std::vector<CellRegion> regions;
     std::vector<std::uint32_t> modelLayers;  ///< Of each region, so ascending.
   };
 
   Bytes visit(CellAction action, RequestCells const& cells, Range modelLayers);
 
-  std::vector<Group> groups_;
+  std::vector<GroupRegions> groups_;
   std::unique_ptr<CellVisitor> visitor_;
 };
 

@@ -24,10 +24,10 @@ void ProcessGroup::alignClocks() {
     for (int round = 0; round < kRounds && hosts_[remote] != hosts_[0]; ++round) {
       if (rank() == 0) {
         await(remote);
-        mailbox_.send(Mailbox::Kind::Collective, remote, pack(Clock::now()));
+        mailbox_.send(FrameKind::Collective, remote, pack(Clock::now()));
       } else if (rank() == remote) {
         auto const asked = Clock::now();
-        mailbox_.send(Mailbox::Kind::Collective, 0, {});
+        mailbox_.send(FrameKind::Collective, 0, {});
         auto const theirs = unpack<TimePoint>(await(0));
         auto const trip = Clock::now() - asked;
         if (trip < shortest) clockOffset_ = theirs - (asked + trip / 2);
@@ -40,7 +40,7 @@ void ProcessGroup::alignClocks() {
 std::string ProcessGroup::await(unsigned from, Idle const& idle) {
   constexpr Duration kLimit = std::chrono::minutes(10);
   for (auto const deadline = Clock::now() + kLimit; Clock::now() < deadline;) {
-    if (auto bytes = mailbox_.take(Mailbox::Kind::Collective, from, idle ? Duration::zero() : kLimit)) {
+    if (auto bytes = mailbox_.take(FrameKind::Collective, from, idle ? Duration::zero() : kLimit)) {
       return std::move(*bytes);
     }
     if (idle) idle();
@@ -49,7 +49,7 @@ std::string ProcessGroup::await(unsigned from, Idle const& idle) {
 }
 
 std::vector<std::string> ProcessGroup::gather(std::string const& mine, Idle const& idle) {
-  mailbox_.send(Mailbox::Kind::Collective, 0, mine);
+  mailbox_.send(FrameKind::Collective, 0, mine);
   std::vector<std::string> all;
   for (unsigned from = 0; rank() == 0 && from < size(); ++from) all.push_back(await(from, idle));
   return all;
@@ -57,7 +57,7 @@ std::vector<std::string> ProcessGroup::gather(std::string const& mine, Idle cons
 
 std::string ProcessGroup::broadcast(std::string const& bytes, Idle const& idle) {
   if (rank() != 0) return await(0, idle);
-  for (unsigned to = 1; to < size(); ++to) mailbox_.send(Mailbox::Kind::Collective, to, bytes);
+  for (unsigned to = 1; to < size(); ++to) mailbox_.send(FrameKind::Collective, to, bytes);
   return bytes;
 }
 

@@ -55,8 +55,8 @@ class ProcessGroup {
   std::uint64_t sum(std::uint64_t mine, Idle const& idle = {});
 
   /// Point-to-point messages, in order between any two ranks.
-  void send(unsigned to, std::string const& bytes) { mailbox_.send(Mailbox::Kind::Message, to, bytes); }
-  std::optional<std::string> receive(Duration timeout) { return mailbox_.take(Mailbox::Kind::Message, 0, timeout); }
+  void send(unsigned to, std::string const& bytes) { mailbox_.send(FrameKind::Message, to, bytes); }
+  std::optional<std::string> receive(Duration timeout) { return mailbox_.take(FrameKind::Message, 0, timeout); }
 
  private:
   void alignClocks();

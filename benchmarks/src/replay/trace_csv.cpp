@@ -127,7 +127,7 @@ class CsvRows final : public TraceRows {
     return false;
   }
 
-  /// As it does where files were joined.
+  /// Whether this row is the header again, as where files were joined.
   bool repeatsHeader() const { return hasHeader_ && std::ranges::equal(fields_, header_, {}, columnKey, columnKey); }
 
   void readFields() {

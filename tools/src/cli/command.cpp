@@ -52,9 +52,9 @@ Syntax<Memory> syntaxOf(Memory /*type*/) {
   return {"MEMORY", [](std::string_view text) { return Memory(text); }, &Memory::toString};
 }
 
-Syntax<KvDtype> syntaxOf(KvDtype /*type*/) {
-  return {"TYPE", parseKvDtype, [](KvDtype dtype) { return std::string(toString(dtype)); }};
-}
+Syntax<KvDtype> syntaxOf(KvDtype /*type*/) { return nameSyntax("TYPE", parseKvDtype); }
+
+Syntax<Path> syntaxOf(Path /*type*/) { return nameSyntax("PATH", parsePath); }
 
 Syntax<Topology> syntaxOf(Topology const& /*type*/) { return {"TOPOLOGY", Topology::parse, &Topology::toString}; }
 

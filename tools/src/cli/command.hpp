@@ -13,6 +13,7 @@
 
 #include "kvferry/link.hpp"
 #include "kvferry/memory.hpp"
+#include "kvferry/outcome.hpp"
 #include "kvferry/spec.hpp"
 #include "kvferry/topology.hpp"
 #include "kvferry/units.hpp"
@@ -33,6 +34,7 @@ Syntax<double> syntaxOf(double /*type*/);
 Syntax<Duration> syntaxOf(Duration /*type*/);
 Syntax<Memory> syntaxOf(Memory /*type*/);
 Syntax<KvDtype> syntaxOf(KvDtype /*type*/);
+Syntax<Path> syntaxOf(Path /*type*/);
 Syntax<Topology> syntaxOf(Topology const& /*type*/);
 
 /// "512MiB". Bytes is a plain integer type, so this must be asked for.
@@ -40,6 +42,12 @@ Syntax<Bytes> sizeSyntax();
 
 /// "rdma,cuda-ipc", as one value.
 Syntax<std::vector<Link>> linksSyntax();
+
+/// For an enum that has a toString().
+template <class Value>
+Syntax<Value> nameSyntax(std::string_view placeholder, Value (*parse)(std::string_view)) {
+  return {placeholder, parse, [](Value value) { return std::string(toString(value)); }};
+}
 
 std::uint64_t parseWholeNumber(std::string_view text, std::uint64_t least, std::uint64_t most);
 

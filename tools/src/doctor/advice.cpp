@@ -14,14 +14,14 @@ constexpr std::uint64_t kEnoughFiles = 8192;
 constexpr Bytes kEnoughLocked = 1_GiB;
 constexpr Bytes kEnoughSharedMemory = 256_MiB;
 
-/// The library gives reasons as text, and a peer's come over the wire, so they are known by their words.
-struct Rule {
+/// The library gives reasons as text, and a peer's come over the wire, so a rule matches part of that text.
+struct AdviceRule {
   std::string_view phrase;
   char const* finding;
   char const* change;
 };
 
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kRules = std::to_array<AdviceRule>({
     {"another PID namespace", "The peer is on this host, but its process cannot be seen from here.",
      "Put both in one PID namespace: 'pid:' in Compose, shareProcessNamespace or hostPID in Kubernetes."},
     {"another user", "The peer is on this host, but its memory may not be opened from here.",

@@ -25,14 +25,14 @@ class Sample:
     seconds: float
 
 
-class Team:
-    """Starts its processes at once, so that several teams load their libraries together."""
+class RankProcesses:
+    """Starts its processes at once, so that several set-ups load their libraries together."""
 
-    def __init__(self, setup: Setup, workload: Workload, gpu: bool, patience: float) -> None:
+    def __init__(self, setup: Setup, workload: Workload, gpu: bool, timeout: float) -> None:
         self.setup = setup
         self._workload = workload
         self._requests = range(len(workload.request_blocks))
-        self._patience = patience
+        self._timeout = timeout
         self._ranks = {side: workload.case.ranks(side) for side in (CONTEXT, GENERATION)}
         self._log = tempfile.NamedTemporaryFile("r", errors="replace", prefix="kvferry-peers-")  # noqa: SIM115
         self._pipes: dict[Rank, Connection] = {}
@@ -48,10 +48,10 @@ class Team:
 
     def connect(self) -> None:
         with self._turn():
-            cards = dict(zip(self._pipes, self._call(self._pipes, "card"), strict=True))
+            endpoints = dict(zip(self._pipes, self._call(self._pipes, "endpoint"), strict=True))
             for rank in self._pipes:
-                others = [other for other in cards if other.side != rank.side and rank.shared_heads(other)]
-                self._send([rank], "connect", {other: cards[other] for other in others})
+                others = [other for other in endpoints if other.side != rank.side and rank.shared_heads(other)]
+                self._send([rank], "connect", {other: endpoints[other] for other in others})
             self._receive(self._pipes, "connect")
 
     def describe(self) -> dict[str, Any]:
@@ -127,9 +127,9 @@ class Team:
         replies = []
         for rank in ranks:
             pipe = self._pipes[rank]
-            ready = wait([pipe, *(process.sentinel for process in self._processes)], self._patience)
+            ready = wait([pipe, *(process.sentinel for process in self._processes)], self._timeout)
             if not ready:
-                raise self._error(f"{rank.name} did not finish '{method}' in {self._patience:g} s")
+                raise self._error(f"{rank.name} did not finish '{method}' in {self._timeout:g} s")
             try:
                 if pipe not in ready:
                     raise EOFError

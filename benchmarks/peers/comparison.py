@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from .cases import Workload
+from .processes import MeasurementError, RankProcesses, Sample
 from .program import Program
-from .team import MeasurementError, Sample, Team
 
 # A trial is short and noisy, so a set-up that comes this close to its library's best enters the rounds too.
 _CLOSE = 0.8
@@ -18,7 +18,7 @@ _SHORT_TURN_SECONDS = 0.04
 _MOST_SAMPLES_IN_A_TURN = 20
 
 
-Runner: TypeAlias = Team | Program
+Runner: TypeAlias = RankProcesses | Program
 
 
 @dataclass
@@ -44,18 +44,18 @@ class Entry:
     def take(self) -> list[Sample]:
         return self.runner.sample(self.operation, self.share, self.count)
 
-    def try_out(self, team: Team, sample_seconds: float, whole: bool) -> None:
+    def try_out(self, processes: RankProcesses, sample_seconds: float, whole: bool) -> None:
         """Warms up on a growing share of the tokens, until it has them all or a sample would take too long."""
         self.share = 1 if whole else _FIRST_SHARE
-        team.warm_up(self.operation, self.share)
-        seconds = team.warm_up(self.operation, self.share)
+        processes.warm_up(self.operation, self.share)
+        seconds = processes.warm_up(self.operation, self.share)
         while self.share < 1 and seconds < sample_seconds / 2:
             self.share = min(1, self.share * min(16, sample_seconds / seconds))
-            seconds = team.warm_up(self.operation, self.share)
+            seconds = processes.warm_up(self.operation, self.share)
         self.count = max(1, min(_MOST_SAMPLES_IN_A_TURN, int(_SHORT_TURN_SECONDS / seconds)))
         samples = self.take()
         self.trial = samples[0].bytes / min(seconds, *(sample.seconds for sample in samples)) / 1e9
-        self.details = team.describe()
+        self.details = processes.describe()
 
     def report(self, workload: Workload) -> dict[str, Any]:
         setup = self.runner.setup
@@ -82,7 +82,7 @@ class Entry:
         return result
 
 
-def hold(runners: list[Runner], workload: Workload, rounds: int, sample_seconds: float) -> dict[str, Any]:
+def compare(runners: list[Runner], workload: Workload, rounds: int, sample_seconds: float) -> dict[str, Any]:
     """For each library, its best entry and the others. A library with no figure has the first error instead."""
     libraries: dict[str, list[Entry]] = {}
     for runner in runners:
