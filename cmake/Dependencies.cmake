@@ -32,3 +32,10 @@ if(NOT KVFERRY_MSGPACK_DIR)
   message(FATAL_ERROR "kvferry needs msgpack-cxx. Run scripts/packages.sh build (Debian, Ubuntu), or install msgpack-cxx "
                       "(conda-forge).")
 endif()
+
+# zlib's reader of zip archives, which has no CMake package.
+find_path(KVFERRY_MINIZIP_DIR minizip/unzip.h)
+find_library(KVFERRY_MINIZIP_LIBRARY minizip)
+if(NOT KVFERRY_MINIZIP_DIR OR NOT KVFERRY_MINIZIP_LIBRARY)
+  message(FATAL_ERROR "kvferry needs minizip. Install libminizip-dev (Debian, Ubuntu) or minizip (conda-forge).")
+endif()

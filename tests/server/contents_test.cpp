@@ -36,19 +36,16 @@ TEST(Expiry, WaitsForTheEnginesThatMayBeUsingTheBlocks) {
   EXPECT_TRUE(server.holdsNothing());
 }
 
-TEST(Expiry, CountsAnEngineThatAttachesInTimeButNotItsSuccessors) {
+TEST(Expiry, WaitsForAnEnginesSuccessorToo) {
   Serve const server;
   std::optional first(server.attachEngine());
-  auto const handedOver = pathOf(server.post("/v1/sequences", {{"num_tokens", 16}, {"ttl", "20ms"}}));
-  server.post("/v1/sequences", {{"num_tokens", 32}, {"ttl", "20ms"}});
+  server.post("/v1/sequences", {{"num_tokens", 48}, {"ttl", "20ms"}});
   outlast(server, "100ms");
 
   std::optional second(server.attachEngine());
-  server.get(handedOver);
   first.reset();
-  EXPECT_TRUE(eventually([&] { return expiries(server) == 2; }));
-  outlast(server, "100ms");
-  EXPECT_EQ(server.get("/v1/status")["blocks"]["used"], 1);
+  outlast(server, "1200ms");
+  EXPECT_EQ(server.get("/v1/status")["blocks"]["used"], 3);
   second.reset();
   EXPECT_TRUE(server.holdsNothing());
 }

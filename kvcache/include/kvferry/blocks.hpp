@@ -40,6 +40,10 @@ class BlockPin {
 
   /// A fetch into these blocks has succeeded. Called before its outcome can be seen.
   virtual void fetched() noexcept {}
+
+  /// Asked by an offer. If false, it leaves out Blocks::tokenDigest, because a fetch that nobody vouched for has filled
+  /// the blocks since they were described.
+  virtual bool mayVouch() const noexcept { return true; }
 };
 
 /// One request's cache on one rank.

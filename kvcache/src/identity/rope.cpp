@@ -95,7 +95,8 @@ void addRopeSettings(ModelIdentity& identity, json const& decoder) {
 void addMistralSettings(ModelIdentity& identity, json const& params) {
   auto const& yarn = settingOf(params, {"yarn"});
   setEntry(identity, "rope theta", settingOf(params, {"rope_theta"}));
-  setEntry(identity, "rope type", yarn.is_object() ? "yarn" : "default");
+  bool const isScaled = settingOf(params, {"use_scaled_rope"}) == true;  // Meta's, from Llama 3.1 on.
+  setEntry(identity, "rope type", yarn.is_object() ? "yarn" : isScaled ? "llama3" : "default");
   setEntry(identity, "rope factor", settingOf(yarn, {"factor"}));
   setEntry(identity, "rope original_max_position_embeddings", settingOf(yarn, {"original_max_position_embeddings"}));
   setEntry(identity, "rope beta_fast", settingOf(yarn, {"beta"}));

@@ -103,7 +103,9 @@ void addQuantisation(ModelIdentity& identity, json const& quantisation) {
 }  // namespace
 
 void addConfigSettings(ModelIdentity& identity, json const& config, json const& modelOpt) {
-  auto const& decoder = decoderOf(config);
+  auto decoder = decoderOf(config);
+  // DBRX and MPT keep RoPE, ALiBi and clipping one level down.
+  if (auto const attention = settingOf(decoder, {"attn_config"}); attention.is_object()) decoder.update(attention);
   addRopeSettings(identity, decoder);
   addComputingSettings(identity, decoder);
 

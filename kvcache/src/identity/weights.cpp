@@ -1,11 +1,13 @@
 #include "identity/weights.hpp"
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <set>
 
 #include "identity/entries.hpp"
 #include "identity/safetensors.hpp"
+#include "identity/torch_files.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/text.hpp"
@@ -32,14 +34,13 @@ std::string_view stemOfCheckpoint(std::string_view file) {
   return kHuggingFaceStem;
 }
 
-std::set<std::string> listShards(fs::path const& folder, std::string_view stem) {
+std::set<std::string> listFiles(fs::path const& folder, auto const& isWanted) {
   std::set<std::string> names;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
     auto name = entry->path().filename().native();
     // vLLM's "model-rank-0-part-0" files depend on TP, and macOS leaves hidden "._" files beside copies.
-    if (name.starts_with("model-rank-") || name.starts_with('.')) continue;
-    if (name.ends_with(kSafetensors) && stemOfCheckpoint(name) == stem) names.insert(std::move(name));
+    if (!name.starts_with("model-rank-") && !name.starts_with('.') && isWanted(name)) names.insert(std::move(name));
   }
   if (error) failSystem("cannot list the folder", error.value());
   return names;
@@ -75,9 +76,8 @@ void requireAllShards(std::set<std::string> const& names) {
 }
 
 /// What transformers or vLLM would load. Empty for a folder that was downloaded without its weights.
-std::vector<fs::path> filesOfCheckpoint(fs::path const& folder, std::string_view stem) {
-  auto names = listShards(folder, stem);
-  auto const single = std::string(stem).append(kSafetensors);
+std::vector<fs::path> filesOfCheckpoint(fs::path const& folder, std::set<std::string> names,
+                                        std::string const& single) {
   auto const index = folder / (single + ".index.json");
   std::error_code error;
   if (fs::is_regular_file(index, error)) {
@@ -88,6 +88,8 @@ std::vector<fs::path> filesOfCheckpoint(fs::path const& folder, std::string_view
       if (names.contains(single)) indexed.insert(single);
       names = std::move(indexed);
     }
+  } else if (names.contains(single)) {
+    names = {single};
   } else {
     requireAllShards(names);
   }
@@ -125,10 +127,38 @@ std::string describeSamples(std::vector<TensorSample> const& samples) {
   return fmt::format("{} ({} tensor{})", shortDigest(hash.finish()), samples.size(), samples.size() == 1 ? "" : "s");
 }
 
+void warnUnidentified(fs::path const& folder, Error const& error) {
+  log(LogLevel::Warning, "the weights in {} cannot be identified, so peers with other weights will not be refused: {}",
+      printable(folder.native(), 1000), error.what());
+}
+
+void addTorchCheckpoint(ModelIdentity& identity, fs::path const& folder) {
+  // The first of these that matches any file is the checkpoint.
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kPatterns{
+      {{"pytorch_model", ".bin"}, {kMistralStem, ".pth"}, {kAdapterStem, ".bin"}, {kHuggingFaceStem, ".pt"}}};
+  try {
+    for (auto const& pattern : kPatterns) {
+      auto names = listFiles(folder, [&](std::string_view name) {
+        return name.starts_with(pattern.first) && name.ends_with(pattern.second);
+      });
+      if (names.empty()) continue;
+      auto const files = filesOfCheckpoint(folder, std::move(names), std::string(pattern.first).append(pattern.second));
+      if (auto const digest = describeTorchFiles(files)) identity["weights (pytorch)"] = *digest;
+      return;
+    }
+  } catch (Error const& error) {
+    warnUnidentified(folder, error);
+  }
+}
+
 /// Returns whether the folder has files of this checkpoint, readable or not.
 bool addCheckpoint(ModelIdentity& identity, fs::path const& folder, std::string_view stem, std::string const& entry) {
   try {
-    auto samples = sampleSafetensors(filesOfCheckpoint(folder, stem));
+    auto const isShard = [&](std::string_view name) {
+      return name.ends_with(kSafetensors) && stemOfCheckpoint(name) == stem;
+    };
+    auto samples = sampleSafetensors(
+        filesOfCheckpoint(folder, listFiles(folder, isShard), std::string(stem).append(kSafetensors)));
     dropRedundantTensors(samples);
     if (samples.empty()) return false;
     identity[entry] = describeSamples(samples);
@@ -137,9 +167,7 @@ bool addCheckpoint(ModelIdentity& identity, fs::path const& folder, std::string_
       identity[kKvScalesEntry] = describeSamples(samples);
     }
   } catch (Error const& error) {
-    log(LogLevel::Warning,
-        "the weights in {} cannot be identified, so peers with other weights will not be refused: {}",
-        printable(folder.native(), 1000), error.what());
+    warnUnidentified(folder, error);
   }
   return true;
 }
@@ -149,7 +177,12 @@ bool addCheckpoint(ModelIdentity& identity, fs::path const& folder, std::string_
 void addWeights(ModelIdentity& identity, fs::path const& folder) {
   bool const hasModel = addCheckpoint(identity, folder, kHuggingFaceStem, kWeightsEntry);
   bool const hasMistral = addCheckpoint(identity, folder, kMistralStem, "weights (consolidated)");
-  addCheckpoint(identity, folder, kAdapterStem, hasModel || hasMistral ? "adapter weights" : kWeightsEntry);
+  if (hasModel || hasMistral) {
+    // Without the entry, a peer that has the same model under an adapter would have nothing to differ from.
+    if (!addCheckpoint(identity, folder, kAdapterStem, "adapter weights")) identity["adapter weights"] = "none";
+  } else if (!addCheckpoint(identity, folder, kAdapterStem, kWeightsEntry)) {
+    addTorchCheckpoint(identity, folder);
+  }
 }
 
 }  // namespace kvferry::detail::kvcache

@@ -17,6 +17,9 @@ using SaltTag = std::uint64_t;
 /// Of a block that still has the zeros it started with. No salt has it.
 inline constexpr SaltTag kNeverUsed = 0;
 
+/// Of a block that may hold any salt's bytes. No salt has it either.
+inline constexpr SaltTag kUnknownSalt = 4;
+
 /// The accounts of one group's blocks in one tier. Every call takes constant time, and none allocates.
 class BlockPool {
  public:

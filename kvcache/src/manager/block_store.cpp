@@ -140,6 +140,13 @@ void BlockStore::dropAll(std::uint32_t group, std::span<BlockId const> blocks) n
   }
 }
 
+void BlockStore::distrustAll(std::uint32_t group, std::span<BlockId const> blocks) noexcept {
+  for (auto const block : blocks) {
+    if (block != kNoBlock && pool(group).node(block) == kNoNode)
+      tier(group, Tier::Pool).exchangeSalt(block, kUnknownSalt);
+  }
+}
+
 void BlockStore::pinAll(std::uint32_t group, std::span<BlockId const> blocks) noexcept {
   for (auto const block : blocks) {
     if (block == kNoBlock) continue;

@@ -41,6 +41,9 @@ class BlockStore {
   /// From the end, so that a prefix's later blocks are evicted before the earlier ones that they depend on.
   void dropAll(std::uint32_t group, std::span<BlockId const> blocks) noexcept;
 
+  /// Has those that hold no prefix zeroed before their next use, by any salt.
+  void distrustAll(std::uint32_t group, std::span<BlockId const> blocks) noexcept;
+
   void pinAll(std::uint32_t group, std::span<BlockId const> blocks) noexcept;
   void unpinAll(std::uint32_t group, std::span<BlockId const> blocks) noexcept;
 

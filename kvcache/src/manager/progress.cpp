@@ -32,13 +32,22 @@ class Cache::Pin final : public BlockPin {
   ~Pin() override {
     Cache& cache = *sequence_->cache;
     Lock const lock(cache.accounts_);
-    for (std::uint32_t g = 0; g < tables_.size(); ++g) cache.store_.unpinAll(g, tables_[g].ids);
+    for (std::uint32_t g = 0; g < tables_.size(); ++g) {
+      // A direct read that failed may have copied blocks that the sender had already given to another tenant.
+      if (sequence_->awaitsFill) cache.store_.distrustAll(g, tables_[g].ids);
+      cache.store_.unpinAll(g, tables_[g].ids);
+    }
     if (isCurrent() && --sequence_->currentPins == 0 && sequence_->abandoned) cache.dropBlocks(*sequence_);
   }
 
   void vouched() noexcept override {
     Lock const lock(sequence_->cache->accounts_);
     vouched_ = true;
+  }
+
+  bool mayVouch() const noexcept override {
+    Lock const lock(sequence_->cache->accounts_);
+    return !sequence_->unvouchedFrom;
   }
 
   void fetched() noexcept override {

@@ -57,7 +57,11 @@ Response describeNoRoute(Request const& request, std::string_view path) {
 }  // namespace
 
 Api::Api(Reactor& reactor, Service& service, PieceCopier& copier)
-    : service_(service), copier_(copier), access_(service.options()), worker_(reactor) {}
+    : service_(service),
+      copier_(copier),
+      access_(service.options()),
+      worker_(reactor, "kvferry-json"),
+      allocator_(reactor, "kvferry-blocks") {}
 
 void Api::handle(ExchangePtr const& exchange) {
   auto const& request = exchange->request();
@@ -96,7 +100,7 @@ void Api::parse(HttpRoute const& route, Call const& call, std::string_view body)
   auto const done = [this, parsed, &route, call](std::exception_ptr const& thrown) {
     call.exchange->guard([&] {
       if (thrown) std::rethrow_exception(thrown);
-      call.exchange->respond(post(route, call, *parsed));
+      post(route, call, *parsed);
     });
   };
   if (body.size() > kSmallBodyBytes) return worker_.add(body.size(), {work, done});
@@ -104,21 +108,50 @@ void Api::parse(HttpRoute const& route, Call const& call, std::string_view body)
   done(nullptr);
 }
 
-Response Api::post(HttpRoute const& route, Call const& call, ParsedBody const& body) {
-  auto const& key = call.exchange->request().idempotencyKey;
-  if (auto const found = remembered_.find(key); found != remembered_.end()) {
-    if (found->second.request != body.digest) {
-      refuse(422, ErrorCode::DuplicateId, "Idempotency-Key '{}' was used for another request", printable(key));
-    }
-    // A sequence is described as it is now, since old block tables may name another's blocks.
-    auto const& earlier = found->second;
-    return earlier.sequence.empty() ? describeTicket(earlier.ticket)
-                                    : describeSequence(*service_.find(earlier.sequence));
-  }
-
+void Api::post(HttpRoute const& route, Call const& call, ParsedBody const& body) {
+  if (answerIfRepeated(call, body.digest)) return;
   auto const answer = route.post(call, *body.fields);
-  if (!key.empty()) remember(key, {body.digest, answer.entry ? answer.entry->id : "", answer.ticket});
-  return answer.entry ? describeSequence(*answer.entry) : describeTicket(answer.ticket);
+  if (answer.wanted) return allocateFor(call, body.digest, answer);
+  respond(call, body.digest, answer);
+}
+
+void Api::allocateFor(Call const& call, detail::Sha256::Value const& digest, Answer const& pending) {
+  auto const sequence = std::make_shared<Sequence>();
+  auto const work = [this, sequence, wanted = pending.wanted] { *sequence = service_.takeBlocks(*wanted); };
+  auto const done = [this, sequence, call, digest, pending](std::exception_ptr const& thrown) {
+    call.exchange->guard([&] {
+      // A retry may have been answered meanwhile.
+      if (answerIfRepeated(call, digest)) return;
+      try {
+        if (thrown) std::rethrow_exception(thrown);
+      } catch (Error const& error) {
+        service_.noteFailure(error);
+        throw;
+      }
+      respond(call, digest, {pending.makeEntry(*pending.wanted, std::move(*sequence))});
+    });
+  };
+  allocator_.add(pending.wanted->tokens, {work, done});
+}
+
+bool Api::answerIfRepeated(Call const& call, detail::Sha256::Value const& digest) {
+  auto const& key = call.exchange->request().idempotencyKey;
+  auto const found = remembered_.find(key);
+  if (found == remembered_.end()) return false;
+  auto const& earlier = found->second;
+  if (earlier.request != digest) {
+    refuse(422, ErrorCode::DuplicateId, "Idempotency-Key '{}' was used for another request", printable(key));
+  }
+  // A sequence is described as it is now, since old block tables may name another's blocks.
+  call.exchange->respond(earlier.sequence.empty() ? describeTicket(earlier.ticket)
+                                                  : describeSequence(*service_.find(earlier.sequence)));
+  return true;
+}
+
+void Api::respond(Call const& call, detail::Sha256::Value const& digest, Answer const& answer) {
+  auto const& key = call.exchange->request().idempotencyKey;
+  if (!key.empty()) remember(key, {digest, answer.entry ? answer.entry->id : "", answer.ticket});
+  call.exchange->respond(answer.entry ? describeSequence(*answer.entry) : describeTicket(answer.ticket));
 }
 
 void Api::remember(std::string const& key, Remembered answer) {

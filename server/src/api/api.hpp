@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "api/access.hpp"
-#include "api/body_worker.hpp"
+#include "api/request_worker.hpp"
 #include "api/routes.hpp"
 #include "kvferry/detail/sha256.hpp"
 
@@ -30,13 +30,17 @@ class Api {
   };
 
   void parse(HttpRoute const& route, Call const& call, std::string_view body);
-  Response post(HttpRoute const& route, Call const& call, ParsedBody const& body);
+  void post(HttpRoute const& route, Call const& call, ParsedBody const& body);
+  void allocateFor(Call const& call, detail::Sha256::Value const& digest, Answer const& pending);
+  bool answerIfRepeated(Call const& call, detail::Sha256::Value const& digest);
+  void respond(Call const& call, detail::Sha256::Value const& digest, Answer const& answer);
   void remember(std::string const& key, Remembered answer);
 
   Service& service_;
   PieceCopier& copier_;
   AccessPolicy access_;
-  BodyWorker worker_;
+  RequestWorker worker_;
+  RequestWorker allocator_;
 
   std::unordered_map<std::string, Remembered> remembered_;
   std::deque<std::string> keysByAge_;

@@ -59,10 +59,16 @@ Ticket ticketFor(std::string const& transfer, Tokens tokens, std::vector<Descrip
   return Ticket::parse(Ticket::merge(tickets).toString());
 }
 
+Answer onceAllocated(Call const& call, Service::NewSequence request, decltype(Answer::makeEntry) makeEntry) {
+  call.service.requireRoomFor(request);
+  return {.wanted = std::make_shared<Service::NewSequence const>(std::move(request)),
+          .makeEntry = std::move(makeEntry)};
+}
+
 Answer allocate(Call const& call, Fields const& fields) {
-  auto const request = newSequenceOf(fields);
+  auto request = newSequenceOf(fields);
   if (request.tokens == 0) fail(ErrorCode::InvalidArgument, "give `tokens` or `num_tokens`");
-  return {call.service.allocate(request)};
+  return onceAllocated(call, std::move(request), std::bind_front(&Service::allocate, &call.service));
 }
 
 Answer fetch(Call const& call, Fields const& fields) {
@@ -80,7 +86,13 @@ Answer fetch(Call const& call, Fields const& fields) {
     fail(ErrorCode::Mismatch, "the request has {} tokens, and the tickets are for {}", request.tokens, ticket.tokens);
   }
   request.tokens = ticket.tokens;
-  return {call.service.fetch(ticket, std::move(request), fields.duration("timeout"))};
+  request.options.forFetch = true;
+  call.service.requireRoleFor(TransferKind::Fetch);
+  auto start = [&service = call.service, ticket, timeout = fields.duration("timeout")](auto const& wanted,
+                                                                                       Sequence sequence) {
+    return service.fetch(ticket, wanted, std::move(sequence), timeout);
+  };
+  return onceAllocated(call, std::move(request), std::move(start));
 }
 
 Answer offer(Call const& call, Fields const& fields) {

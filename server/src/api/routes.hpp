@@ -22,6 +22,10 @@ struct Call {
 struct Answer {
   EntryPtr entry;
   Ticket ticket;
+
+  /// Instead, for a POST that needs blocks: which, and how to make the sequence once it has them.
+  std::shared_ptr<Service::NewSequence const> wanted;
+  std::function<EntryPtr(Service::NewSequence const&, Sequence)> makeEntry;
 };
 
 struct HttpRoute {

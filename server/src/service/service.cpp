@@ -67,7 +67,7 @@ EntryPtr Service::find(std::string const& id) {
   return found->second;
 }
 
-EntryPtr Service::makeEntry(NewSequence const& request) {
+void Service::requireRoomFor(NewSequence const& request) const {
   requireOpen();
   if (entries_.size() >= options_.maxSequences) {
     fail(ErrorCode::Busy, "the server holds {} sequences, which is its limit: delete some", entries_.size());
@@ -75,15 +75,18 @@ EntryPtr Service::makeEntry(NewSequence const& request) {
   if (!request.attachment.empty() && !attachments_.contains(request.attachment)) {
     fail(ErrorCode::NotFound, "there is no attachment '{}': attach again", printable(request.attachment));
   }
+}
+
+Sequence Service::takeBlocks(NewSequence const& request) {
+  return request.ids.empty() ? cache_.allocate(request.tokens, request.options)
+                             : cache_.allocate(request.ids, request.options);
+}
+
+EntryPtr Service::makeEntry(NewSequence const& request, Sequence sequence) {
+  requireRoomFor(request);
   auto entry = std::make_shared<Entry>();
   entry->id = detail::randomId();
-  try {
-    entry->sequence = request.ids.empty() ? cache_.allocate(request.tokens, request.options)
-                                          : cache_.allocate(request.ids, request.options);
-  } catch (Error const& error) {
-    noteFailure(error);  // Allocating may copy blocks to or from the host tier.
-    throw;
-  }
+  entry->sequence = std::move(sequence);
   entry->tokens = request.tokens;
   entry->cachedTokens = entry->sequence.cachedTokens();
   entry->crossTokens = request.options.crossTokens;
@@ -99,18 +102,10 @@ void Service::add(EntryPtr const& entry) {
   if (entry->ttl) scheduleExpiry(*entry, *entry->ttl);
 }
 
-EntryPtr Service::allocate(NewSequence const& request) {
-  auto entry = makeEntry(request);
+EntryPtr Service::allocate(NewSequence const& request, Sequence sequence) {
+  auto entry = makeEntry(request, std::move(sequence));
   add(entry);
   return entry;
-}
-
-/// Its block tables can be handed to an engine until its ttl has run out, and that engine can use them for as long as
-/// it is attached. Engines that come later do not count, or a succession of them would keep a lost sequence for ever.
-bool Service::mayBeInUseByEngine(Entry const& entry) const {
-  return entry.sequence && std::ranges::any_of(attachments_, [&](auto const& attachment) {
-           return attachment.second.since - entry.lastUsed <= *entry.ttl;
-         });
 }
 
 bool Service::mayBeWrittenByEngine(Entry const& entry) const {
@@ -124,7 +119,8 @@ void Service::scheduleExpiry(Entry& entry, Duration delay) {
     if (entry.transferring() || entry.streaming() || !entry.waiters.empty()) entry.lastUsed = Clock::now();
     auto const left = *entry.ttl - (Clock::now() - entry.lastUsed);
     if (left > Duration::zero()) return scheduleExpiry(entry, left);
-    if (mayBeInUseByEngine(entry)) return scheduleExpiry(entry, std::max(*entry.ttl, kShortestHold));
+    // Any engine may have been given the block tables, however long ago the sequence was last named.
+    if (entry.sequence && !attachments_.empty()) return scheduleExpiry(entry, std::max(*entry.ttl, kShortestHold));
     detail::log(LogLevel::Info, "sequence {} expired: it lay unused for {}", entry.id, formatDuration(*entry.ttl));
     ++counters_.expired;
     remove(entry.id);
@@ -210,7 +206,7 @@ std::string const& Service::poolReference() {
 
 std::shared_ptr<std::string const> Service::attach(Task dismiss) {
   requireOpen();
-  auto const& id = attachments_.emplace(detail::randomId(), Attached{Clock::now(), std::move(dismiss)}).first->first;
+  auto const& id = attachments_.emplace(detail::randomId(), std::move(dismiss)).first->first;
   return {new std::string(id), [service = std::weak_ptr(self_)](std::string const* ended) {
             std::unique_ptr<std::string const> const owner(ended);
             if (auto const alive = service.lock()) (*alive)->detach(*ended);
@@ -245,7 +241,7 @@ void Service::close() {
   transceiver_.close();
   takeOutcomes();
   for (auto const& [id, entry] : entries_) answerWaiters(*entry, true);
-  for (auto const& [id, attachment] : attachments_) attachment.dismiss();
+  for (auto const& [id, dismiss] : attachments_) dismiss();
 }
 
 void Service::noteFailure(Error const& error) {

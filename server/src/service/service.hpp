@@ -29,8 +29,16 @@ class Service {
   /// Throws NotFound. Counts as a use of the sequence.
   EntryPtr find(std::string const& id);
 
-  EntryPtr allocate(NewSequence const& request);
-  EntryPtr fetch(Ticket const& ticket, NewSequence request, std::optional<Duration> timeout);
+  void requireRoleFor(TransferKind kind) const;
+  void requireRoomFor(NewSequence const& request) const;
+
+  /// For any thread but the reactor's, since zeroing blocks or restoring them from the host tier can take seconds.
+  Sequence takeBlocks(NewSequence const& request);
+
+  /// Both take what takeBlocks() gave.
+  EntryPtr allocate(NewSequence const& request, Sequence sequence);
+  EntryPtr fetch(Ticket const& ticket, NewSequence const& request, Sequence sequence, std::optional<Duration> timeout);
+
   Ticket offer(EntryPtr const& entry, Client::OfferOptions const& request);
   void markReady(EntryPtr const& entry, Client::ReadyOptions const& mark);
   void renew(Ticket const& ticket);
@@ -90,19 +98,11 @@ class Service {
   EntryPtr ownerOf(std::string const& tag) const;
 
  private:
-  struct Attached {
-    TimePoint since;
-    Task dismiss;
-  };
-
-  /// The server cannot see what engines do through their mappings, so these two tell what they may have done.
-  bool mayBeInUseByEngine(Entry const& entry) const;
   bool mayBeWrittenByEngine(Entry const& entry) const;
 
-  EntryPtr makeEntry(NewSequence const& request);
+  EntryPtr makeEntry(NewSequence const& request, Sequence sequence);
   void add(EntryPtr const& entry);
   void scheduleExpiry(Entry& entry, Duration delay);
-  void requireRoleFor(TransferKind kind) const;
   void detach(std::string const& attachment);
   void settle(EntryPtr const& entry, Outcome outcome);
 
@@ -119,7 +119,7 @@ class Service {
 
   std::unordered_map<std::string, EntryPtr> entries_;
   std::unordered_map<std::string, EntryPtr> deleted_;  ///< Until their transfers have ended.
-  std::map<std::string, Attached> attachments_;
+  std::map<std::string, Task> attachments_;
   std::optional<TimePoint> lastDetach_;
   std::uint64_t lastWaiter_ = 0;
 

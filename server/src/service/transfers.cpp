@@ -42,10 +42,9 @@ EntryPtr Service::ownerOf(std::string const& tag) const {
   return nullptr;
 }
 
-EntryPtr Service::fetch(Ticket const& ticket, NewSequence request, std::optional<Duration> timeout) {
-  requireRoleFor(TransferKind::Fetch);
-  request.options.forFetch = true;
-  auto entry = makeEntry(request);
+EntryPtr Service::fetch(Ticket const& ticket, NewSequence const& request, Sequence sequence,
+                        std::optional<Duration> timeout) {
+  auto entry = makeEntry(request, std::move(sequence));
   entry->state = SequenceState::Receiving;
   entry->fetch = {transceiver_.fetch(ticket, entry->sequence.blocks(), {.timeout = timeout, .tag = entry->id})};
   add(entry);

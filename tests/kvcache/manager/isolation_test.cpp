@@ -82,6 +82,15 @@ TEST(Isolation, CostsNothingWithinOneSalt) {
   EXPECT_EQ(*first, 0);
 }
 
+TEST(Isolation, WhatAFailedFetchLeftIsZeroedEvenForItsOwnSalt) {
+  KvCacheManager cache(toySpec(), {.blocks = {1}, .blockSize = 4});
+  auto* const first = static_cast<char*>(cache.layout().groups[0].regions[0].base);
+  cache.allocate(1, {.salt = "a", .forFetch = true}).blocks();
+  *first = 'b';
+  cache.allocate(1, {.salt = "a"});
+  EXPECT_EQ(*first, 0);
+}
+
 TEST(TokenDigest, IsSha256OfLittleEndianWords) {
   // As `printf abcd | sha256sum` gives it.
   EXPECT_EQ(detail::toHex(digestTokens(Prompt{0x64636261})),

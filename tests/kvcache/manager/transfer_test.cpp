@@ -133,11 +133,13 @@ TEST_P(Transfers, ThatNobodyVouchedForNeverBecomeAPrefix) {
   ToyModel(context.cache).run({promptOf(16, 100)}, unnamed);
   auto const mixedUp = context.transceiver.offer(newTransferId(), unnamed.blocks());
   Sequence poisoned = generation.cache.allocate(request.tokens, {.forFetch = true});
-  auto const outcome = generation.transceiver.fetch(mixedUp.ticket(), poisoned.blocks()).wait(kPatience).value();
+  auto describedBefore = poisoned.blocks();
+  auto const outcome = generation.transceiver.fetch(mixedUp.ticket(), describedBefore).wait(kPatience).value();
   EXPECT_EQ(std::pair(outcome.ok(), outcome.vouched), std::pair(true, false));
 
   // Nor does what is computed from it, forked from it or passed on.
-  auto const passedOn = generation.transceiver.offer(newTransferId(), poisoned.blocks());
+  auto const passedOn = generation.transceiver.offer(newTransferId(), std::move(describedBefore));
+  EXPECT_FALSE(poisoned.blocks().tokenDigest);
   Sequence const relayed = third.cache.allocate(request.tokens, {.forFetch = true});
   EXPECT_TRUE(third.transceiver.fetch(passedOn.ticket(), relayed.blocks()).wait(kPatience).value().ok());
   EXPECT_EQ(third.cache.cachedTokens(promptOf(21)), 0U);

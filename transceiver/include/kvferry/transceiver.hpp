@@ -72,8 +72,8 @@ class Transfer {
   std::optional<Outcome> wait(Duration timeout) const;
 
   /// For as long as the result lives, Transceiver::poll leaves the outcome for wait(). If the transfer ends meanwhile,
-  /// `onEnd` is called on one of kvferry's threads, and must not block. It is not called for one that has ended
-  /// already.
+  /// `onEnd` is called on one of kvferry's threads. It must not block, and must own what it uses, since it may still be
+  /// running when the result is dropped. It is not called for a transfer that has ended already.
   std::shared_ptr<void> watch(std::function<void()> onEnd = {}) const;
 
   /// For an offer: ends it with success as soon as nobody is fetching it.

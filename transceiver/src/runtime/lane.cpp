@@ -121,6 +121,8 @@ void Lane::startStage(Task& task) {
     task.channel->send(index_, job.tag, task.buffer, job.wireBytes, task);
   } else if (job.stage() == JobStage::Receive) {
     task.channel->receive(index_, job.tag, task.buffer, task);
+  } else if (!job.access) {
+    endCopy(task);  // Its attempt has ended, and the credit must be declined even if the GPU is stuck or has failed.
   } else {
     toCopy_.push_back(&task);
   }
@@ -204,7 +206,7 @@ void Lane::failCopies(CopyQueue& queue, Error const& error) {
 
 bool Lane::enter(Task& task) {
   KVFERRY_CHECK(!task.entered);
-  task.entered = task.job.access && task.job.access->enter();
+  task.entered = task.job.access->enter();
   if (task.entered) ++copying_;
   return task.entered;
 }

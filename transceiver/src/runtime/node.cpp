@@ -84,6 +84,7 @@ std::shared_ptr<TransferState> Node::offer(std::string id, Blocks blocks, OfferO
   }
   checkRequest(blocks);
   checkPayload(options.payload);
+  if (blocks.pin && !blocks.pin->mayVouch()) blocks.tokenDigest.reset();
   OfferRequest request{.lease = positive("lease", options.lease.value_or(lease_)),
                        .first = {layers_, options.streaming ? 0 : blocks.tokens, nullptr, std::move(options.payload)},
                        .held = options.hold};

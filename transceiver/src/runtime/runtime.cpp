@@ -146,6 +146,7 @@ void Runtime::failTransfers() {
 
 void Runtime::finish(BlockAccess const& transfer, Outcome outcome) {
   auto const state = table_.find(transfer);
+  if (transfer.kind == TransferKind::Fetch) fetchesArePinned_ = state->pin != nullptr;
   // Whatever is queued may be one of this transfer's conditions, or an earlier outcome.
   if (state->pin || !callbacks_.isIdle()) {
     callbacks_.post([this, state, outcome = std::move(outcome)]() mutable {
@@ -207,6 +208,7 @@ void Runtime::anticipate(wire::Message const& sent) {
     auto const until = Clock::now() + spin;
     control_->stayAwake(until);
     data().stayAwake(until);
+    if (fetchesArePinned_) callbacks_.stayAwake(until);
   } else if (auto const* grant = std::get_if<wire::Grant>(&sent)) {
     servesDirect_ = !grant->tables.empty();
     if (servesDirect_) control_->stayAwake(Clock::now() + spin);

@@ -109,7 +109,8 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   Descriptor descriptor_;
   std::string listenAddress_;
   std::atomic<std::size_t> postedReleases_ = 0;
-  bool servesDirect_ = false;  ///< The last grant was for the direct path.
+  bool servesDirect_ = false;      ///< The last grant was for the direct path.
+  bool fetchesArePinned_ = false;  ///< The last one was, and so ended on the callbacks' thread.
 
   WorkQueue callbacks_;
   ConditionPoller conditions_{callbacks_};

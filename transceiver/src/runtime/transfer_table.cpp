@@ -190,7 +190,11 @@ void TransferTable::afterOutcome(TransferState const& state) {
   auto const watchers = state.watchers;
   lock.unlock();
   for (auto const& onEnd : watchers) {
-    if (*onEnd) (*onEnd)();
+    try {
+      if (*onEnd) (*onEnd)();
+    } catch (...) {
+      log(LogLevel::Error, "the caller's watcher of '{}' threw", state.access->id);
+    }
   }
   Lock const claiming(claimsMutex_);
   releaseStaleClaims();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -8,6 +9,7 @@
 #include <thread>
 
 #include "kvferry/detail/mutex.hpp"
+#include "kvferry/units.hpp"
 
 namespace kvferry::detail {
 
@@ -32,6 +34,9 @@ class WorkQueue {
     }
   }
 
+  /// Makes the thread poll for tasks, and not sleep, until then.
+  void stayAwake(TimePoint until);
+
   /// Whether every task posted so far has run and been destroyed.
   bool isIdle() const;
 
@@ -46,6 +51,8 @@ class WorkQueue {
   std::condition_variable changed_;
   std::deque<Task> tasks_ KVFERRY_GUARDED_BY(mutex_);  ///< The first stays, empty, while it runs.
   bool closing_ KVFERRY_GUARDED_BY(mutex_) = false;
+  TimePoint awakeUntil_ KVFERRY_GUARDED_BY(mutex_);
+  std::atomic<bool> signalled_ = false;  ///< For polling without the lock.
   std::thread thread_;
 };
 

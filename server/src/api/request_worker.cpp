@@ -1,19 +1,19 @@
-#include "api/body_worker.hpp"
+#include "api/request_worker.hpp"
 
 #include <utility>
 
 namespace kvferry::server {
 
-// Only a failure to reach the reactor can escape a task, after which no large body would ever be answered.
-BodyWorker::BodyWorker(Reactor& reactor)
-    : reactor_(reactor), thread_("kvferry-json", [](std::exception_ptr const&) { std::terminate(); }) {}
+// Only a failure to reach the reactor can escape a task, after which no such request would ever be answered.
+RequestWorker::RequestWorker(Reactor& reactor, std::string const& threadName)
+    : reactor_(reactor), thread_(threadName, [](std::exception_ptr const&) { std::terminate(); }) {}
 
-void BodyWorker::add(Bytes size, Work job) {
+void RequestWorker::add(Bytes size, Work job) {
   waiting_.emplace(size, std::move(job));
   beginNext();
 }
 
-void BodyWorker::beginNext() {
+void RequestWorker::beginNext() {
   if (current_ || waiting_.empty()) return;
   current_ = std::move(waiting_.extract(waiting_.begin()).mapped());
   thread_.post([this, &work = current_->work] {
@@ -27,7 +27,7 @@ void BodyWorker::beginNext() {
   });
 }
 
-void BodyWorker::finishCurrent() {
+void RequestWorker::finishCurrent() {
   // First, so that the line moves on even if `done` throws.
   reactor_.post([this] { beginNext(); });
   std::exchange(current_, std::nullopt)->done(std::exchange(thrown_, nullptr));

@@ -9,19 +9,18 @@
 
 namespace kvferry::server {
 
-/// Works through large request bodies on a thread of its own, so that the reactor stays free to answer probes.
+/// Does the slow part of requests on a thread of its own, so that the reactor stays free to answer probes.
 ///
-/// It begins a body only when the reactor has finished with the one before, so that one result at a time takes memory.
-/// The smallest goes first, so that ordinary prompts do not wait for a line of huge ones. For the reactor's thread
-/// only.
-class BodyWorker {
+/// It begins one only when the reactor has finished with the one before, so that one result at a time takes memory. The
+/// smallest goes first, so that ordinary prompts do not wait behind huge ones. For the reactor's thread only.
+class RequestWorker {
  public:
   struct Work {
     Task work;  ///< Called on the worker's thread, but destroyed on the reactor's.
     std::function<void(std::exception_ptr const& thrownByWork)> done;
   };
 
-  explicit BodyWorker(Reactor& reactor);
+  RequestWorker(Reactor& reactor, std::string const& threadName);
 
   void add(Bytes size, Work job);
 
