@@ -94,6 +94,10 @@ TEST(Weights, DoNotDependOnThePathOrTheFiles) {
       identifyFiles({{"model.safetensors", safetensors(smallModel())}, {"model.safetensors.index.json", staleIndex}})
           .at("weights"),
       whole);
+  EXPECT_EQ(identifyFiles({{"model.safetensors", safetensors(smallModel())},
+                           {"optimizer.safetensors", safetensors({{"step", "1"}})}})
+                .at("weights"),
+            whole);
 }
 
 TEST(Weights, ChangeWithAnyOneTensor) {
@@ -241,6 +245,15 @@ TEST(Identity, ComparesWhatBothKnow) {
             "has 'a', generation has 'b'. Start both from the same checkpoint, with the same overrides");
 }
 
+TEST(Identity, TellsAModelFromItselfUnderAnAdapter) {
+  auto const base = safetensors(smallModel());
+  auto const adapter = safetensors({{"k_proj.lora_A.weight", noise(512, 1)}});
+  auto const message =
+      refusal(specWith(identifyFiles({{"model.safetensors", base}})),
+              specWith(identifyFiles({{"model.safetensors", base}, {"adapter_model.safetensors", adapter}})));
+  EXPECT_NE(message.find("adapter weights: context has 'none'"), std::string::npos) << message;
+}
+
 TEST(Identity, ARevisionDecidesAboutWeightsOnly) {
   EXPECT_EQ(refusal(specWith({{"drafter weights", "a"}}, "r1"), specWith({{"drafter weights", "b"}}, "r1")), "");
   EXPECT_NE(refusal(specWith({{"weights", "a"}}, "r1"), specWith({{"weights", "a"}}, "r2")), "");
@@ -306,6 +319,8 @@ TEST(Settings, NameWhatDiffers) {
             R"("rope_scaling": {"type": "dynamic"}, "max_position_embeddings": 9)", "max_position_embeddings"},
            {R"("rope_scaling": {"long_factor": )" + json(std::vector(200, 1.5)).dump() + "}",
             R"("rope_scaling": {"long_factor": )" + json(std::vector(200, 1.6)).dump() + "}", "long_factor"},
+           {R"("attn_config": {"rope_theta": 5})", R"("attn_config": {"rope_theta": 6})",
+            "rope theta: context has '5'"},
            {R"("rms_norm_eps": 1e-5)", R"("rms_norm_eps": 1e-6)", "rms_norm_eps: context has '1e-05'"},
            {R"("num_experts_per_tok": 8)", R"("num_experts_per_tok": 4)", "num_experts_per_tok"},
            {R"("attn_logit_softcapping": 50)", R"("attn_logit_softcapping": null)", "generation has 'none'"},
@@ -321,6 +336,8 @@ TEST(Settings, ComeFromMistralsAndModelOptsFiles) {
   folder.write("/params.json", R"({"dim": 64, "n_layers": 2, "rope_theta": 1e6, "norm_eps": 1e-5})");
   EXPECT_EQ(identifyModel(folder.path()),
             (ModelIdentity{{"rms_norm_eps", "1e-05"}, {"rope theta", "1000000"}, {"rope type", "default"}}));
+  folder.write("/params.json", R"({"dim": 64, "n_layers": 2, "rope_theta": 1e6, "use_scaled_rope": true})");
+  EXPECT_EQ(identifyModel(folder.path()).at("rope type"), "llama3");
   EXPECT_EQ(identifyFiles({{"hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4"}})"}})
                 .at("weights quantisation"),
             "nvfp4");
