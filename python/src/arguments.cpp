@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/gate.hpp"
 
 namespace kvferry::python {
 namespace {
@@ -17,6 +18,19 @@ using detail::fail;
 constexpr double kMostSeconds = 3.2e8;
 
 std::string describe(nb::handle value) { return detail::printable(nb::repr(value).c_str()); }
+
+/// Keeps a torch.cuda.Event alive for as long as it is waited for.
+After afterEvent(nb::handle event, Memory memory) {
+  releaseDropped();
+  std::uintptr_t address = 0;
+  if (!nb::try_cast(event.attr("cuda_event"), address, false) || address == 0) {
+    fail(ErrorCode::InvalidArgument, "{} has not been recorded", describe(event));
+  }
+  auto gate = detail::Gate::capture(reinterpret_cast<CudaEvent>(address), memory);
+  if (gate->isOpen()) return {};
+  auto owner = keepAlive(std::make_shared<nb::object>(nb::borrow(event)));
+  return After::condition([gate = std::move(gate), owner = std::move(owner)] { return gate->isOpen(); });
+}
 
 }  // namespace
 
@@ -64,8 +78,9 @@ CudaStream currentStream(Memory memory) {
   return toStream(torch.attr("cuda").attr("current_stream")(memory.device()));
 }
 
-After toAfter(nb::handle stream, Memory memory) {
-  if (!stream.is_none()) return toStream(stream);
+After toAfter(nb::handle work, Memory memory) {
+  if (nb::hasattr(work, "cuda_event")) return afterEvent(work, memory);
+  if (!work.is_none()) return toStream(work);
   return memory.isCuda() ? After(currentStream(memory)) : After();
 }
 

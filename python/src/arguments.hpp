@@ -30,8 +30,8 @@ CudaStream toStream(nb::handle value);
 /// PyTorch's current stream on that GPU, or the default stream in a process that has not imported PyTorch.
 CudaStream currentStream(Memory memory);
 
-/// The given stream. For None, the current one if the memory is a GPU's, and otherwise nothing.
-After toAfter(nb::handle stream, Memory memory);
+/// A stream, or a recorded torch.cuda.Event. For None, the current stream if the memory is a GPU's, and else nothing.
+After toAfter(nb::handle work, Memory memory);
 
 /// A sequence of integers, or a one-dimensional array of them.
 std::vector<std::int32_t> toIds(nb::handle value, std::string_view what);

@@ -1,6 +1,7 @@
 #include "kvferry/transceiver.hpp"
 
 #include "arguments.hpp"
+#include "kvferry/detail/control.hpp"
 #include "kvferry/detail/mutex.hpp"
 #include "kvferry/detail/system.hpp"
 #include "lifetime.hpp"
@@ -235,6 +236,11 @@ void bindTransceiver(nb::module_& module) {
   bindHandle(module);
   bindNode(module);
 
+  module.def("secrets_from_environment", [] {
+    std::vector<nb::bytes> secrets;
+    for (auto const& secret : detail::secretsFromEnvironment()) secrets.emplace_back(secret.data(), secret.size());
+    return secrets;
+  });
   module.def("to_seconds", [](nb::handle duration) { return toDuration(duration); });
   module.def(
       "staging_limit",
