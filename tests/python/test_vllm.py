@@ -1,95 +1,28 @@
-"""The connector under vLLM's own factory and Scheduler, driven as the prefill/decode proxy drives a pair."""
-
-import importlib.util
-import json
-import re
-import time
+"""The connector under vLLM's own factory and Scheduler: layouts, and the life of a request."""
 
 import pytest
 
 import kvferry
-from kvferry import errors
-from support import PATIENCE, ROOT, prompt_of
+from support import prompt_of
 
-if importlib.util.find_spec("vllm") is None:
-    pytest.skip("vllm is not installed", allow_module_level=True)
+pytest.importorskip("vllm")
 
-import prometheus_client
-from vllm.config import KVTransferConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
-from kvferry.vllm import KvferryConnector, _version
-from vllm_engine import Engine
-from vllm_model import HEAD_SIZE, KV_HEADS, expected_output
-
-# What the proxy sends with the prompt.
-FOR_REMOTE_DECODE = {"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None}
-BYTES_PER_TOKEN = 2 * KV_HEADS * 2 * HEAD_SIZE * 2
-
-
-class Pair:
-    def __init__(self, layers, context, generation):
-        self.context = Engine("kv_producer", layers, **context)
-        self.generation = Engine("kv_consumer", layers, **generation)
-
-    def run(self, until, engines=None):
-        deadline = time.monotonic() + PATIENCE
-        while not until():
-            assert time.monotonic() < deadline, "the engines made no progress"
-            for engine in engines or (self.context, self.generation):
-                engine.step()
-            time.sleep(0.001)
-
-    def prefill(self, name, prompt, **options):
-        self.context.add(f"context-{name}", prompt, 1, FOR_REMOTE_DECODE, **options)
-        self.run(lambda: f"context-{name}" in self.context.results, [self.context])
-        return self.context.results[f"context-{name}"].kv_transfer_params
-
-    def decode(self, name, prompt, params, tokens=4, **options):
-        """Checks the output, and returns how many prompt tokens the generation side computed."""
-        self.generation.add(name, prompt, tokens, params, **options)
-        return self.finish(name, prompt, tokens)
-
-    def finish(self, name, prompt, tokens=4):
-        self.run(lambda: name in self.generation.results)
-        assert list(self.generation.requests[name].output_token_ids) == expected_output(prompt, tokens)
-        return self.generation.computed[name] - (tokens - 1)
-
-    def serve(self, name, prompt):
-        return self.decode(name, prompt, self.prefill(name, prompt))
-
-    def settle(self):
-        """Every block on both sides is free again. Leases outlast PATIENCE, so none can have come back by expiring."""
-        self.run(lambda: self.context.idle and self.generation.idle)
-
-    def failures(self):
-        return {code for _, code in self.generation.totals()["failures"]}
-
-    def fetched_bytes(self):
-        return [row[1] for row in self.generation.totals()["fetches"]]
-
-
-@pytest.fixture
-def make_pair():
-    pairs = []
-
-    def make(layers="FF", context=None, generation=None):
-        pairs.append(Pair(layers, {"lease": 2 * PATIENCE, **(context or {})}, generation or {}))
-        return pairs[-1]
-
-    yield make
-    for pair in pairs:
-        pair.context.close()
-        pair.generation.close()
+from kvferry.vllm import KvferryConnector, _gates
+from vllm_engine import model_config, write_checkpoint
+from vllm_pair import BYTES_PER_TOKEN, FOR_REMOTE_DECODE
 
 
 @pytest.mark.parametrize(
     ("layers", "context", "generation"),
     [
         ("FF", {}, {"path": "ucx-tcp"}),
+        ("MFW", {"asynchronous": False}, {"asynchronous": False}),
+        ("FF", {"backend": "TRITON_FLASH_ATTN"}, {"tp": 2, "block_size": 32, "backend": "TRITON_FLASHINFER"}),
+        ("LL", {"backend": "TOKENSPEED_MLA"}, {"tp": 2, "block_size": 32, "backend": "FLASHMLA"}),
+        ("FFD", {"tp": 2}, {}),
         ("FF", {"tp": 2, "order": "LBHNC"}, {"tp": 4, "block_size": 32, "order": "BLNHC", "backend": "FLASHINFER"}),
         ("FF", {"tp": 8, "block_size": 64, "kernel_block_size": 16}, {"tp": 2, "order": "LHBNC"}),
         ("FFF", {"pp": 2, "tp": 2}, {"block_size": 32, "kernel_block_size": 16}),
@@ -251,60 +184,81 @@ def test_opaque_pages_move_only_between_equal_formats(make_pair, context, genera
     assert pair.failures() == {"mismatch"}
 
 
-def test_parameters_from_a_client_cannot_stop_the_engine(make_pair):
+@pytest.mark.parametrize("layers", ["MF", "MFW"])
+def test_a_hybrid_model_reads_no_nan_beside_the_fetched_tokens(make_pair, layers, monkeypatch):
+    """The pools start as NaN, the workers zero what vLLM's scheduler lists, and attention reads whole blocks."""
+    sizes = {"block_size": 32, "kernel_block_size": 16}
+    assert make_pair(layers, sizes, sizes).serve("zeroed", prompt_of(103)) == 1
+
+    # The control: vLLM lists no block of a group that the connector says it loads.
+    monkeypatch.setattr(KvferryConnector, "get_loaded_kv_cache_group_ids", lambda *_: tuple(range(len(layers))))
+    with pytest.raises(AssertionError, match="reads NaN"):
+        make_pair(layers, sizes, sizes).serve("stale", prompt_of(103))
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """For each transfer, how many forward passes of its engine it waits for. A number stands in for a CUDA event."""
+    found = {"offer": [], "fetch": [], "passes": 0}
+
+    def spy(kind):
+        start = getattr(kvferry.Transceiver, kind)
+
+        def started(self, *arguments, after, **options):
+            found[kind].append(after[0])
+            return start(self, *arguments, **options)
+
+        monkeypatch.setattr(kvferry.Transceiver, kind, started)
+
+    spy("offer")
+    spy("fetch")
+    monkeypatch.setattr(_gates.Gates, "now", lambda self: (found["passes"],))
+    finish = KvferryConnector.wait_for_save
+
+    def count(self):
+        found["passes"] += 1
+        finish(self)
+
+    monkeypatch.setattr(KvferryConnector, "wait_for_save", count)
+    return found
+
+
+def test_an_offer_waits_only_for_the_step_that_wrote_its_blocks(make_pair, waits):
     pair = make_pair()
-    good = pair.prefill("good", prompt_of(30))
-    spoilt = [{"kvferry_ticket": value} for value in (None, 7, "", "\ud800", good["kvferry_ticket"][:-9])]
-    for index, change in enumerate([*spoilt, {"kvferry_lease": "soon"}, {"kvferry_lease": [1]}]):
-        assert pair.decode(f"bad{index}", prompt_of(30, seed=10 + index), good | change) == 30
-    assert pair.decode("none", prompt_of(30, seed=9), {"do_remote_prefill": True}) == 30
+    # Two steps of 64 tokens. The unrelated third is queued before the second's output is there.
+    pair.context.add("first", prompt_of(128), 1, FOR_REMOTE_DECODE)
+    pair.context.add("unrelated", prompt_of(250, seed=1), 1, None)
+    pair.run(lambda: waits["offer"], [pair.context])
+    assert waits["passes"] > 3
+    assert waits["offer"] == [2]
 
 
-def test_the_samples_of_one_prompt_share_a_ticket(make_pair):
-    pair = make_pair(generation={"on_failure": "fail"})
-    prompt = prompt_of(50)
-    params = pair.prefill("samples", prompt)
-    for name in "ab":
-        pair.generation.add(name, prompt, 4, params)
-    for name in "ab":
-        pair.finish(name, prompt)
+@pytest.mark.parametrize(("layers", "gated"), [("FF", False), ("MF", True)])
+def test_a_fetch_waits_only_for_the_zeroing_of_its_blocks(make_pair, waits, layers, gated):
+    pair = make_pair(layers)
+    assert pair.serve("request", prompt_of(50)) == 1
+    assert (waits["fetch"][0] > 0) == gated
+
+
+def test_layers_with_different_head_counts_move_between_tp_sizes(make_pair, tmp_path):
+    """At TP 4 each rank has one head of either kind, of which the window layers have two in all."""
+    model = model_config(write_checkpoint(tmp_path, swa_num_key_value_heads=2))
+    side = {"model": model, "kv_heads": {"W": 2}}
+    assert make_pair("WF", side, side | {"tp": 4}).serve("request", prompt_of(100)) == 1
+
+
+def test_head_counts_come_from_each_layer_of_the_architecture(make_pair, tmp_path):
+    model = model_config(write_checkpoint(tmp_path))
+    model.model_arch_config.per_layer_overrides = [{"total_num_kv_heads": 1}, {}]
+    side = {"model": model, "kv_heads": {"W": 1}}
+    assert make_pair("WF", side | {"tp": 4}, side | {"tp": 2}).serve("request", prompt_of(100)) == 1
+
+
+def test_a_drafter_on_the_generation_side_alone_starts_from_zeros(make_pair):
+    pair = make_pair("FF", generation={"layers": "FFD", "tp": 2})
+    pair.generation.model.undrafted_tokens = 99
+    assert pair.serve("request", prompt_of(100)) == 1
+    pair.generation.add("aborted", prompt_of(50, seed=1), 4, pair.prefill("aborted", prompt_of(50, seed=1)))
+    pair.generation.abort("aborted")
     pair.settle()
-
-
-def test_statistics_reach_the_log_and_prometheus(make_pair):
-    pair = make_pair(generation={"tp": 2, "path": "ucx-tcp"})
-    pair.serve("counted", prompt_of(50))
-    pair.settle()
-    config = pair.generation.config
-    log = KVConnectorLogging(config.kv_transfer_config)
-    metrics = KVConnectorProm(config, ["engine"], {0: ["0"]})
-    for data in pair.generation.stats + pair.context.stats:
-        log.observe(data)
-        metrics.observe(data)
-    lines = []
-    log.log(lambda text, *values: lines.append(text % values))
-    assert "Offers=1, Fetches=2, Failures=0" in lines[0]
-    for kind in ("offer", "fetch"):
-        labels = {"engine": "0", "kind": kind, "link": "tcp"}
-        moved = prometheus_client.REGISTRY.get_sample_value("vllm:kvferry_transfer_bytes_total", labels)
-        assert moved == 50 * BYTES_PER_TOKEN
-
-
-def test_an_unknown_option_stops_start_up():
-    with pytest.raises(errors.InvalidArgumentError, match="no option 'lisen'"):
-        Engine("kv_producer", lisen="127.0.0.1:0")
-
-
-def test_an_unsupported_vllm_is_refused(monkeypatch):
-    monkeypatch.setattr(_version.metadata, "version", lambda name: "0.11.2")
-    with pytest.raises(errors.UnsupportedError, match=r"0\.11\.2 is installed"):
-        _version.require_supported_vllm()
-
-
-def test_the_documented_commands_configure_a_working_pair(make_pair):
-    text = (ROOT / "docs" / "integration.md").read_text()
-    configs = [KVTransferConfig(**json.loads(found)) for found in re.findall(r"--kv-transfer-config '([^']*)'", text)]
-    assert [config.kv_role for config in configs] == ["kv_producer", "kv_consumer"]
-    assert {KVConnectorFactory.get_connector_class(config) for config in configs} == {KvferryConnector}
-    pair = make_pair("FF", *({**config.kv_connector_extra_config, "listen": "127.0.0.1:0"} for config in configs))
-    assert pair.serve("documented", prompt_of(50)) == 1
+    assert not pair.failures()

@@ -3,11 +3,9 @@
 {"kv_connector": "KvferryConnector", "kv_connector_module_path": "kvferry.vllm", "kv_role": "kv_producer"}
 """
 
-from kvferry.vllm._version import require_supported_vllm
+from kvferry.vllm._connector import KvferryConnector
 
-# First, since another release may fail on the imports themselves.
-require_supported_vllm()
+NixlConnector = KvferryConnector
+"""The same connector, for Dynamo, which picks its hand-over protocol by this name."""
 
-from kvferry.vllm._connector import KvferryConnector  # noqa: E402
-
-__all__ = ["KvferryConnector"]
+__all__ = ["KvferryConnector", "NixlConnector"]

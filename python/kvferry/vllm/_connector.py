@@ -3,45 +3,43 @@
 from typing import Any
 
 import torch
-from vllm.config import KVTransferConfig, VllmConfig
-from vllm.config.kv_transfer import KVCacheAccess
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
-    KVConnectorRole,
-    KVConnectorTransferResults,
-    SupportsHMA,
-)
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
-from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import Request
 
-from kvferry._core import Descriptor
-from kvferry.errors import InternalError
+from kvferry.errors import InternalError, UnsupportedError
+from kvferry.vllm import _vllm
+from kvferry.vllm._claims import Claims
+from kvferry.vllm._handover import Seals
+from kvferry.vllm._inputs import Inputs
 from kvferry.vllm._messages import Handshake, Step
-from kvferry.vllm._scheduler import SchedulerSide
+from kvferry.vllm._offers import Offers
 from kvferry.vllm._stats import KvferryMetrics, KvferryStats
+from kvferry.vllm._vllm import KVCacheAccess, KVCacheConfig, KVConnectorRole, KVTransferConfig, Request, VllmConfig
 from kvferry.vllm._worker import WorkerSide
 
 
-class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
+class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
     """Offers the cache of a request with `do_remote_decode`, and fetches that of one with `do_remote_prefill`.
 
-    `kv_connector_extra_config` takes the options of kvferry.Transceiver, and `revision`, which names the weights.
+    `kv_connector_extra_config` takes the options of kvferry.Transceiver other than `secrets`, and `revision`, which
+    names the weights.
     """
 
-    _cache_hit_source = CacheHitSource.P2P
+    _cache_hit_source = _vllm.CacheHitSource.P2P
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        _check(vllm_config.kv_transfer_config)
         super().__init__(vllm_config, role, kv_cache_config)
         self._worker_side: WorkerSide | None = None
         if role == KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerSide(vllm_config, kv_cache_config)
+            engine, inputs, seals = _vllm.read_engine(vllm_config, kv_cache_config), Inputs(vllm_config), Seals()
+            self._offers = Offers(vllm_config, kv_cache_config, engine, inputs, seals)
+            self._claims = Claims(engine, inputs, seals)
+            # Data-parallel engines may step together, so none is ever idle by itself.
+            self._may_idle = self._was_idle = not engine.data_parallel
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
+        # vLLM asks this before it loads the model, which is the time to refuse.
+        _check(kv_transfer_config)
         # The direct path maps the cache by CUDA IPC. The others only copy from it.
         direct = kv_transfer_config.get_from_extra_config("path", "auto") in ("auto", "direct")
         return KVCacheAccess.LEGACY_IPC if direct else KVCacheAccess.IN_PROCESS
@@ -67,40 +65,54 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
-        self._scheduler.descriptors = [Descriptor.parse(metadata[rank].descriptor) for rank in sorted(metadata)]
+        self._offers.meet([metadata[rank] for rank in sorted(metadata)])
 
     def on_new_request(self, request: Request) -> None:
-        self._scheduler.add(request)
+        params = _vllm.transfer_params(request)
+        if params.get("do_remote_prefill"):
+            self._claims.add(request)
+        elif params.get("do_remote_decode"):
+            self._offers.add(request)
 
     def may_load_async(self, request: Request) -> bool:
-        return self._scheduler.will_fetch(request)
+        return self._claims.will_load(request)
 
-    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
-        tokens = self._scheduler.tokens_to_fetch(request, num_computed_tokens)
-        return tokens, tokens > 0
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._claims.tokens_to_load(request, num_computed_tokens)
+        return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        return tuple(self._kv_cache_config.transfer_group_ids)
+        # vLLM would not zero the groups named here. A fetch writes exact tokens and not whole blocks, and in a hybrid
+        # model's pool the rest may be old state, which attention reads as NaN.
+        return ()
 
-    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens, self._kv_cache_manager)
+    def update_state_after_alloc(self, request: Request, blocks: _vllm.KVCacheBlocks, num_external_tokens: int) -> None:
+        self._claims.allocated(request, blocks, num_external_tokens, self._kv_cache_manager)
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
-        return self._scheduler.take_step()
+    def build_connector_meta(self, scheduler_output: _vllm.SchedulerOutput) -> Step:
+        step = self._claims.take_step()
+        step.offers, self._offers.jobs = self._offers.jobs, []
+        step.writers = self._offers.writers(scheduler_output.num_scheduled_tokens)
+        step.zeroes_blocks = bool(scheduler_output.new_block_ids_to_zero)
+        idle = self._may_idle and not scheduler_output.num_scheduled_tokens
+        step.idle, self._was_idle = idle and self._was_idle, idle
+        return step
 
-    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.fetches_ended(connector_output.finished_recving or ())
+    def update_connector_output(self, connector_output: _vllm.KVConnectorOutput) -> None:
+        self._claims.fetches_ended(connector_output.finished_recving or ())
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finished(request, [block_ids])
+        return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finished(request, block_ids)
+        self._claims.finished(request)
+        params = self._offers.finished(request, block_ids)
+        return params is not None, params
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.has_orders()
+        return bool(self._offers.jobs) or self._claims.has_orders()
 
     # In the workers.
 
@@ -119,27 +131,29 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker_side = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches)
 
     def get_handshake_metadata(self) -> Handshake:
-        return Handshake(str(self._worker.transceiver.descriptor))
+        return self._worker.handshake()
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
-        # start_load_kv comes after this step's forward pass is queued, and an offer made there would wait for it.
-        self._worker.start_offers(connector_metadata)
+        self._worker.begin_step(connector_metadata)
 
-    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._worker.start_fetches(self._get_connector_metadata())
+    def wait_for_save(self) -> None:
+        self._worker.end_step(self._get_connector_metadata())
 
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._worker.take_results()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> _vllm.KVConnectorTransferResults:
+        return self._worker.take_results(finished_req_ids)
 
     def get_kv_connector_stats(self) -> KvferryStats | None:
         return None if self._worker_side is None else self._worker_side.take_stats()
 
     def shutdown(self) -> None:
         if self._worker_side is not None:
-            self._worker_side.transceiver.close()
+            self._worker_side.close()
 
-    # Whole requests move between steps, so nothing happens for each layer and CUDA graphs can stay whole.
+    # Whole requests move beside the steps, so nothing happens for each layer and CUDA graphs can stay whole.
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        pass
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         pass
@@ -147,5 +161,12 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any) -> None:
         pass
 
-    def wait_for_save(self) -> None:
-        pass
+
+def _check(config: KVTransferConfig) -> None:
+    _vllm.check_release()
+    if any(name.startswith("secret") for name in config.kv_connector_extra_config):
+        # Not a ValueError, which vLLM's validation would print with its input.
+        raise UnsupportedError(
+            "a secret in kv_connector_extra_config shows in the process list: remove it, and set KVFERRY_SECRET or "
+            "KVFERRY_SECRET_FILE"
+        )

@@ -2,12 +2,21 @@
 
 from dataclasses import dataclass, field
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata, KVConnectorMetadata
+from kvferry.vllm._vllm import KVConnectorHandshakeMetadata, KVConnectorMetadata
 
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
     descriptor: str
+    drafter: bool  # Whether this rank's cache includes a drafter's.
+
+
+@dataclass(frozen=True)
+class Claim:
+    """An offer on the context side."""
+
+    ticket: str
+    drafter: bool  # Whether it includes a drafter's cache.
 
 
 @dataclass
@@ -15,12 +24,23 @@ class Job:
     """One request to offer or fetch."""
 
     request_id: str
-    ticket: str
+    claim: Claim
     tokens: int
     tables: list[list[int]]  # For each of vLLM's cache groups.
     salt: str
-    token_hash: int | None
+    token_digest: bytes
+    input_key: str
     skip_tokens: int = 0
+
+
+@dataclass
+class Refusal:
+    """A load that fails without a word to the peer. Only a worker can tell vLLM so."""
+
+    request_id: str
+    peer: str
+    code: str
+    message: str
 
 
 @dataclass
@@ -29,6 +49,10 @@ class Step(KVConnectorMetadata):
 
     offers: list[Job] = field(default_factory=list)
     fetches: list[Job] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
     cancels: list[str] = field(default_factory=list)  # Request ids.
-    renewals: list[str] = field(default_factory=list)  # Tickets.
-    releases: list[str] = field(default_factory=list)  # Tickets.
+    renewals: list[Claim] = field(default_factory=list)
+    releases: list[Claim] = field(default_factory=list)
+    writers: list[str] = field(default_factory=list)  # The requests in this step that will be offered.
+    zeroes_blocks: bool = False  # Whether vLLM zeroes new blocks in this step.
+    idle: bool = False  # Whether the model has nothing to run, in this step or from the last.

@@ -3,11 +3,10 @@
 import statistics
 from typing import Any
 
-from prometheus_client import Counter, Histogram
-from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+from prometheus_client import Counter, Gauge, Histogram
 
 from kvferry._core import Outcome
+from kvferry.vllm._vllm import KVConnectorPromMetrics, KVConnectorStats, VllmConfig
 
 _SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -15,7 +14,8 @@ _SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 class KvferryStats(KVConnectorStats):
     """`data` holds plain lists, which vLLM sends to its front end.
 
-    "offers" has [link, bytes], "fetches" [link, bytes, skipped bytes, seconds], and "failures" [kind, code].
+    "offers" has [link, bytes], "fetches" [link, bytes, skipped bytes, seconds], "failures" [kind, code], and
+    "faults" [rank, code, whether it is in force].
     """
 
     data: dict[str, list[Any]]
@@ -29,6 +29,9 @@ class KvferryStats(KVConnectorStats):
 
     def record_failure(self, kind: str, code: str) -> None:
         self.data.setdefault("failures", []).append([kind, code])
+
+    def record_fault(self, rank: int, code: str, in_force: bool) -> None:
+        self.data.setdefault("faults", []).append([rank, code, in_force])
 
     def reset(self) -> None:
         self.data = {}
@@ -68,6 +71,11 @@ class KvferryMetrics(KVConnectorPromMetrics):
         self._skipped = metric(Counter, "transfer_skipped_bytes", "Bytes that prefix hits saved.")
         self._failures = metric(Counter, "transfers_failed", "Transfers that failed.", "kind", "code")
         self._seconds = metric(Histogram, "fetch_seconds", "Time that a fetch took.", buckets=_SECONDS_BUCKETS)
+        text = "1 while fetches fail in a way that only an operator can end."
+        self._faults = metric(Gauge, "misconfigured", text, "rank", "code", multiprocess_mode="mostrecent")
+        for engine in engine_labels.values():
+            for code in ("mismatch", "unauthenticated", "link_refused"):
+                self._faults.labels(*engine, 0, code).set(0)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
@@ -80,3 +88,5 @@ class KvferryMetrics(KVConnectorPromMetrics):
             self._seconds.labels(*engine).observe(seconds)
         for kind, code in transfer_stats_data.get("failures", ()):
             self._failures.labels(*engine, kind, code).inc()
+        for rank, code, in_force in transfer_stats_data.get("faults", ()):
+            self._faults.labels(*engine, rank, code).set(in_force)

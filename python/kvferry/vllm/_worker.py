@@ -1,128 +1,227 @@
 """The half of the connector that lives in each of vLLM's workers, and owns that rank's transceiver."""
 
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
-from vllm.logger import init_logger
-from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from kvferry import _core
 from kvferry._core import Outcome, Ticket
 from kvferry._transceiver import Transceiver, Transfer
-from kvferry.errors import CancelledError, DeviceFaultError, Error
-from kvferry.vllm._layout import WorkerCache
-from kvferry.vllm._messages import Job, Step
+from kvferry.errors import CancelledError, DeviceFaultError, Error, MismatchError
+from kvferry.vllm import _vllm
+from kvferry.vllm._facts import Engine
+from kvferry.vllm._faults import Faults
+from kvferry.vllm._gates import Gates
+from kvferry.vllm._identity import identify
+from kvferry.vllm._layout import WorkerCache, zero
+from kvferry.vllm._messages import Claim, Handshake, Job, Step
 from kvferry.vllm._stats import KvferryStats
+from kvferry.vllm._vllm import KVCacheConfig, KVConnectorTransferResults, VllmConfig, logger
 
-logger = init_logger("vllm.kvferry")
+# An idle engine sleeps for a millisecond between its looks, and takes two steps to act on what it finds.
+_IDLE_WAIT_SECONDS = 0.004
+
+_REQUEST_ADVICE = (
+    ". Both sides need the same tokenizer and chat template, the same LoRA adapter's files, for images and sounds the "
+    "same model path, and after a live update the same weight version"
+)
+
+
+@dataclass
+class _Endpoint:
+    cache: WorkerCache
+    transceiver: Transceiver
 
 
 class WorkerSide:
     def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, tensors: dict[str, torch.Tensor]) -> None:
-        self._cache = WorkerCache(config, cache_config, tensors)
-        self.transceiver = Transceiver(self._cache.layout, **_options(config, self._cache.layout.rank))
+        self._engine = engine = _vllm.read_engine(config, cache_config)
+        layers = list(_vllm.read_layers(config, cache_config, engine.groups, tensors))
+        stages = _vllm.stage_layers(config, cache_config)
+        self._draft_layers = [layer for layer in layers if layer.drafts]
+        checkpoint = _vllm.read_checkpoint(config)
+        identity = identify(checkpoint)
+        drafter = identify(_vllm.read_checkpoint(config, drafter=True)) if self._draft_layers else {}
+        drafter = {f"drafter's {name}": value for name, value in drafter.items()}
+
+        cache = WorkerCache(engine, layers, stages, checkpoint.kind, identity | drafter)
+        self._own = self._undrafted = _Endpoint(cache, Transceiver(cache.layout, **_options(engine)))
+        self._endpoints = [self._own]
+        if self._draft_layers and engine.consumer:
+            # For context engines that have no drafter. It only dials, so any port will do.
+            layers = [layer for layer in layers if not layer.drafts]
+            cache = WorkerCache(engine, layers, stages, checkpoint.kind, identity)
+            self._undrafted = _Endpoint(cache, Transceiver(cache.layout, **_options(engine, any_port=True)))
+            self._endpoints.append(self._undrafted)
+
+        self._gates = Gates(layers[0].pieces[0].view.device)
         self._offers: dict[str, Job] = {}  # By transfer id.
         self._fetches: dict[str, tuple[Job, Transfer]] = {}
+        self._wait_until = 0.0
         self._results = KVConnectorTransferResults()
         self._stats = KvferryStats()
+        self._faults = Faults()
         self._routes_logged: set[tuple[str, str]] = set()
+        own = self._own.transceiver.descriptor
+        logger.info(
+            "kvferry rank %d of %s is at %s: %s", own.rank, own.topology, own.address, self._own.cache.describe()
+        )
 
-    def start_offers(self, step: Step) -> None:
+    def handshake(self) -> Handshake:
+        return Handshake(str(self._own.transceiver.descriptor), bool(self._draft_layers))
+
+    def begin_step(self, step: Step) -> None:
+        """Comes after vLLM has queued the zeroing of new blocks, and before the forward pass."""
         for job in step.offers:
-            transfer_id = Ticket.parse(job.ticket).id
-            try:
-                self.transceiver.offer(transfer_id, self._cache.blocks(job))
-                self._offers[transfer_id] = job
-            except Error as error:
-                self._offer_ended(job, error)
-
-    def start_fetches(self, step: Step) -> None:
+            self._start_offer(job)
         for job in step.fetches:
-            self._start_fetch(job)
+            self._start_fetch(job, step)
+        for refusal in step.refusals:
+            self._fetch_failed(refusal.request_id, refusal.peer, refusal.code, refusal.message)
         if step.cancels:
             for job, transfer in self._fetches.values():
                 if job.request_id in step.cancels:
                     transfer.cancel()
-        for ticket in step.renewals:
-            _tell(self.transceiver.renew, ticket)
-        for ticket in step.releases:
-            _tell(self.transceiver.release, ticket)
+        for claim in step.renewals:
+            _tell(self._endpoint(claim).transceiver.renew, claim)
+        for claim in step.releases:
+            _tell(self._endpoint(claim).transceiver.release, claim)
+        if step.fetches and step.idle:
+            self._wait_until = time.monotonic() + _IDLE_WAIT_SECONDS
 
-    def take_results(self) -> KVConnectorTransferResults:
-        for outcome in self.transceiver.poll():
-            if isinstance(error := outcome.error, DeviceFaultError):
-                # The blocks can never be given back, so the engine has to stop.
-                raise error
-            if outcome.kind == "offer":
-                self._offer_ended(self._offers.pop(outcome.id), error)
-            else:
-                self._fetch_ended(self._fetches.pop(outcome.id)[0], error)
-            if error is None:
-                self._record(outcome)
+    def end_step(self, step: Step) -> None:
+        """Comes after the forward passes of the model and its drafter are queued."""
+        self._gates.note_written(step.writers)
+
+    def take_results(self, finished_requests: set[str]) -> KVConnectorTransferResults:
+        self._gates.forget(finished_requests)
+        for endpoint in reversed(self._endpoints):
+            waiting = self._fetches and not self._results.finished_recving
+            for outcome in endpoint.transceiver.poll(max(0, self._wait_until - time.monotonic()) if waiting else 0):
+                self._ended(outcome)
+        self._wait_until = 0
         results, self._results = self._results, KVConnectorTransferResults()
         return results
 
     def take_stats(self) -> KvferryStats | None:
+        for code, in_force in self._faults.take_changes().items():
+            self._stats.record_fault(self._engine.rank, code, in_force)
         if self._stats.is_empty():
             return None
         stats, self._stats = self._stats, KvferryStats()
         return stats
 
-    def _start_fetch(self, job: Job) -> None:
-        ticket = Ticket.parse(job.ticket)
+    def close(self) -> None:
+        for endpoint in self._endpoints:
+            endpoint.transceiver.close()
+
+    def _endpoint(self, claim: Claim) -> _Endpoint:
+        return self._own if claim.drafter else self._undrafted
+
+    def _start_offer(self, job: Job) -> None:
+        transfer_id = Ticket.parse(job.claim.ticket).id
+        try:
+            after = self._gates.after_writing(job.request_id)
+            self._own.transceiver.offer(transfer_id, self._own.cache.blocks(job), after=after)
+            self._offers[transfer_id] = job
+        except Error as error:
+            self._offer_ended(job, error)
+
+    def _start_fetch(self, job: Job, step: Step) -> None:
+        ticket, endpoint = Ticket.parse(job.claim.ticket), self._endpoint(job.claim)
         if ticket.id in self._fetches:
             self._fetch_ended(job, CancelledError("an aborted request is still fetching the same ticket"))
             return
+        if endpoint is not self._own:
+            # The drafter then guesses from an empty prompt, and not from another request's.
+            for layer in self._draft_layers:
+                zero(layer, job)
+        # A consumer's scheduler hands out no block that a step in flight still writes.
+        after = self._gates.open if self._engine.consumer and not step.zeroes_blocks else self._gates.now()
         try:
-            transfer = self.transceiver.fetch(ticket, self._cache.blocks(job), skip_tokens=job.skip_tokens)
+            blocks = endpoint.cache.blocks(job)
+            transfer = endpoint.transceiver.fetch(ticket, blocks, skip_tokens=job.skip_tokens, after=after)
             self._fetches[ticket.id] = job, transfer
         except Error as error:
             self._fetch_ended(job, error)
 
+    def _ended(self, outcome: Outcome) -> None:
+        error = outcome.error
+        if isinstance(error, DeviceFaultError):
+            # The blocks can never be given back, so the engine has to stop.
+            raise error
+        if outcome.kind == "offer":
+            self._offer_ended(self._offers.pop(outcome.id), error)
+        else:
+            if error is None and not outcome.vouched:
+                # vLLM would cache the blocks as a prefix of these tokens.
+                error = MismatchError("the sender did not vouch for the tokens: upgrade kvferry on the context side")
+            self._fetch_ended(self._fetches.pop(outcome.id)[0], error)
+        if error is None:
+            self._record(outcome)
+
     def _offer_ended(self, job: Job, error: Error | None) -> None:
         self._results.finished_sending.add(job.request_id)
         if error is not None:
-            self._failed("offer", job, error)
+            self._stats.record_failure("offer", error.code)
+            _log_failure("offer", job.request_id, error.code, str(error))
 
     def _fetch_ended(self, job: Job, error: Error | None) -> None:
-        self._results.finished_recving.add(job.request_id)
-        if error is not None:
-            self._results.failed_recving.add(job.request_id)
-            self._failed("fetch", job, error)
-            # vLLM never tries a ticket twice, so the context side can have its blocks back now.
-            _tell(self.transceiver.release, job.ticket)
+        peer = Ticket.parse(job.claim.ticket).ranks[0].address
+        if error is None:
+            self._results.finished_recving.add(job.request_id)
+            self._faults.clear(peer)
+            return
+        advice = _REQUEST_ADVICE if "differs from its offer" in str(error) else ""
+        if job.claim.drafter and not self._draft_layers:
+            advice = ". Only the context side has a drafter: give both the same --speculative-config, or it none"
+        self._fetch_failed(job.request_id, peer, error.code, f"{error}{advice}")
+        # vLLM never tries a ticket twice, so the context side can have its blocks back now.
+        _tell(self._endpoint(job.claim).transceiver.release, job.claim)
 
-    def _failed(self, kind: str, job: Job, error: Error) -> None:
-        self._stats.record_failure(kind, error.code)
-        log = logger.debug if isinstance(error, CancelledError) else logger.warning
-        log("The kvferry %s of request %s failed (%s): %s", kind, job.request_id, error.code, error)
+    def _fetch_failed(self, request_id: str, peer: str, code: str, message: str) -> None:
+        self._results.finished_recving.add(request_id)
+        self._results.failed_recving.add(request_id)
+        self._stats.record_failure("fetch", code)
+        if _core.remedy_for(code) == "reconfigure":
+            self._faults.add(peer, code, message)
+        else:
+            _log_failure("fetch", request_id, code, message)
 
     def _record(self, outcome: Outcome) -> None:
-        self._stats.record(outcome)
         route = outcome.route
+        # A released offer ends well, but it is no transfer.
+        if outcome.kind == "fetch" or outcome.bytes:
+            self._stats.record(outcome)
         if outcome.kind == "fetch" and (route.path, route.link) not in self._routes_logged:
             self._routes_logged.add((route.path, route.link))
-            logger.info("kvferry fetches over the %s path, link %s. %s", route.path, route.link, route.reason)
+            why = f" Nothing faster applies here, since {route.reason}." if route.reason else ""
+            logger.info("kvferry is working, and fetches over %s on the %s path.%s", route.link, route.path, why)
 
 
-def _tell(send: Callable[[str], None], ticket: str) -> None:
+def _log_failure(kind: str, request_id: str, code: str, message: str) -> None:
+    log = logger.debug if code == CancelledError.code else logger.warning
+    log("The kvferry %s of request %r failed (%s): %s", kind, request_id, code, message)
+
+
+def _tell(send: Callable[[str], None], claim: Claim) -> None:
     """Renews or releases. A ticket that does not fit this model is a client's mistake, and must not stop the engine."""
     try:
-        send(ticket)
+        send(claim.ticket)
     except Error as error:
         logger.debug("Ignoring a kvferry ticket: %s", error)
 
 
-def _options(config: VllmConfig, rank: int) -> Any:
-    options = dict(config.kv_transfer_config.kv_connector_extra_config)
-    options.pop("revision", None)
-    parallel = config.parallel_config
-    offset = parallel.data_parallel_index * parallel.world_size + rank
+def _options(engine: Engine, *, any_port: bool = False) -> Any:
+    options = {name: value for name, value in engine.options.items() if name != "revision"}
     for name in ("listen", "advertise"):
         host, _, port = str(options.get(name, "")).rpartition(":")
         # A bare IPv6 address has colons too.
         if port.isdigit() and int(port) != 0 and (":" not in host or host.endswith("]")):
-            options[name] = f"{host}:{int(port) + offset}"
+            options[name] = f"{host}:{0 if any_port else int(port) + engine.port_offset}"
+    if any_port:
+        options.pop("advertise", None)
     return options

@@ -1,0 +1,177 @@
+"""The generation side's part in vLLM's scheduler: which requests fetch, and which offers are renewed or released."""
+
+import secrets
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvferry._core import Ticket
+from kvferry.errors import Error, InvalidArgumentError
+from kvferry.vllm import _vllm
+from kvferry.vllm._facts import Engine, Position
+from kvferry.vllm._handover import Seals, Terms, member_id, ticket_in
+from kvferry.vllm._inputs import Inputs
+from kvferry.vllm._messages import Claim, Refusal, Step
+from kvferry.vllm._vllm import KVCacheBlocks, KVCacheManager, Request, logger
+
+_RENEWALS_PER_LEASE = 4
+_LEAST_RENEWAL_SECONDS = 0.01
+
+
+@dataclass
+class _Remote:
+    """An offer that a request has a claim on, and has neither fetched nor released."""
+
+    claim: Claim
+    transfer_id: str
+    tokens: int
+    salt: str | None
+    media: str
+    renewal_seconds: float
+    renewal_due: float = 0
+    fetching: bool = False
+
+
+class Claims:
+    def __init__(self, engine: Engine, inputs: Inputs, seals: Seals) -> None:
+        self._engine, self._inputs, self._seals = engine, inputs, seals
+        self._remotes: dict[str, _Remote] = {}
+        self._claimed: set[str] = set()  # The remotes' transfer ids.
+        self._refusals: dict[str, Refusal] = {}
+        self._allocated: list[tuple[Request, _Remote, list[list[int]], int]] = []
+        self._step = Step()
+
+        # A prompt's first sample loads while the others wait, so that they find its blocks in the prefix cache.
+        self._leaders: dict[str, Request] = {}  # By the prompt's transfer id.
+        self._prompts: dict[str, str] = {}  # That id, for each request.
+
+    def add(self, request: Request) -> None:
+        # The parameters come from the API's client, and nothing in them may stop the engine.
+        params = _vllm.transfer_params(request)
+        try:
+            ticket = ticket_in(params)
+        except InvalidArgumentError as error:
+            logger.warning("The prompt of request %r runs here, since %s", request.request_id, error)
+            return
+        try:
+            terms = self._seals.open(params)
+        except Error as error:
+            peer = ticket.ranks[0].address
+            self._refusals[request.request_id] = Refusal(request.request_id, peer, error.code, str(error))
+            return
+        try:
+            if _vllm.is_rejected(request) and request.num_prompt_tokens == 1:
+                members = (Ticket(member_id(ticket.id, *member), 1, ticket.ranks) for member in terms.members)
+                self._step.releases += [Claim(str(member), terms.drafter) for member in members]
+            else:
+                self._claim(request, _vllm.position_of(request), ticket, terms)
+        except InvalidArgumentError as error:
+            logger.warning("The prompt of request %r runs here, since %s", request.request_id, error)
+
+    def will_load(self, request: Request) -> bool:
+        remote = self._remotes.get(request.request_id)
+        return request.request_id in self._refusals or (remote is not None and not remote.fetching)
+
+    def tokens_to_load(self, request: Request, computed_tokens: int) -> int | None:
+        """None while the request has to wait for another sample of its prompt."""
+        leader = self._leaders.get(self._prompts.get(request.request_id, ""), request)
+        if leader is not request and (self.will_load(leader) or _vllm.is_loading(leader)):
+            return None
+        if request.request_id in self._refusals:
+            # So that vLLM has a load to fail, and kv_load_failure_policy decides.
+            return 1 if computed_tokens + 1 < request.num_prompt_tokens else 0
+        return max(0, self._remotes[request.request_id].tokens - computed_tokens) if self.will_load(request) else 0
+
+    def allocated(self, request: Request, blocks: KVCacheBlocks, loaded_tokens: int, manager: KVCacheManager) -> None:
+        if not self.will_load(request):
+            return
+        if refusal := self._refusals.pop(request.request_id, None):
+            self._step.refusals += [refusal] if loaded_tokens else []
+        elif loaded_tokens == 0:
+            self._release(request.request_id)
+        else:
+            remote = self._remotes[request.request_id]
+            remote.fetching = True
+            self._allocated.append((request, remote, list(blocks.get_block_ids()), loaded_tokens))
+            self._keep_partial_blocks_private(request, remote.tokens, manager)
+
+    def finished(self, request: Request) -> None:
+        self._refusals.pop(request.request_id, None)
+        prompt = self._prompts.pop(request.request_id, "")
+        if self._leaders.get(prompt) is request:
+            del self._leaders[prompt]
+        if self.will_load(request):
+            self._release(request.request_id)
+        elif self._forget(request.request_id):
+            # vLLM keeps the blocks until the workers report that the fetch has ended.
+            self._step.cancels.append(request.request_id)
+
+    def fetches_ended(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            self._forget(request_id)
+
+    def has_orders(self) -> bool:
+        return bool(self._allocated or self._step.refusals or self._step.cancels or self._step.releases)
+
+    def take_step(self) -> Step:
+        step, self._step = self._step, Step()
+        now = time.monotonic()
+        for request, remote, tables, loaded_tokens in self._allocated:
+            # Only now does the request say how far vLLM will trust the blocks. If that is not the ticket's count, the
+            # fetch is refused.
+            tokens = request.num_computed_tokens
+            job = self._inputs.job(request, remote.claim, tokens, tables, salt=remote.salt, media=remote.media)
+            job.skip_tokens = tokens - loaded_tokens
+            step.fetches.append(job)
+        self._allocated.clear()
+        for remote in self._remotes.values():
+            if now >= remote.renewal_due:
+                remote.renewal_due = now + remote.renewal_seconds
+                step.renewals.append(remote.claim)
+        return step
+
+    def _claim(self, request: Request, position: Position, first: Ticket, terms: Terms) -> None:
+        prompt = member_id(first.id, position.prompt, 0)
+        transfer_id = member_id(first.id, position.prompt, position.sample)
+        tokens = request.num_prompt_tokens - terms.held_back if position.prompt else first.tokens
+        if tokens <= 0:
+            return
+        claim = Claim(str(Ticket(transfer_id, tokens, first.ranks)), terms.drafter)
+        self._prompts[request.request_id] = prompt
+        offered = [position.prompt, position.sample] in terms.members
+        offered |= terms.later_prompts and [0, position.sample] in terms.members
+        # An offer serves one fetch.
+        if not offered or transfer_id in self._claimed:
+            return
+
+        media, salt = self._inputs.media(request), request.cache_salt
+        if terms.media and not media and position.prompt == 0:
+            # An engine with --language-model-only has only the placeholders, and vLLM would cache the blocks as theirs.
+            media = terms.media
+            _vllm.set_salt(request, secrets.token_hex(16))
+        renewal_seconds = max(terms.lease / _RENEWALS_PER_LEASE, _LEAST_RENEWAL_SECONDS)
+        self._remotes[request.request_id] = _Remote(claim, transfer_id, tokens, salt, media, renewal_seconds)
+        self._claimed.add(transfer_id)
+        self._leaders.setdefault(prompt, request)
+
+        drafted = self._engine.unfinished_draft_tokens if terms.drafter else 0
+        if tokens > request.num_prompt_tokens - max(0 if self._engine.rewinds else 1, drafted):
+            logger.warning("The ticket of request %r is for a longer prompt, so its own runs here", request.request_id)
+            self._release(request.request_id)
+
+    def _forget(self, request_id: str) -> bool:
+        remote = self._remotes.pop(request_id, None)
+        if remote is not None:
+            self._claimed.remove(remote.transfer_id)
+        return remote is not None
+
+    def _release(self, request_id: str) -> None:
+        self._step.releases.append(self._remotes[request_id].claim)
+        self._forget(request_id)
+
+    def _keep_partial_blocks_private(self, request: Request, tokens: int, manager: KVCacheManager) -> None:
+        """A window may begin inside a block. The rest of that block is not fetched, so no prefix may ever reuse it."""
+        for group in self._engine.groups:
+            if group.retention == "window" and tokens > group.window:
+                first_whole = -((group.window - tokens) // group.block_size)
+                _vllm.keep_out_of_prefix_cache(manager, group, request, first_whole)

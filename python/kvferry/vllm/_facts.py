@@ -1,0 +1,83 @@
+"""What the connector knows of an engine, in its own terms. Only _vllm.py reads these from vLLM."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Group:
+    """One of vLLM's cache groups: layers that share a block table."""
+
+    index: int  # In vLLM's list of groups.
+    block_size: int
+    retention: str
+    window: int = 0
+    scratch_blocks: int = 0  # For speculative decoding, after the block that holds the state.
+
+
+@dataclass(frozen=True)
+class Engine:
+    groups: list[Group]
+    options: dict[str, Any]  # kv_connector_extra_config.
+    tp: int
+    rank: int
+    port_offset: int  # The rank, counted over all data-parallel engines.
+    data_parallel: bool
+    consumer: bool
+    unfinished_draft_tokens: int  # The prompt's last tokens, whose cache a drafter writes again later.
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether the last token can be computed again. State cannot be rewound, and a window has moved on."""
+        return all(group.retention == "all" for group in self.groups)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Part of a layer's cache on this rank."""
+
+    view: torch.Tensor  # Bytes, of shape [blocks, heads, tokens, cell].
+    shards: int  # How many different sets of heads the TP ranks hold.
+    format: str
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    group: Group
+    split: int  # Kernel blocks in each of the scheduler's.
+    pieces: list[Piece]  # One for attention. For state, each that TP divides on its own.
+    drafts: bool
+    backend: str = ""
+    packed: bool = False  # Whether a quantised or padded format has replaced plain K and V.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    kind: str  # Such as "llama".
+    source: str  # The path, URL, or repository and commit.
+    folder: Path | None
+    config: dict[str, Any]  # After overrides.
+    dummy: bool
+    settings: dict[str, str] = field(default_factory=dict)  # vLLM's own that change the cache's values.
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a request stands in its API call, which may have several prompts, and several samples of each."""
+
+    call: str
+    prompt: int = 0
+    sample: int = 0
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter."""
+
+    number: int
+    name: str
+    path: str

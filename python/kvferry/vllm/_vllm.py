@@ -1,0 +1,453 @@
+"""Every use of vLLM's internals. A new release should need changes in this module only."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from kvferry.errors import UnsupportedError
+from kvferry.vllm._facts import Adapter, Checkpoint, Engine, Group, Layer, Piece, Position
+
+TESTED_RELEASES = ("0.35", "0.36")
+
+
+@functools.cache
+def _installed() -> str:
+    return metadata.version("vllm")
+
+
+def _unsupported(missing: object) -> UnsupportedError:
+    try:
+        installed = _installed()
+    except metadata.PackageNotFoundError:
+        return UnsupportedError("vLLM is not installed: run pip install 'kvferry[vllm]'")
+    return UnsupportedError(
+        f"vLLM {installed} lacks what kvferry's connector needs: {missing}. Install vLLM "
+        f"{' or '.join(TESTED_RELEASES)}, or a newer kvferry"
+    )
+
+
+try:
+    import huggingface_hub
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config.kv_transfer import KVCacheAccess, KVTransferConfig
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+        KVConnectorBase_V1,
+        KVConnectorHandshakeMetadata,
+        KVConnectorMetadata,
+        KVConnectorRole,
+        KVConnectorTransferResults,
+        SupportsHMA,
+    )
+    from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+    from vllm.logger import init_logger
+    from vllm.ray.ray_env import DEFAULT_ENV_VAR_PREFIXES
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec, MLAAttentionSpec
+    from vllm.v1.metrics.cache_hit_source import CacheHitSource
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request, RequestStatus
+except ImportError as error:
+    raise _unsupported(error) from error
+
+__all__ = [
+    "CacheHitSource",
+    "KVCacheAccess",
+    "KVCacheBlocks",
+    "KVCacheConfig",
+    "KVCacheManager",
+    "KVConnectorBase_V1",
+    "KVConnectorHandshakeMetadata",
+    "KVConnectorMetadata",
+    "KVConnectorOutput",
+    "KVConnectorPromMetrics",
+    "KVConnectorRole",
+    "KVConnectorStats",
+    "KVConnectorTransferResults",
+    "KVTransferConfig",
+    "Request",
+    "SchedulerOutput",
+    "SupportsHMA",
+    "VllmConfig",
+]
+
+# Under vLLM's own logger, so that it gets vLLM's handlers and level.
+logger = init_logger("vllm.kvferry")
+
+# vLLM starts data-parallel engines under Ray with only the variables that it knows.
+DEFAULT_ENV_VAR_PREFIXES.add("KVFERRY_")
+
+# What start-up would not miss: hooks that vLLM would just stop calling, and what only a request uses.
+_NEEDED = {
+    KVConnectorBase_V1: """bind_connector_metadata get_handshake_metadata get_loaded_kv_cache_group_ids
+        get_transfer_results has_pending_push_work kv_cache_access on_new_request register_kv_caches
+        set_xfer_handshake_metadata_pp_aware supports_sleep_mode update_connector_output wait_for_save
+        _kv_cache_manager""",
+    KVConnectorTransferResults: "failed_recving finished_recving finished_sending",
+    Request: """_all_token_ids abort_immediately block_hashes cache_salt kv_transfer_params lora_request max_tokens
+        mm_features num_computed_tokens num_prompt_tokens prompt_embeds prompt_is_token_ids prompt_token_ids
+        skip_reading_external_kv truncate_block_hashes update_block_hashes""",
+    RequestStatus: "FINISHED_LENGTH_CAPPED FINISHED_STOPPED WAITING_FOR_REMOTE_KVS",
+    SchedulerOutput: "new_block_ids_to_zero num_scheduled_tokens",
+    SlidingWindowManager: "num_cached_block",
+    KVCacheBlocks: "get_block_ids",
+    KVCacheManager: "coordinator",
+}
+
+
+def check_release() -> None:
+    """Raises UnsupportedError if a name is missing. A release that has them all may run, tested or not."""
+    missing = [f"{kind.__name__}.{name}" for kind, names in _NEEDED.items() for name in _lacking(kind, names)]
+    if missing:
+        raise _unsupported(", ".join(missing))
+    installed = _installed()
+    if ".".join(installed.split(".")[:2]) not in TESTED_RELEASES:
+        logger.warning_once(
+            "kvferry was tested with vLLM %s. %s has all that it needs.", " and ".join(TESTED_RELEASES), installed
+        )
+
+
+def _lacking(kind: Any, names: str) -> list[str]:
+    known = set(dir(kind))
+    for base in kind.__mro__:
+        known |= set(getattr(base, "__dataclass_fields__", ()))
+        if code := getattr(vars(base).get("__init__"), "__code__", None):
+            known |= set(code.co_names)
+    return [name for name in names.split() if name not in known]
+
+
+# The engine and its cache.
+
+
+def read_engine(config: VllmConfig, cache_config: KVCacheConfig) -> Engine:
+    """Raises UnsupportedError for a cache that the connector could not move correctly."""
+    parallel, transfer = config.parallel_config, config.kv_transfer_config
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        raise UnsupportedError("the kvferry connector does not support vLLM's context parallelism")
+    if not cache_config.transfer_group_ids:
+        raise UnsupportedError("this model has no cache to transfer")
+    return Engine(
+        groups=[_read_group(index, cache_config.kv_cache_groups[index]) for index in cache_config.transfer_group_ids],
+        options=dict(transfer.kv_connector_extra_config),
+        tp=parallel.tensor_parallel_size,
+        rank=parallel.rank % parallel.world_size,
+        port_offset=parallel.data_parallel_index * parallel.world_size + parallel.rank % parallel.world_size,
+        # The engines of a dense model each see a size of 1, and only their ids tell.
+        data_parallel=parallel.data_parallel_size > 1 or re.search(r"_dp\d+$", transfer.engine_id) is not None,
+        consumer=transfer.is_kv_consumer,
+        unfinished_draft_tokens=config.num_reprefillable_tokens,
+    )
+
+
+def _read_group(index: int, group: KVCacheGroup) -> Group:
+    # Exact types, since a subclass keeps other blocks.
+    if group.manager_cls is FullAttentionManager:
+        return Group(index, group.block_size, "all")
+    if group.manager_cls is SlidingWindowManager and group.prefix_cacheable:
+        return Group(index, group.block_size, "window", window=group.sliding_window_reach)
+    if group.manager_cls is MambaManager:
+        scratch = group.manager_config.params.num_speculative_blocks
+        return Group(index, group.block_size, "state", scratch_blocks=scratch)
+    message = f"the kvferry connector cannot move a cache that vLLM keeps with {group.manager_config}"
+    if group.manager_cls.__name__ == "ChunkedLocalAttentionManager":
+        message += "; --disable-hybrid-kv-cache-manager turns it into a kind that it can"
+    raise UnsupportedError(message)
+
+
+def stage_layers(config: VllmConfig, cache_config: KVCacheConfig) -> list[int]:
+    """How many layers with a cache each pipeline stage has, or nothing if there is one stage."""
+    from vllm.distributed.utils import get_pp_indices
+
+    stages = config.parallel_config.pipeline_parallel_size
+    if stages == 1:
+        return []
+    if hasattr(cache_config, "global_kv_cache_groups"):
+        # Every stage sees the whole model, and so refuses it with the others.
+        specs = {spec for group in cache_config.global_kv_cache_groups for spec in group.kv_cache_specs.values()}
+        counts = [len(stage.layers) for stage in cache_config.pipeline_stages]
+        if len(specs) > 1 or sum(counts) != config.model_config.get_total_num_hidden_layers():
+            raise UnsupportedError("with pipeline parallelism, the kvferry connector needs all layers to be alike")
+        return counts
+    layers = config.model_config.get_total_num_hidden_layers()
+    return [len(range(*get_pp_indices(layers, stage, stages))) for stage in range(stages)]
+
+
+def read_layers(
+    config: VllmConfig, cache_config: KVCacheConfig, groups: list[Group], tensors: dict[str, torch.Tensor]
+) -> Iterator[Layer]:
+    tp = config.parallel_config.tensor_parallel_size
+    for group in groups:
+        for name, spec in cache_config.kv_cache_groups[group.index].kv_cache_specs.items():
+            module = config.compilation_config.static_forward_context[name]
+            view = tensors[name].view(torch.uint8)
+            split = view.shape[0] // cache_config.num_blocks
+            if isinstance(spec, MambaSpec):
+                yield Layer(name, group, split, _state_pieces(spec, view, tp), module.is_draft_layer)
+            elif isinstance(spec, AttentionSpec) and spec.tokens_per_state == 1:
+                quantisation = spec.kv_quant_mode.name
+                element = _name(spec.dtype) + ("" if quantisation == "NONE" else f"/{config.cache_config.cache_dtype}")
+                packed = spec.num_head_slots is not None or spec.state_content_bytes is not None
+                packed |= quantisation not in ("NONE", "FP8_PER_TENSOR")
+                piece = Piece(view, min(tp, _most_shards(config, name, module, spec)), element)
+                backend = module.get_attn_backend().get_name()
+                yield Layer(name, group, split, [piece], module.is_draft_layer, backend, packed)
+            else:
+                raise UnsupportedError(f"the kvferry connector cannot move layer {name}, whose cache is {spec}")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _most_shards(config: VllmConfig, name: str, module: Any, spec: AttentionSpec) -> int:
+    """Beyond this TP size, ranks hold replicas. Too high is safe: replicas then count as different heads."""
+    if spec.max_tp_shards is not None:
+        return int(spec.max_tp_shards)
+    if spec.num_kv_heads > 1:
+        return int(config.parallel_config.tensor_parallel_size)
+    if isinstance(spec, MLAAttentionSpec):
+        return 1
+    model = config.speculative_config.draft_model_config if module.is_draft_layer else config.model_config
+    # Some families give their window layers a count that vLLM's summary of the architecture leaves out.
+    window_heads = getattr(model.hf_text_config, "swa_num_key_value_heads", None)
+    if window_heads and getattr(module, "sliding_window", None):
+        return int(window_heads)
+    architecture = model.model_arch_config
+    number = re.search(r"\.(\d+)\.", name)
+    if number and not module.is_draft_layer and int(number[1]) < architecture.total_num_hidden_layers:
+        architecture = architecture[int(number[1])]
+    return int(architecture.total_num_kv_heads)
+
+
+def _state_pieces(spec: MambaSpec, pages: torch.Tensor, tp: int) -> list[Piece]:
+    """`pages` has the shape [blocks, 1, 1, bytes]. A piece's tokens are the rows of the convolution, if it has any."""
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+    order = "DS" if is_conv_state_dim_first() else "SD"
+    tag = "/".join([spec.mamba_type.name, order, *map(_name, spec.dtypes)])
+    if spec.tp_replicated:
+        return [Piece(pages, 1, tag)]
+    if hasattr(spec, "slice_for_tp_transfer"):
+        pieces = []
+        for path, view in spec.slice_for_tp_transfer(pages).items():
+            component = functools.reduce(lambda parent, name: parent.components[name], path.split("/"), spec)
+            pieces.append(Piece(view, min(tp, getattr(component, "max_tp_shards", None) or tp), tag))
+        return pieces
+    if spec.mamba_type.name not in ("MAMBA2", "GDN_ATTN") or len(spec.shapes) != 2:
+        return [Piece(pages, tp, tag)]
+    return [Piece(view, tp, tag) for view in _state_views_of_0_35(spec, pages[:, 0, 0], tp, order)]
+
+
+def _state_views_of_0_35(spec: MambaSpec, pages: torch.Tensor, tp: int, order: str) -> list[torch.Tensor]:
+    """The views that later releases' slice_for_tp_transfer gives."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.ssm_conv_transfer_utils import derive_mamba_conv_split
+
+    split = derive_mamba_conv_split(spec, tp, require_dim_first=False)
+    conv_bytes, ssm_bytes = split.ssm_sizes
+    conv = pages[:, :conv_bytes]
+    if order == "DS":
+        channels = conv.unflatten(1, (-1, split.conv_rows, split.conv_dtype_size))
+    else:
+        channels = conv.unflatten(1, (split.conv_rows, -1, split.conv_dtype_size)).transpose(1, 2)
+    begin = -(-conv_bytes // spec.state_alignment) * spec.state_alignment
+    ssm = pages[:, begin : begin + ssm_bytes].unflatten(1, (spec.shapes[1][0], 1, -1))
+    return [*channels.split(split.local_proj_dims, dim=1), ssm]
+
+
+# The model.
+
+
+def read_checkpoint(config: VllmConfig, *, drafter: bool = False) -> Checkpoint:
+    model, load = config.model_config, config.load_config
+    settings = {}
+    if drafter:
+        speculative = config.speculative_config
+        model, load = speculative.draft_model_config, speculative.draft_load_config or load
+        settings["method"] = str(speculative.method)
+    settings["compute type"] = _name(model.dtype)
+    settings["weights quantisation in vLLM"] = model.quantization or "none"
+    settings["sliding window"] = str(model.get_sliding_window())
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # vLLM picks one of the two tables for all requests, by --max-model-len.
+        text_config = model.hf_text_config
+        short = rope.get("original_max_position_embeddings") or text_config.original_max_position_embeddings
+        settings["longrope table (by --max-model-len)"] = "long" if model.max_model_len > short else "short"
+    commit = getattr(model.revision, "resolved", model.revision)
+    return Checkpoint(
+        kind=model.hf_config.model_type,
+        source=(model.model_weights or model.model) + (f"@{commit}" if commit else ""),
+        folder=None if model.model_weights else _folder(model, commit, load.download_dir),
+        config=model.hf_config.to_dict(),
+        dummy=load.load_format == "dummy",
+        settings=settings,
+    )
+
+
+def _folder(model: ModelConfig, commit: str | None, cache: str | None) -> Path | None:
+    """Where the weights are, which vLLM has loaded by now."""
+    if Path(model.model).is_dir():
+        return Path(model.model)
+    names = ("model.safetensors.index.json", "model.safetensors", "consolidated.safetensors", "config.json")
+    for name in (*names, "params.json"):
+        try:
+            found = huggingface_hub.try_to_load_from_cache(model.model, name, cache_dir=cache, revision=commit)
+        except ValueError:  # It is not a repository's name.
+            return None
+        if isinstance(found, str):
+            return Path(found).parent
+    return None
+
+
+def adapter_folder(adapter: Adapter) -> Path:
+    from vllm.lora.utils import get_adapter_absolute_path
+
+    return Path(get_adapter_absolute_path(adapter.path))
+
+
+class ModelObserver(Protocol):
+    def weights_changed(self) -> None: ...
+    def weights_named(self, version: str) -> None: ...
+    def adapter_loaded(self, adapter: Adapter) -> None: ...
+
+
+_observers: dict[str, ModelObserver] = {}  # By vLLM's instance id.
+
+
+def observe_model(config: VllmConfig, observer: ModelObserver) -> None:
+    """vLLM has no hook for changes to a running model, but each passes through its engine core."""
+    from vllm.v1.engine.core import EngineCore
+
+    def called(observer: ModelObserver, method: object, *_: object, **__: object) -> None:
+        # Trainers add methods of their own to the workers, such as update_weights_from_ipc.
+        name = method if isinstance(method, str) else getattr(method, "__name__", "")
+        if re.search("(update|load|reset|sync)_.*weight|^(start|finish)_.*weight_update", name):
+            observer.weights_changed()
+
+    hooks: dict[str, Callable[..., None]] = {
+        "collective_rpc": called,
+        "set_weight_version": lambda observer, weight_version: observer.weights_named(weight_version),
+        "add_lora": lambda observer, lora_request: observer.adapter_loaded(_adapter(lora_request)),
+    }
+    if missing := _lacking(EngineCore, " ".join(hooks)):
+        raise _unsupported(", ".join(f"EngineCore.{name}" for name in missing))
+    if not _observers:
+        for name, hook in hooks.items():
+            setattr(EngineCore, name, _observed(getattr(EngineCore, name), hook))
+    _observers[config.instance_id] = observer
+
+
+def _observed(method: Callable[..., Any], hook: Callable[..., None]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def observed(core: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(core, *arguments, **options)
+        finally:
+            # Even a call that fails may have changed some ranks.
+            if observer := _observers.get(core.vllm_config.instance_id):
+                hook(observer, *arguments, **options)
+
+    return observed
+
+
+# Requests.
+
+_SAMPLE_ID = re.compile(r"(\d{1,6})_(.*)", re.DOTALL)
+_PROMPT_ID = re.compile(r"(cmpl-.*?)-(\d{1,6})(?:-[0-9a-f]{8})?", re.DOTALL)
+
+
+def position_of(request: Request) -> Position:
+    """vLLM's front end makes an engine request of each sample of each prompt, and only their ids relate them."""
+    name, prompt, sample = request.request_id, 0, 0
+    if found := _SAMPLE_ID.fullmatch(name):
+        sample, name = int(found[1]), found[2]
+    if found := _PROMPT_ID.fullmatch(name):
+        name, prompt = found[1], int(found[2])
+    return Position(hashlib.sha256(name.encode(errors="replace")).hexdigest(), prompt, sample)
+
+
+def transfer_params(request: Request) -> dict[str, Any]:
+    return request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
+
+
+def is_rejected(request: Request) -> bool:
+    """Whether it only stands in for a call that the front end refused, so that the call's offers can be released."""
+    return bool(request.abort_immediately)
+
+
+def is_loading(request: Request) -> bool:
+    """True until vLLM has put the loaded blocks in its prefix cache, which is a step after the load ends."""
+    return bool(request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+
+
+def ran_to_its_end(request: Request) -> bool:
+    return request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+
+
+def can_load(request: Request) -> bool:
+    """Not if it wants the prompt's log-probabilities, which no cache holds."""
+    return not request.skip_reading_external_kv
+
+
+def token_ids(request: Request, tokens: int) -> list[int]:
+    """With zeros where embeddings stand."""
+    return list(request._all_token_ids[:tokens])
+
+
+def embeddings(request: Request, tokens: int) -> list[torch.Tensor]:
+    if request.prompt_embeds is None:
+        return []
+    return [request.prompt_embeds[:tokens], torch.tensor((request.prompt_is_token_ids or [False])[:tokens])]
+
+
+def adapter_of(request: Request) -> Adapter | None:
+    return _adapter(request.lora_request) if request.lora_request else None
+
+
+def _adapter(lora: Any) -> Adapter:
+    return Adapter(lora.lora_int_id, lora.lora_name, lora.lora_path)
+
+
+def media(config: VllmConfig, request: Request) -> list[tuple[str, int, int, str]]:
+    """The modality, offset, length and hash of each image, sound and video."""
+    found = []
+    for item in request.mm_features:
+        content = item.mm_hash or item.identifier
+        # With both caches off vLLM numbers the items instead, and each server counts for itself.
+        numbered = config.model_config.multimodal_config.mm_processor_cache_gb == 0
+        if numbered and not config.cache_config.enable_prefix_caching and item.data is not None:
+            from vllm.multimodal.hasher import MultiModalHasher
+
+            content = MultiModalHasher.hash_kwargs("sha256", **item.data.get_data())
+        found.append((item.modality, item.mm_position.offset, item.mm_position.length, content))
+    return found
+
+
+def shorten(config: VllmConfig, cache_config: KVCacheConfig, request: Request, tokens: int) -> None:
+    """Drops the prompt's last tokens, and ends the request after one step."""
+    for name in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
+        if (values := getattr(request, name)) is not None:
+            setattr(request, name, values[:-tokens])
+    del request._all_token_ids[-tokens:]
+    request.num_prompt_tokens -= tokens
+    request.max_tokens = 1
+    request.truncate_block_hashes(cache_config.hash_block_size, config.num_hash_lookahead_tokens)
+
+
+def set_salt(request: Request, salt: str) -> None:
+    request.cache_salt = salt
+    request.block_hashes.clear()
+    request.update_block_hashes()
+
+
+def keep_out_of_prefix_cache(manager: KVCacheManager, group: Group, request: Request, blocks: int) -> None:
+    """For the request's leading blocks in one group."""
+    considered = manager.coordinator.single_type_managers[group.index].num_cached_block
+    considered[request.request_id] = max(considered.get(request.request_id, 0), blocks)
