@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian 12 or Ubuntu 24.04 packages that are missing from the given sets.
-# Usage: scripts/packages.sh build|runtime|test|lint|clang|python|compare ...
+# Usage: scripts/packages.sh build|runtime|test|lint|clang|python|engines|compare ...
 set -euo pipefail
 
 if ! command -v apt-get >/dev/null; then
@@ -27,6 +27,7 @@ for set in "$@"; do
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
     clang) wanted+=(clang-19 libclang-rt-19-dev) ;;
     python) wanted+=(git python3-venv python3-dev patchelf) ;;
+    engines) wanted+=(util-linux) ;;
     compare) wanted+=(util-linux ibverbs-providers libnuma1 curl) ;;
     *) echo "kvferry: '$set' is not a set of packages" >&2; exit 2 ;;
   esac
