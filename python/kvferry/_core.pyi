@@ -72,7 +72,7 @@ class CacheSpec:
     @staticmethod
     def from_model(model: object, dtype: object | None = None, *, revision: str = '') -> CacheSpec:
         """
-        From a built-in name, a config.json or its folder, or geometry such as 'layers=2,kv_heads=8,head_size=64'.
+        From a built-in name, a model's folder or config file, or geometry such as 'layers=2,kv_heads=8,head_size=64'.
         """
 
     @staticmethod

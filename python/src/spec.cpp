@@ -90,7 +90,8 @@ void bindCacheSpec(nb::module_& module) {
             return spec;
           },
           "model"_a, "dtype"_a = nb::none(), nb::kw_only(), "revision"_a = "",
-          "From a built-in name, a config.json or its folder, or geometry such as 'layers=2,kv_heads=8,head_size=64'.")
+          "From a built-in name, a model's folder or config file, or geometry such as "
+          "'layers=2,kv_heads=8,head_size=64'.")
       .def_static(
           "attention",
           [](std::uint32_t layers, std::uint32_t kvHeads, std::uint32_t headSize, nb::handle dtype) {

@@ -97,7 +97,7 @@ Bytes pageLockedBytesAt(std::byte const* address, Memory gpu) {
   bool const known = driver().pointerGetAttribute(&start, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, at) == CUDA_SUCCESS &&
                      driver().pointerGetAttribute(&size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, at) == CUDA_SUCCESS &&
                      at - start < size;
-  return known ? start + size - at : pageSize() - at % pageSize();
+  return known ? start + size - at : bufferpool::pageSize() - at % bufferpool::pageSize();
 }
 
 Extent ipcAllocationOf(std::byte const* address, Memory gpu) {
