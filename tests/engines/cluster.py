@@ -17,6 +17,7 @@ STEP_TOKENS = 512
 # Room for a few long requests, so that a crowd has to queue.
 GENERATION_TOKENS = 6144
 
+_LIVE = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"}
 _ELEMENTS_PER_TOKEN = 2 * math.prod(
     models.SMALL[size] for size in ("num_hidden_layers", "num_key_value_heads", "head_dim")
 )
@@ -56,7 +57,8 @@ class Cluster:
     def close(self):
         self._stack.close()
 
-    def serve(self, name, role=None, *, model=None, tp=1, port=None, **options):
+    def serve(self, name, role=None, *, model=None, tp=1, port=None, live=False, **options):
+        """A `live` server can be given adapters and weights while it runs."""
         self._started += 1
         tokens = GENERATION_TOKENS if role == "kv_consumer" else 65536
         flags = ["--max-model-len", MOST_TOKENS, "--max-num-batched-tokens", STEP_TOKENS, "--max-num-seqs", 64]
@@ -66,8 +68,8 @@ class Cluster:
             self.folder / f"{self._started}-{name}.log",
             cache_bytes=tokens * _BYTES_PER_TOKEN // tp,
             transfer=transfer,
-            flags=[*flags, "--tensor-parallel-size", tp],
-            variables={"VLLM_BATCH_INVARIANT": "1"} if has_gpu() else {},
+            flags=[*flags, "--tensor-parallel-size", tp, *(["--enable-lora"] if live else [])],
+            variables=({"VLLM_BATCH_INVARIANT": "1"} if has_gpu() else {}) | (_LIVE if live else {}),
             port=port,
         )
         return self._stack.enter_context(server)

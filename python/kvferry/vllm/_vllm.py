@@ -318,7 +318,8 @@ class ModelObserver(Protocol):
     def adapter_loaded(self, adapter: Adapter) -> None: ...
 
 
-_observers: dict[str, ModelObserver] = {}  # By vLLM's instance id.
+# Each with its engine's CacheConfig, which copies of the VllmConfig share. vLLM renews its instance id during start-up.
+_observers: list[tuple[object, ModelObserver]] = []
 
 
 def observe_model(config: VllmConfig, observer: ModelObserver) -> None:
@@ -341,7 +342,7 @@ def observe_model(config: VllmConfig, observer: ModelObserver) -> None:
     if not _observers:
         for name, hook in hooks.items():
             setattr(EngineCore, name, _observed(getattr(EngineCore, name), hook))
-    _observers[config.instance_id] = observer
+    _observers.append((config.cache_config, observer))
 
 
 def _observed(method: Callable[..., Any], hook: Callable[..., None]) -> Callable[..., Any]:
@@ -350,8 +351,9 @@ def _observed(method: Callable[..., Any], hook: Callable[..., None]) -> Callable
         try:
             return method(core, *arguments, **options)
         finally:
-            # Even a call that fails may have changed some ranks.
-            if observer := _observers.get(core.vllm_config.instance_id):
+            # Even a call that fails may have changed some ranks. If its engine is not known, every observer hears.
+            own = [observer for config, observer in _observers if config is core.vllm_config.cache_config]
+            for observer in own or [observer for _, observer in _observers]:
                 hook(observer, *arguments, **options)
 
     return observed
