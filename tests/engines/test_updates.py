@@ -22,7 +22,9 @@ def live_pair(cluster):
 
 
 def call(server, route, **body):
-    request = urllib.request.Request(server.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request = urllib.request.Request(
+        server.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
     http.open(request, timeout=PATIENCE).close()
 
 

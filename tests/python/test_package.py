@@ -134,7 +134,8 @@ def test_the_stubs_match_the_module(tmp_path):
 
 def test_every_type_that_a_call_can_give_has_a_public_name():
     bound = {name for name, value in vars(kvferry._core).items() if isinstance(value, type)}
-    assert bound - {*kvferry.__all__, *kvferry.client.__all__} == {"Connection", "Handle", "Node"}
+    plumbing = {"Connection", "Handle", "Node", "Notifier", "Watch"}
+    assert bound - {*kvferry.__all__, *kvferry.client.__all__} == plumbing
 
 
 def test_the_version_is_the_librarys():
