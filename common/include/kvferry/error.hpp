@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -50,13 +51,20 @@ std::optional<ErrorCode> parseErrorCode(std::string_view name) noexcept;
 /// Thrown for misuse and start-up problems, and held as a value by the outcome of a failed transfer.
 class Error : public std::runtime_error {
  public:
-  Error(ErrorCode code, std::string const& message) : std::runtime_error(message), code_(code) {}
+  Error(ErrorCode code, std::string const& message)
+      : std::runtime_error(message), code_(code), message_(std::make_shared<std::string const>(message)) {}
+  Error(Error const&) = default;
+  Error& operator=(Error const&) = default;
 
+  char const* what() const noexcept override { return message_->c_str(); }
   ErrorCode code() const noexcept { return code_; }
   Remedy remedy() const noexcept { return remedyFor(code_); }
 
  private:
   ErrorCode code_;
+
+  /// Copies on several threads share the base's text by a count that ThreadSanitizer cannot see. It sees this one.
+  std::shared_ptr<std::string const> message_;
 };
 
 }  // namespace kvferry
