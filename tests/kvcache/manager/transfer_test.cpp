@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "kvcache/manager/toy_model.hpp"
 #include "kvferry/transceiver.hpp"
 #include "support/expect.hpp"
