@@ -67,27 +67,7 @@ bool isLoopbackV4(sockaddr const& address) {
          ntohl(reinterpret_cast<sockaddr_in const&>(address).sin_addr.s_addr) >> 24U == 127;
 }
 
-}  // namespace
-
-std::optional<LauncherRank> launcherRank() {
-  for (auto const& names : kLaunchers) {
-    if (variable(names.rank).empty() || variable(names.size).empty() || variable(names.localRank).empty()) continue;
-    LauncherRank found{.launcher = names.launcher,
-                       .rank = *number(names.rank),
-                       .size = *number(names.size),
-                       .localRank = *number(names.localRank),
-                       .localSize = number(names.localSize),
-                       .job = fmt::format("{}/{}", variable(names.job[0]), variable(names.job[1]))};
-    if (found.rank >= found.size) {
-      fail(ErrorCode::InvalidArgument, "{} is {}, but {} is {}", names.rank, found.rank, names.size, found.size);
-    }
-    // MPICH names no job, but one host's ranks are children of one proxy.
-    if (found.job == "/") found.job = fmt::format("parent {}", ::getppid());
-    return found;
-  }
-  return std::nullopt;
-}
-
+/// The network interface that has `host`, a name or a numeric address. Empty for a wildcard or a foreign address.
 std::optional<std::string> interfaceOf(std::string const& host) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
@@ -107,6 +87,27 @@ std::optional<std::string> interfaceOf(std::string const& host) {
         return interface->ifa_name;
       }
     }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<LauncherRank> launcherRank() {
+  for (auto const& names : kLaunchers) {
+    if (variable(names.rank).empty() || variable(names.size).empty() || variable(names.localRank).empty()) continue;
+    LauncherRank found{.launcher = names.launcher,
+                       .rank = *number(names.rank),
+                       .size = *number(names.size),
+                       .localRank = *number(names.localRank),
+                       .localSize = number(names.localSize),
+                       .job = fmt::format("{}/{}", variable(names.job[0]), variable(names.job[1]))};
+    if (found.rank >= found.size) {
+      fail(ErrorCode::InvalidArgument, "{} is {}, but {} is {}", names.rank, found.rank, names.size, found.size);
+    }
+    // MPICH names no job, but one host's ranks are children of one proxy.
+    if (found.job == "/") found.job = fmt::format("parent {}", ::getppid());
+    return found;
   }
   return std::nullopt;
 }

@@ -68,7 +68,6 @@ StagingSummary StagingSummary::gather(BenchmarkRank const& self, StagingStatus c
   for (auto const& status : all) {
     total.peakBytes = std::max(total.peakBytes, status.allocatedBytes);
     total.allocations += status.allocations;
-    total.registrations += status.registrations;
   }
   return total;
 }

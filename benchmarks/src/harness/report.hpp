@@ -23,7 +23,6 @@ double inMicroseconds(Duration time);
 struct StagingSummary {
   Bytes peakBytes = 0;  ///< The most of any rank.
   std::uint64_t allocations = 0;
-  std::uint64_t registrations = 0;
   unsigned lanes = 0;  ///< Of the generation side, as is the chunk size.
   Bytes chunkBytes = 0;
 

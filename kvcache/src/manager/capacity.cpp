@@ -1,7 +1,6 @@
 #include "manager/capacity.hpp"
 
 #include <algorithm>
-#include <optional>
 
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/checked.hpp"

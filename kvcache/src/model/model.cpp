@@ -7,7 +7,6 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/identity.hpp"
-#include "kvferry/detail/system.hpp"
 #include "kvferry/detail/text_file.hpp"
 #include "model/built_in.hpp"
 #include "model/geometry.hpp"

@@ -17,13 +17,20 @@ using nlohmann::json;
 constexpr std::uint32_t kSpecVersion = 1;
 constexpr int kMaxDepth = 32;
 
+/// The position of a string's closing quote, or one at or past the end of `text` if it has none.
+std::size_t endOfJsonString(std::string_view text, std::size_t openingQuote) {
+  auto i = openingQuote + 1;
+  while (i < text.size() && text[i] != '"') i += text[i] == '\\' ? 2 : 1;
+  return i;
+}
+
 /// Copying or printing a value recurses, so its depth must be bounded. The parser's own callback could check that, but
 /// it makes parsing quadratic in the length of a list.
 bool nestsTooDeeply(std::string_view text) {
   int depth = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
     if (text[i] == '"')
-      i = detail::kvcache::endOfJsonString(text, i);
+      i = endOfJsonString(text, i);
     else if (text[i] == '[' || text[i] == '{')
       ++depth;
     else if (text[i] == ']' || text[i] == '}')
@@ -140,12 +147,6 @@ json writeGroup(GroupSpec const& group) {
 }
 
 }  // namespace
-
-std::size_t detail::kvcache::endOfJsonString(std::string_view text, std::size_t openingQuote) {
-  auto i = openingQuote + 1;
-  while (i < text.size() && text[i] != '"') i += text[i] == '\\' ? 2 : 1;
-  return i;
-}
 
 json detail::kvcache::parseJsonObject(std::string_view text, std::string_view what, Bytes limit) {
   if (text.size() > limit) fail(ErrorCode::InvalidArgument, "{} is larger than {}", what, formatBytes(limit));

@@ -7,9 +7,6 @@
 
 namespace kvferry::detail::kvcache {
 
-/// The position of a string's closing quote, or one at or past the end of `text` if it has none.
-std::size_t endOfJsonString(std::string_view text, std::size_t openingQuote);
-
 /// Reads an untrusted JSON object, bounded in size and depth. Throws InvalidArgument, calling the text `what`.
 nlohmann::json parseJsonObject(std::string_view text, std::string_view what, Bytes limit = kMaxJsonBytes);
 

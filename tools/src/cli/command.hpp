@@ -72,7 +72,6 @@ struct Option {
   bool flag = false;
   bool repeated = false;
   bool required = false;
-  bool hidden = false;
   bool given = false;
 
   /// Stores a value, from the command line or from anywhere else. Throws InvalidArgument, naming the option.
@@ -92,7 +91,6 @@ class Command {
   std::string name;
   std::string help;
   std::string footer;  ///< Examples, shown below the options.
-  bool hidden = false;
 
   /// Called once the options are stored. Returns the exit code. What it throws is printed as one line.
   std::function<int()> run;

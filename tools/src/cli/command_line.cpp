@@ -31,12 +31,10 @@ void addOption(CLI::App& app, Option& option) {
     if (option.repeated && !option.name.starts_with('-')) added->expected(1, -1)->allow_extra_args();
   }
   added->required(option.required);
-  if (option.hidden) added->group("");
 }
 
 void addCommand(CLI::App& app, Command& command) {
   auto* added = app.add_subcommand(command.name, command.help)->footer(command.footer);
-  if (command.hidden) added->group("");
   for (auto& option : command.options()) addOption(*added, option);
 }
 

@@ -21,9 +21,6 @@ struct LauncherRank {
 /// Empty with no launcher. Throws InvalidArgument for values that are not numbers or do not fit together.
 std::optional<LauncherRank> launcherRank();
 
-/// The network interface that has `host`, a name or a numeric address. Empty for a wildcard or a foreign address.
-std::optional<std::string> interfaceOf(std::string const& host);
-
 /// Sets NCCL_SOCKET_IFNAME, unless the user has: to `dataInterface` if that is given, and otherwise to the interface of
 /// `listenHost`. NCCL reads it once a process, so call this before any thread starts.
 void selectNcclInterface(std::string const& listenHost, std::string_view dataInterface = {});
