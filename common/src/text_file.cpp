@@ -140,11 +140,7 @@ std::string decodeText(std::string_view bytes, StrayBytes strayBytes) {
 
 std::string readTextFile(std::filesystem::path const& path, Bytes limit, StrayBytes strayBytes) {
   auto const bytes = readFileBytes(path, limit);
-  try {
-    return decodeText(bytes, strayBytes);
-  } catch (Error const& error) {
-    fail(error.code(), "{}: {}", nameOfFile(path), error.what());
-  }
+  return prefixErrors(nameOfFile(path), [&] { return decodeText(bytes, strayBytes); });
 }
 
 std::string readFileBytes(std::filesystem::path const& path, Bytes limit) {

@@ -19,14 +19,7 @@ bool isInFolder(std::filesystem::path const& path) {
   return std::filesystem::exists(std::filesystem::symlink_status(path, error));
 }
 
-template <class Read>
-auto namingFile(std::filesystem::path const& path, Read const& read) {
-  try {
-    return read();
-  } catch (Error const& error) {
-    fail(error.code(), "{}: {}", printable(path.native(), 1000), error.what());
-  }
-}
+std::string subjectOf(std::filesystem::path const& path) { return printable(path.native(), 1000); }
 
 ModelReading readSpec(std::string_view text, std::optional<KvDtype> dtype) {
   auto spec = CacheSpec::fromJson(text);
@@ -43,7 +36,7 @@ std::optional<KvDtype> cacheTypeBeside(std::filesystem::path const& path, Config
   auto const file = path.parent_path() / "hf_quant_config.json";
   if (config.has({"quantization_config"}) || !isInFolder(file)) return std::nullopt;
   auto const text = readTextFile(file, kMaxJsonBytes);
-  return namingFile(file, [&] { return quantisedCacheTypeOf(Config::parse(text)); });
+  return prefixErrors(subjectOf(file), [&] { return quantisedCacheTypeOf(Config::parse(text)); });
 }
 
 }  // namespace
@@ -55,11 +48,11 @@ std::filesystem::path configFileIn(std::filesystem::path const& folder) {
 
 ModelReading readModelFile(std::filesystem::path const& path, std::optional<KvDtype> dtype) {
   auto const text = readTextFile(path, kMaxJsonBytes);
-  auto const config = namingFile(path, [&] { return Config::parse(text); });
-  if (config.has({kSpecVersionKey})) return namingFile(path, [&] { return readSpec(text, dtype); });
+  auto const config = prefixErrors(subjectOf(path), [&] { return Config::parse(text); });
+  if (config.has({kSpecVersionKey})) return prefixErrors(subjectOf(path), [&] { return readSpec(text, dtype); });
 
   auto const quantised = dtype ? std::nullopt : cacheTypeBeside(path, config);
-  auto reading = namingFile(path, [&] { return readConfig(config, dtype ? dtype : quantised); });
+  auto reading = prefixErrors(subjectOf(path), [&] { return readConfig(config, dtype ? dtype : quantised); });
   if (quantised) reading.dtypeSource = DtypeSource::Config;
   return reading;
 }

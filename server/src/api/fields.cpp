@@ -182,14 +182,12 @@ std::optional<Duration> Fields::duration(char const* name) const {
   auto const* value = find(name, "a duration such as \"30s\", or a number of seconds",
                            [](json const& v) { return isShortText(v) || v.is_number(); });
   if (value == nullptr) return std::nullopt;
-  try {
+  return detail::prefixErrors(fmt::format("`{}`", name), [&] {
     auto const duration =
         parseDuration(value->is_string() ? value->get<std::string>() : fmt::format("{:f}", value->get<double>()));
     if (duration <= Duration::zero()) fail(ErrorCode::InvalidArgument, "it must be longer than 0");
     return duration;
-  } catch (Error const& error) {
-    fail(error.code(), "`{}`: {}", name, error.what());
-  }
+  });
 }
 
 bool Fields::flag(char const* name) const {

@@ -79,11 +79,7 @@ Syntax<std::vector<Link>> linksSyntax() {
 Syntax<Bytes> sizeSyntax() { return {"SIZE", parseBytes, formatBytes}; }
 
 void Option::set(std::string_view text) {
-  try {
-    store(text);
-  } catch (Error const& error) {
-    fail(error.code(), "{}: {}", name, error.what());
-  }
+  detail::prefixErrors(name, [&] { store(text); });
   given = true;
 }
 

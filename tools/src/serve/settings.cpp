@@ -40,11 +40,7 @@ std::string_view nearestKey(Command& command, std::string_view key) {
 }
 
 void setUnlessGiven(Option& option, std::string_view value, std::string_view source) {
-  try {
-    if (!option.given) option.set(value);
-  } catch (Error const& error) {
-    fail(error.code(), "{}: {}", source, error.what());
-  }
+  if (!option.given) detail::prefixErrors(source, [&] { option.set(value); });
 }
 
 /// A scalar, or a list of them with `separator` in between.

@@ -21,6 +21,16 @@ template <class... Args>
   throw makeError(code, format, std::forward<Args>(args)...);
 }
 
+/// Returns what `action` does. An Error from it keeps its code, and its message becomes "<subject>: <message>".
+template <class Action>
+auto prefixErrors(std::string_view subject, Action const& action) {
+  try {
+    return action();
+  } catch (Error const& error) {
+    fail(error.code(), "{}: {}", subject, error.what());
+  }
+}
+
 /// Throws "<action>: <the text of errno>".
 [[noreturn]] void failSystem(std::string_view action, int number = errno);
 
