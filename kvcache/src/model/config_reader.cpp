@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 #include "model/config_types.hpp"
 #include "model/layer_parts.hpp"
 #include "model/unknown_keys.hpp"

@@ -10,7 +10,6 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/text.hpp"
-#include "model/words.hpp"
 #include "spec/limits.hpp"
 #include "spec/parts.hpp"
 

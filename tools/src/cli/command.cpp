@@ -61,11 +61,7 @@ Syntax<Topology> syntaxOf(Topology const& /*type*/) { return {"TOPOLOGY", Topolo
 Syntax<std::vector<Link>> linksSyntax() {
   auto const parse = [](std::string_view text) {
     std::vector<Link> links;
-    while (!text.empty()) {
-      auto const name = text.substr(0, text.find(','));
-      links.push_back(parseLink(detail::trim(name)));
-      text.remove_prefix(std::min(name.size() + 1, text.size()));
-    }
+    for (auto const name : detail::split(text, ',')) links.push_back(parseLink(detail::trim(name)));
     return links;
   };
   auto const show = [](std::vector<Link> const& links) {

@@ -105,12 +105,9 @@ std::vector<YAML::Node> documentsIn(std::string const& text) {
 
 /// Escaped, so that a tab or a no-break space shows.
 std::string quoteLine(std::string const& text, int index) {
-  std::istringstream lines(text);
-  std::string line;
-  for (int i = 0; i <= index; ++i) {
-    if (!std::getline(lines, line)) return {};
-  }
-  return fmt::format(", in '{}'", detail::printable(detail::trim(line, "\r"), 60));
+  auto const lines = detail::split(text, '\n');
+  if (index < 0 || index >= std::ssize(lines)) return {};
+  return fmt::format(", in '{}'", detail::printable(detail::trim(lines[index], "\r"), 60));
 }
 
 }  // namespace
