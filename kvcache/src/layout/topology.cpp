@@ -1,5 +1,7 @@
 #include "kvferry/topology.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "kvferry/detail/fail.hpp"
@@ -80,9 +82,7 @@ Topology Topology::parse(std::string_view text) {
 std::string Topology::toString() const {
   std::string text = fmt::format("tp={}", tp);
   if (pp != 1) text += fmt::format(",pp={}", pp);
-  for (std::size_t i = 0; i < stageLayers.size(); ++i) {
-    text += fmt::format("{}{}", i == 0 ? ",stages=" : ":", stageLayers[i]);
-  }
+  if (!stageLayers.empty()) text += fmt::format(",stages={}", fmt::join(stageLayers, ":"));
   if (attentionDp) text += ",attention_dp=1";
   if (cp != 1) text += fmt::format(",cp={}", cp);
   if (cpInterleave != 0) text += fmt::format(",cp_interleave={}", cpInterleave);

@@ -25,7 +25,8 @@ class Exposition {
     text_ += fmt::format("kvferry_{}", name_);
     char separator = '{';
     for (auto const& [label, content] : labels) {
-      text_ += fmt::format("{}{}=\"{}\"", std::exchange(separator, ','), label, escape(content));
+      // Of printable text, {:?} escapes only quotes and backslashes, as Prometheus wants.
+      text_ += fmt::format("{}{}={:?}", std::exchange(separator, ','), label, detail::printable(content));
     }
     text_ += fmt::format("{} {}\n", labels.size() > 0 ? "}" : "", value);
     return *this;
@@ -34,15 +35,6 @@ class Exposition {
   std::string take() { return std::move(text_); }
 
  private:
-  static std::string escape(std::string_view content) {
-    std::string escaped;
-    for (char const c : detail::printable(content)) {
-      if (c == '\\' || c == '"') escaped += '\\';
-      escaped += c;
-    }
-    return escaped;
-  }
-
   std::string_view name_;
   std::string text_;
 };

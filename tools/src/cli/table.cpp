@@ -1,6 +1,6 @@
 #include "cli/table.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -41,10 +41,6 @@ std::string Table::toString() const {
 
 void Table::print() const { fmt::print("{}", toString()); }
 
-std::string withCommas(std::uint64_t number) {
-  auto digits = std::to_string(number);
-  for (auto end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, ",");
-  return digits;
-}
+std::string withCommas(std::uint64_t number) { return fmt::format("{}", fmt::group_digits(number)); }
 
 }  // namespace kvferry::tools
