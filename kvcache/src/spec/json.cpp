@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <utility>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/spec.hpp"
@@ -51,38 +52,28 @@ json const& member(json const& object, char const* key) {
        detail::printable(value.dump(), 60));
 }
 
-template <class Number>
-Number toNumber(json const& value, char const* key) {
-  constexpr auto kMost = std::numeric_limits<Number>::max();
-  if (!value.is_number_unsigned() || value.get<std::uint64_t>() > kMost) {
-    failType(key, fmt::format("a whole number from 0 to {}", kMost), value);
+/// `Value` is a string, a bool or an unsigned number. `key` is for the message.
+template <class Value>
+Value valueAs(json const& value, char const* key) {
+  if constexpr (std::is_same_v<Value, std::string>) {
+    if (!value.is_string()) failType(key, "a string", value);
+  } else if constexpr (std::is_same_v<Value, bool>) {
+    if (!value.is_boolean()) failType(key, "true or false", value);
+  } else if (!value.is_number_unsigned() || !std::in_range<Value>(value.get<std::uint64_t>())) {
+    failType(key, fmt::format("a whole number from 0 to {}", std::numeric_limits<Value>::max()), value);
   }
-  return value.get<Number>();
+  return value.get<Value>();
 }
 
-std::uint32_t readCount(json const& object, char const* key) {
-  return toNumber<std::uint32_t>(member(object, key), key);
+template <class Value>
+Value readField(json const& object, char const* key) {
+  return valueAs<Value>(member(object, key), key);
 }
 
-Tokens readOptionalTokens(json const& object, char const* key) {
-  return object.contains(key) ? toNumber<Tokens>(member(object, key), key) : 0;
-}
-
-std::string readText(json const& object, char const* key) {
-  auto const& value = member(object, key);
-  if (!value.is_string()) failType(key, "a string", value);
-  return value.get<std::string>();
-}
-
-std::string readOptionalText(json const& object, char const* key) {
-  return object.contains(key) ? readText(object, key) : "";
-}
-
-bool readOptionalFlag(json const& object, char const* key) {
-  if (!object.contains(key)) return false;
-  auto const& value = member(object, key);
-  if (!value.is_boolean()) failType(key, "true or false", value);
-  return value.get<bool>();
+/// Empty, false or 0 if it is absent.
+template <class Value>
+Value readOptional(json const& object, char const* key) {
+  return object.contains(key) ? readField<Value>(object, key) : Value{};
 }
 
 json const& readList(json const& object, char const* key) {
@@ -93,7 +84,7 @@ json const& readList(json const& object, char const* key) {
 
 Retention readRetention(json const& group) {
   if (!group.contains("retention")) return Retention::All;
-  auto const name = readText(group, "retention");
+  auto const name = readField<std::string>(group, "retention");
   for (auto const retention : {Retention::All, Retention::Window, Retention::State, Retention::Cross}) {
     if (toString(retention) == name) return retention;
   }
@@ -101,20 +92,16 @@ Retention readRetention(json const& group) {
 }
 
 GroupSpec readGroup(json const& object) {
-  GroupSpec group;
-  group.name = readText(object, "name");
-  for (auto const& layer : readList(object, "layers")) group.layers.push_back(toNumber<std::uint32_t>(layer, "layers"));
+  GroupSpec group{.name = readField<std::string>(object, "name")};
+  for (auto const& layer : readList(object, "layers")) group.layers.push_back(valueAs<std::uint32_t>(layer, "layers"));
   for (auto const& part : readList(object, "parts")) {
-    PartSpec& added = group.parts.emplace_back();
-    added.name = readText(part, "name");
-    added.heads = readCount(part, "heads");
-    added.cellBytes = readCount(part, "cell_bytes");
-    added.format = readText(part, "format");
+    group.parts.push_back({readField<std::string>(part, "name"), readField<std::uint32_t>(part, "heads"),
+                           readField<std::uint32_t>(part, "cell_bytes"), readField<std::string>(part, "format")});
   }
   group.retention = readRetention(object);
-  group.window = readOptionalTokens(object, "window");
-  group.sinkTokens = readOptionalTokens(object, "sink_tokens");
-  group.tiled = readOptionalFlag(object, "tiled");
+  group.window = readOptional<Tokens>(object, "window");
+  group.sinkTokens = readOptional<Tokens>(object, "sink_tokens");
+  group.tiled = readOptional<bool>(object, "tiled");
   return group;
 }
 
@@ -128,18 +115,12 @@ std::map<std::string, std::string> readIdentity(json const& object) {
 }
 
 json writeGroup(GroupSpec const& group) {
-  json object;
-  object["name"] = group.name;
-  object["layers"] = group.layers;
-  object["parts"] = json::array();
+  json object{{"name", group.name}, {"layers", group.layers}, {"retention", toString(group.retention)}};
+  auto& parts = object["parts"] = json::array();
   for (auto const& part : group.parts) {
-    auto& added = object["parts"].emplace_back();
-    added["name"] = part.name;
-    added["heads"] = part.heads;
-    added["cell_bytes"] = part.cellBytes;
-    added["format"] = part.format;
+    parts.push_back(
+        {{"name", part.name}, {"heads", part.heads}, {"cell_bytes", part.cellBytes}, {"format", part.format}});
   }
-  object["retention"] = toString(group.retention);
   if (group.window != 0) object["window"] = group.window;
   if (group.sinkTokens != 0) object["sink_tokens"] = group.sinkTokens;
   if (group.tiled) object["tiled"] = true;
@@ -180,11 +161,8 @@ json detail::kvcache::parsePythonJson(std::string_view text, std::string_view wh
 }
 
 std::string CacheSpec::toJson() const {
-  json object;
-  object[detail::kvcache::kSpecVersionKey] = kSpecVersion;
-  object["model"] = model;
-  object["revision"] = revision;
-  object["layers"] = layers;
+  json object{
+      {detail::kvcache::kSpecVersionKey, kSpecVersion}, {"model", model}, {"revision", revision}, {"layers", layers}};
   object["groups"] = json::array();
   for (auto const& group : groups) object["groups"].push_back(writeGroup(group));
   if (!identity.empty()) object["identity"] = identity;
@@ -193,14 +171,15 @@ std::string CacheSpec::toJson() const {
 
 CacheSpec CacheSpec::fromJson(std::string_view json) {
   auto const object = detail::kvcache::parseJsonObject(json, "the cache spec");
-  if (auto const version = readCount(object, detail::kvcache::kSpecVersionKey); version != kSpecVersion) {
+  if (auto const version = readField<std::uint32_t>(object, detail::kvcache::kSpecVersionKey);
+      version != kSpecVersion) {
     fail(ErrorCode::Unsupported, "the cache spec has version {}, and this release reads version {}", version,
          kSpecVersion);
   }
   CacheSpec spec;
-  spec.model = readOptionalText(object, "model");
-  spec.revision = readOptionalText(object, "revision");
-  spec.layers = readCount(object, "layers");
+  spec.model = readOptional<std::string>(object, "model");
+  spec.revision = readOptional<std::string>(object, "revision");
+  spec.layers = readField<std::uint32_t>(object, "layers");
   for (auto const& group : readList(object, "groups")) spec.groups.push_back(readGroup(group));
   spec.identity = readIdentity(object);
   spec.validate();
