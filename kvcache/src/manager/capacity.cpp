@@ -33,16 +33,10 @@ void requireValid(KvCacheOptions const& options) {
   if (bool const inRange = options.freeFraction >= 0 && options.freeFraction <= 1; !inRange) {
     fail(ErrorCode::InvalidArgument, "freeFraction is {}, but must be between 0 and 1", options.freeFraction);
   }
-  if (options.blockSize == 0 || options.blockSize > kMaxBlockSize) {
-    fail(ErrorCode::InvalidArgument, "the block size is {}, but must be 1 to {}", options.blockSize, kMaxBlockSize);
-  }
-  for (auto const& [name, value] : {std::pair{"requestTokens", options.requestTokens},
-                                    {"crossTokens", options.crossTokens},
-                                    {"stepTokens", options.stepTokens}}) {
-    if (value == 0 || value > kMaxTokens) {
-      fail(ErrorCode::InvalidArgument, "{} is {}, but must be 1 to {}", name, value, kMaxTokens);
-    }
-  }
+  requireWithin("the block size", options.blockSize, 1, kMaxBlockSize);
+  requireWithin("requestTokens", options.requestTokens, 1, kMaxTokens);
+  requireWithin("crossTokens", options.crossTokens, 1, kMaxTokens);
+  requireWithin("stepTokens", options.stepTokens, 1, kMaxTokens);
 }
 
 /// Turns a number of tokens into blocks for each group, and back. Both grow with the tokens.

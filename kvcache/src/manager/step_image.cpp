@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/checked.hpp"
 #include "kvferry/detail/rounding.hpp"
 #include "manager/cache.hpp"
 #include "manager/capacity.hpp"
@@ -12,11 +12,6 @@ namespace {
 
 constexpr Bytes kAlignment = 256;
 constexpr std::uint64_t kMaxTableEntries = std::uint64_t{1} << 30U;
-
-void requireLimit(char const* name, std::uint64_t value, std::uint64_t least) {
-  if (value >= least && value <= kMaxTokens) return;
-  fail(ErrorCode::InvalidArgument, "the limit on {} is {}, but must be {} to {}", name, value, least, kMaxTokens);
-}
 
 std::uint32_t tableWidth(Layout const& layout, std::uint32_t group, StepLimits const& limits) {
   auto const& spec = layout.spec.groups[group];
@@ -34,10 +29,10 @@ std::uint32_t tableWidth(Layout const& layout, std::uint32_t group, StepLimits c
 StepFormat::StepFormat(Layout layout, StepLimits const& limits) : layout_(std::move(layout)), limits_(limits) {
   layout_.validate();
   layout_.owner.reset();
-  requireLimit("requests", limits.requests, 1);
-  requireLimit("stepTokens", limits.stepTokens, 1);
-  requireLimit("sequenceTokens", limits.sequenceTokens, 1);
-  requireLimit("crossTokens", limits.crossTokens, 0);
+  requireWithin("the limit on requests", limits.requests, 1, kMaxTokens);
+  requireWithin("the limit on stepTokens", limits.stepTokens, 1, kMaxTokens);
+  requireWithin("the limit on sequenceTokens", limits.sequenceTokens, 1, kMaxTokens);
+  requireWithin("the limit on crossTokens", limits.crossTokens, 0, kMaxTokens);
 
   Bytes end = sizeof(StepCounts);
   auto const place = [&](Bytes size) {

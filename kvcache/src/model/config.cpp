@@ -73,8 +73,7 @@ struct Config::Found {
   }
 
   void requireOneForEachLayer(std::size_t layers) const {
-    if (list().size() == layers) return;
-    fail(ErrorCode::InvalidArgument, "'{}' has {} entries for {} layers", name(), value->size(), layers);
+    if (list().size() != layers) rejectLength("'" + name() + "'", value->size(), layers);
   }
 
   Config toConfig(json const& item, std::string const& suffix) const {
@@ -247,6 +246,10 @@ std::vector<Config::Unread> Config::unread() const {
 
 std::string Config::quoted(std::string_view key) const {
   return "'" + printable(objects_.front()->path + std::string(key)) + "'";
+}
+
+void rejectLength(std::string_view quotedKey, std::size_t entries, std::size_t layers) {
+  fail(ErrorCode::InvalidArgument, "{} has {} entries for {} layers", quotedKey, entries, layers);
 }
 
 void refuse(std::string_view reason) {

@@ -78,6 +78,9 @@ class Config {
   std::vector<std::shared_ptr<Object const>> objects_;  ///< The first that has a setting serves it.
 };
 
+/// Throws InvalidArgument for a list that does not have an entry for each layer.
+[[noreturn]] void rejectLength(std::string_view quotedKey, std::size_t entries, std::size_t layers);
+
 /// Throws Unsupported with `reason`, and says how to give the geometry instead.
 [[noreturn]] void refuse(std::string_view reason);
 

@@ -112,8 +112,7 @@ std::size_t layerCountOf(Decoder const& decoder, std::optional<Listing> const& l
   }
   if (!layers) layers = config.requireCount(keys, kMaxLayers);
   if (listing && listing->kinds.size() != *layers) {
-    fail(ErrorCode::InvalidArgument, "{} has {} entries for {} layers", config.quoted(listing->key),
-         listing->kinds.size(), *layers);
+    rejectLength(config.quoted(listing->key), listing->kinds.size(), *layers);
   }
   return *layers;
 }
@@ -146,10 +145,7 @@ Kinds chunkedKindsOf(Config const& config, std::size_t layers) {
     auto const period = config.count({"no_rope_layer_interval"}, kMaxLayers).value_or(4);
     return periodic(Chunked, period, period - 1, layers);
   }
-  if (rope->size() < layers) {
-    fail(ErrorCode::InvalidArgument, "{} has {} entries for {} layers", config.quoted("no_rope_layers"), rope->size(),
-         layers);
-  }
+  if (rope->size() < layers) rejectLength(config.quoted("no_rope_layers"), rope->size(), layers);
   Kinds kinds;
   for (std::size_t i = 0; i < layers; ++i) kinds.push_back((*rope)[i] == 0 ? Global : Chunked);
   return kinds;
@@ -208,10 +204,7 @@ void markIndexed(Kinds& kinds, Decoder const& decoder) {
     auto const sparse = config.child("sparse_attention_config");
     if (!sparse || config.has({"layer_types"})) return;
     auto const bits = sparse->counts({"sparse_attention_freq"}, 1).value_or(std::vector<std::uint64_t>{});
-    if (bits.size() != kinds.size()) {
-      fail(ErrorCode::InvalidArgument, "{} has {} entries for {} layers", sparse->quoted("sparse_attention_freq"),
-           bits.size(), kinds.size());
-    }
+    if (bits.size() != kinds.size()) rejectLength(sparse->quoted("sparse_attention_freq"), bits.size(), kinds.size());
     for (std::size_t i = 0; i < kinds.size(); ++i) {
       if (bits[i] == 1) kinds[i] = Indexed;
     }

@@ -6,6 +6,12 @@
 
 namespace kvferry::detail {
 
+/// Throws InvalidArgument, calling the value `name`, unless it is from `least` to `most`.
+inline void requireWithin(std::string_view name, std::uint64_t value, std::uint64_t least, std::uint64_t most) {
+  if (value >= least && value <= most) return;
+  fail(ErrorCode::InvalidArgument, "{} is {}, but must be {} to {}", name, value, least, most);
+}
+
 /// These throw InvalidArgument rather than wrap around.
 inline std::uint64_t checkedSum(std::uint64_t a, std::uint64_t b) {
   std::uint64_t sum = 0;
