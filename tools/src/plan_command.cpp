@@ -38,19 +38,11 @@ struct CombinedPlan {
   Bytes bytes = 0;
 };
 
-/// Under attention DP a request lives on one TP index, and the first stands for all.
-std::vector<Rank> ranksOfRequest(Topology const& topology) {
-  std::vector<Rank> ranks;
-  for (Rank rank = 0; rank < topology.ranks(); ++rank) {
-    if (!topology.attentionDp || rank / topology.cp % topology.tp == 0) ranks.push_back(rank);
-  }
-  return ranks;
-}
-
 CombinedPlan combinePlans(PlanArguments const& arguments) {
+  // Under attention DP a request lives on one TP index, and the first stands for all.
   CombinedPlan combined{.spec = arguments.model.spec(),
-                        .contextRanks = ranksOfRequest(arguments.context),
-                        .generationRanks = ranksOfRequest(arguments.generation)};
+                        .contextRanks = detail::holdersOf(arguments.context, 0),
+                        .generationRanks = detail::holdersOf(arguments.generation, 0)};
   Layout receiver{.spec = combined.spec, .topology = arguments.generation};
   Blocks request{.tokens = arguments.tokens};
   for (auto const& group : combined.spec.groups) {

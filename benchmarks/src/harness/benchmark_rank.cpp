@@ -32,19 +32,7 @@ Address listenAddress(PairOptions const& options, unsigned localRank) {
   return address;
 }
 
-std::vector<unsigned> holders(Topology const& topology, unsigned firstWorldRank, std::uint64_t request) {
-  std::vector<unsigned> ranks;
-  for (Rank rank = 0; rank < topology.ranks(); ++rank) {
-    if (holdsRequest(topology, rank, request)) ranks.push_back(firstWorldRank + rank);
-  }
-  return ranks;
-}
-
 }  // namespace
-
-bool holdsRequest(Topology const& topology, Rank rank, std::uint64_t request) {
-  return !topology.attentionDp || rank / topology.cp % topology.tp == request % topology.tp;
-}
 
 BenchmarkRank::BenchmarkRank(ProcessGroup& ownWorld, PairOptions const& options, SideConfig contextSide,
                              SideConfig generationSide)
@@ -82,11 +70,13 @@ std::string BenchmarkRank::nameOf(unsigned worldRank) const {
 }
 
 std::vector<unsigned> BenchmarkRank::contextHolders(std::uint64_t request) const {
-  return holders(context.topology, 0, request);
+  return detail::holdersOf(context.topology, request);
 }
 
 std::vector<unsigned> BenchmarkRank::generationHolders(std::uint64_t request) const {
-  return holders(generation.topology, contextRanks(), request);
+  auto ranks = detail::holdersOf(generation.topology, request);
+  for (auto& each : ranks) each += contextRanks();
+  return ranks;
 }
 
 void BenchmarkRank::requireAgreement(std::string_view subject, std::string const& text) const {

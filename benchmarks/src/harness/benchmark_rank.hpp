@@ -5,11 +5,9 @@
 
 #include "harness/pair_options.hpp"
 #include "harness/process_group.hpp"
+#include "kvferry/detail/plan.hpp"
 
 namespace kvferry::benchmarks {
-
-/// Whether a rank holds the request with this number. Under attention DP, requests take the TP indices in turn.
-bool holdsRequest(Topology const& topology, Rank rank, std::uint64_t request);
 
 /// This process as a rank of one side. The world's first ranks are the context side, and the rest the generation side.
 struct BenchmarkRank {
@@ -34,7 +32,7 @@ struct BenchmarkRank {
   std::string name() const { return nameOf(world.rank()); }
   std::string nameOf(unsigned worldRank) const;
 
-  bool holds(std::uint64_t request) const { return holdsRequest(side().topology, rank, request); }
+  bool holds(std::uint64_t request) const { return detail::holdsRequest(side().topology, rank, request); }
 
   /// The world ranks of one side that hold a request, ascending.
   std::vector<unsigned> contextHolders(std::uint64_t request) const;

@@ -5,7 +5,6 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/sha256.hpp"
 #include "manager/cache.hpp"
-#include "manager/capacity.hpp"
 
 namespace kvferry::detail::kvcache {
 namespace {
@@ -53,7 +52,7 @@ std::vector<NodeId> Cache::match(std::span<TokenId const> ids, SequenceOptions c
 
     bool complete = true;
     for (std::uint32_t g = 0; g < groups(); ++g) {
-      if (!holdsPrefixes(spec(g))) continue;
+      if (!followsTokens(spec(g))) continue;
       if (!index.place(path.back(), g)) {
         presentFrom[g] = end;
         // No longer prefix can do without this block.
@@ -127,7 +126,7 @@ Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOp
   BlockTransaction transaction(*this);
   auto const path = match(ids, options);
   auto const prefixOf = [&](std::uint32_t g) {
-    return std::span(path).first(holdsPrefixes(spec(g)) ? path.size() : 0);
+    return std::span(path).first(followsTokens(spec(g)) ? path.size() : 0);
   };
   contents.chained = path.size();
   contents.computed = contents.reused = path.size() * tokensInNode_;

@@ -26,7 +26,7 @@ Tokens tokensInNode(CacheSpec const& spec, KvCacheOptions const& options) {
   auto const& topology = options.topology;
   bool const dealtEvenly =
       topology.cp == 1 || (topology.cpInterleave != 0 && options.blockSize % topology.cpInterleave == 0);
-  bool const reuses = options.prefixReuse && dealtEvenly && std::ranges::any_of(spec.groups, holdsPrefixes);
+  bool const reuses = options.prefixReuse && dealtEvenly && std::ranges::any_of(spec.groups, followsTokens);
   return reuses ? Tokens{options.blockSize} * topology.cp : 0;
 }
 

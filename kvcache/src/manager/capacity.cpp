@@ -187,10 +187,10 @@ std::vector<std::uint32_t> planHostTier(CacheSpec const& spec, KvCacheOptions co
   CacheSize const size = sizeOf(spec, options.topology, options.rank);
   Bytes prefixBytes = 0;
   for (std::size_t g = 0; g < blocks.size(); ++g) {
-    if (holdsPrefixes(spec.groups[g])) prefixBytes += size.groups[g].blockBytes(options.blockSize) * pool.blocks[g];
+    if (followsTokens(spec.groups[g])) prefixBytes += size.groups[g].blockBytes(options.blockSize) * pool.blocks[g];
   }
   for (std::size_t g = 0; g < blocks.size() && prefixBytes != 0; ++g) {
-    if (!holdsPrefixes(spec.groups[g])) continue;
+    if (!followsTokens(spec.groups[g])) continue;
     auto const share = static_cast<__uint128_t>(options.hostTierBytes) * pool.blocks[g] / prefixBytes;
     if (share == 0) {
       fail(ErrorCode::InvalidArgument, "a host tier of {} does not hold one block of group '{}'",

@@ -8,11 +8,6 @@
 
 namespace kvferry::detail::kvcache {
 
-/// Whether a group's full blocks depend only on the tokens up to their end, and so can serve as a prefix.
-inline bool holdsPrefixes(GroupSpec const& group) {
-  return group.retention == Retention::All || group.retention == Retention::Window;
-}
-
 inline PoolShape poolShape(KvCacheOptions const& options, std::vector<std::uint32_t> blocks) {
   return {.order = MemoryOrder::TokenMajor, .blockSize = options.blockSize, .blocks = std::move(blocks)};
 }

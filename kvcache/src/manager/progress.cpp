@@ -2,7 +2,6 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "manager/cache.hpp"
-#include "manager/capacity.hpp"
 
 namespace kvferry::detail::kvcache {
 namespace {
@@ -150,7 +149,7 @@ void Cache::publish(SequenceContents& sequence) {
   sequence.chained = last;
 
   for (std::uint32_t g = 0; g < groups(); ++g) {
-    if (!holdsPrefixes(spec(g))) continue;
+    if (!followsTokens(spec(g))) continue;
     auto const& table = sequence.tables[g].ids;
     for (std::size_t i = first; i < last; ++i) {
       bool const hasGap =

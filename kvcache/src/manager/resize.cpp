@@ -2,7 +2,6 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "manager/cache.hpp"
-#include "manager/capacity.hpp"
 
 namespace kvferry::detail::kvcache {
 namespace {
@@ -90,7 +89,7 @@ void Cache::append(SequenceRecord& sequence, Tokens count, std::span<TokenId con
   requireSettled(sequence, "append to");
   Tokens const tokens = sequence.tokens + count;
   auto const entriesOf = [&](std::uint32_t g) -> EntrySet {
-    if (!holdsPrefixes(spec(g))) return {};
+    if (!followsTokens(spec(g))) return {};
     return {mapOf(sequence, g).cover(sequence.tokens, tokens)};
   };
   for (std::uint32_t g = 0; g < groups(); ++g) {
@@ -103,7 +102,7 @@ void Cache::append(SequenceRecord& sequence, Tokens count, std::span<TokenId con
       BlockId const copy = store_.clone(g, table[*entry], sequence.saltTag);
       store_.drop(g, std::exchange(table[*entry], copy));
     }
-    if (holdsPrefixes(spec(g))) table.resize(mapOf(sequence, g).entriesFor(tokens), kNoBlock);
+    if (followsTokens(spec(g))) table.resize(mapOf(sequence, g).entriesFor(tokens), kNoBlock);
     takeMissing(sequence, g, entriesOf(g));
   }
   if (sequence.ids.size() == sequence.tokens) sequence.ids.insert(sequence.ids.end(), ids.begin(), ids.end());
@@ -135,7 +134,7 @@ void Cache::truncate(SequenceRecord& sequence, Tokens tokens) {
   }
 
   for (std::uint32_t g = 0; g < groups(); ++g) {
-    if (!holdsPrefixes(spec(g))) continue;
+    if (!followsTokens(spec(g))) continue;
     auto& table = sequence.tables[g].ids;
     std::uint32_t const entries = mapOf(sequence, g).entriesFor(tokens);
     store_.dropAll(g, std::span(table).subspan(entries));

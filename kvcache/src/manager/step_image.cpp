@@ -5,7 +5,6 @@
 #include "kvferry/detail/checked.hpp"
 #include "kvferry/detail/rounding.hpp"
 #include "manager/cache.hpp"
-#include "manager/capacity.hpp"
 
 namespace kvferry::detail::kvcache {
 namespace {
@@ -199,7 +198,7 @@ void StepImage::writeSlots(Row const& row, std::uint32_t group, BlockTable const
   auto* const slots = at<std::int64_t>(format_->groups_[group].slots) + row.firstToken;
   std::fill_n(slots, row.newTokens, -1);
   if (spec.retention == Retention::State) blockAt(0, row.pastTokens);
-  if (!holdsPrefixes(spec)) return;
+  if (!followsTokens(spec)) return;
 
   TableMap const map(layout, group, promptTokens);
   std::uint32_t position = map.position(row.pastTokens);

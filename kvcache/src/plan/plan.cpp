@@ -176,6 +176,18 @@ bool appendBoxes(Layout const& layout, Blocks const& blocks, Tokens skip, Range 
 
 }  // namespace
 
+bool holdsRequest(Topology const& topology, Rank rank, std::uint64_t request) {
+  return !topology.attentionDp || placeOf(topology, rank).tp == request % topology.tp;
+}
+
+std::vector<Rank> holdersOf(Topology const& topology, std::uint64_t request) {
+  std::vector<Rank> ranks;
+  for (Rank rank = 0; rank < topology.ranks(); ++rank) {
+    if (holdsRequest(topology, rank, request)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 Plan makePlan(Layout const& receiver, Blocks const& blocks, Tokens skipTokens, Topology const& context,
               std::span<Rank const> available) {
   requirePair(receiver.spec, context, 0, receiver.topology, receiver.rank);

@@ -31,13 +31,7 @@ std::vector<ShardCursor::Run> runsOf(GroupSpec const& group, Box const& box, Tok
 
 }  // namespace
 
-Bytes ShardCursor::pieceBytes(CacheSpec const& spec) {
-  auto bytes = kUsualPieceBytes;
-  for (auto const& group : spec.groups) {
-    for (auto const& part : group.parts) bytes = std::max<Bytes>(bytes, part.cellBytes);
-  }
-  return bytes;
-}
+Bytes ShardCursor::pieceBytes(CacheSpec const& spec) { return std::max(kUsualPieceBytes, detail::largestCell(spec)); }
 
 ShardCursor::ShardCursor(Layout const& layout, Blocks const& blocks, Tokens startToken, Tokens cachedTokens)
     : spec_(layout.spec), pieceBytes_(pieceBytes(spec_)) {

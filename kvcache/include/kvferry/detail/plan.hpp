@@ -13,6 +13,7 @@ namespace kvferry::detail {
 inline constexpr Tokens kMaxTokens = Tokens{1} << 30U;
 
 /// Whether a group has cells for each of the request's own tokens. The others move whole, once all tokens are computed.
+/// Only such a group's full blocks depend on nothing but the tokens up to their end, and so can serve as a prefix.
 inline bool followsTokens(GroupSpec const& group) {
   return group.retention != Retention::State && group.retention != Retention::Cross;
 }
@@ -52,6 +53,12 @@ Bytes bytesOf(CacheSpec const& spec, Box const& box);
 Bytes bytesOf(CacheSpec const& spec, std::span<Box const> boxes);
 
 Bytes largestCell(CacheSpec const& spec);
+
+/// Whether a rank holds the request with this number. Under attention DP, requests take the TP indices in turn.
+bool holdsRequest(Topology const& topology, Rank rank, std::uint64_t request);
+
+/// The ranks that do, ascending.
+std::vector<Rank> holdersOf(Topology const& topology, std::uint64_t request);
 
 /// What one generation rank takes from one context rank.
 struct SourceBoxes {
