@@ -11,6 +11,13 @@ void require(Memory memory) {
        deviceCount() - 1);
 }
 
+std::optional<Memory> findGpu(std::string const& uuid) {
+  for (int device = 0; device < deviceCount(); ++device) {
+    if (deviceInfo(Memory::cuda(device)).uuid == uuid) return Memory::cuda(device);
+  }
+  return std::nullopt;
+}
+
 void Stream::synchronize() const { cuda::synchronize(gpu_, stream_); }
 
 bool Event::isDone() const {

@@ -13,8 +13,6 @@ std::shared_ptr<std::byte> allocateDevice(Memory gpu, Bytes size);
 std::shared_ptr<std::byte> allocatePinned(Memory gpu, Bytes size);
 Bytes freeDeviceBytes(Memory gpu);
 
-enum class Access { Read, ReadWrite };
-
 bool canRegisterReadOnly(Memory gpu);
 
 /// Page-locks a range for every GPU, at its host address. Throws Unsupported with the reason.

@@ -25,10 +25,7 @@ Memory partnerMemory(Testbed const& bed) {
   auto const& uuid = uuids[partnerOf(bed, bed.world().rank())];
   if (uuid.empty()) return {};
   if (uuid == uuids[bed.world().rank()]) return mine;
-  for (int device = 0; device < detail::cuda::deviceCount(); ++device) {
-    if (detail::cuda::deviceInfo(Memory::cuda(device)).uuid == uuid) return Memory::cuda(device);
-  }
-  return mine;
+  return detail::cuda::findGpu(uuid).value_or(mine);
 }
 
 Timing measureCopy(Testbed& bed, Memory from, Memory to, std::string note) {

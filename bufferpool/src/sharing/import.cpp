@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <optional>
 
 #include "host/mapping.hpp"
 #include "kvferry/detail/cuda.hpp"
@@ -10,7 +9,6 @@
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/sharing.hpp"
 #include "sharing/manifest.hpp"
-#include "sharing/pinning.hpp"
 #include "sharing/weak_table.hpp"
 
 namespace kvferry::detail {
@@ -45,13 +43,6 @@ std::shared_ptr<Mapped> mapFile(int pid, Manifest::Region const& region, Access 
   prefault(mapped->bytes.get(), mapped->size);
   WeakTable<Mapped>::add(name, mapped);
   return mapped;
-}
-
-std::optional<Memory> findGpu(std::string const& uuid) {
-  for (int device = 0; device < cuda::deviceCount(); ++device) {
-    if (cuda::deviceInfo(Memory::cuda(device)).uuid == uuid) return Memory::cuda(device);
-  }
-  return std::nullopt;
 }
 
 class MappedImport final : public Import {
@@ -90,7 +81,7 @@ class MappedImport final : public Import {
  private:
   /// A GPU that is hidden from this process may still be reachable as a peer, so only opening the handle can tell.
   void chooseGpu(std::string const& uuid) {
-    auto const owner = findGpu(uuid);
+    auto const owner = cuda::findGpu(uuid);
     if (!memory_.isCuda()) {
       if (!owner) {
         fail(ErrorCode::Unsupported, "the peer's memory is on {}, which this process cannot use: {}", printable(uuid),

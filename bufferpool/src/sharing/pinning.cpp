@@ -1,17 +1,17 @@
-#include "sharing/pinning.hpp"
-
 #include <algorithm>
 #include <map>
 #include <set>
 
+#include "gpu_memory.hpp"
 #include "host/mapping.hpp"
 #include "known_allocation.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/mutex.hpp"
 
 namespace kvferry::detail {
-namespace bufferpool {
 namespace {
+
+using namespace bufferpool;
 
 struct AddressRange {
   std::byte* begin;
@@ -126,12 +126,6 @@ std::shared_ptr<void> pinHostMemory(std::span<Extent const> extents, Memory gpu,
   auto holder = std::make_shared<PinHolder>(gpu, access);
   holder->pin(extents);
   return holder;
-}
-
-}  // namespace bufferpool
-
-std::shared_ptr<void> pinHostMemory(std::span<Extent const> extents, Memory gpu) {
-  return bufferpool::pinHostMemory(extents, gpu, cuda::Access::ReadWrite);
 }
 
 }  // namespace kvferry::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -33,6 +34,12 @@ struct DeviceInfo {
 
 /// Creates no context, but takes about a millisecond.
 DeviceInfo deviceInfo(Memory gpu);
+
+/// The visible GPU that has this DeviceInfo::uuid, by this process's numbering.
+std::optional<Memory> findGpu(std::string const& uuid);
+
+/// What kernels may do to page-locked host memory.
+enum class Access { Read, ReadWrite };
 
 /// Whether kernels on `gpu` can be given access to the memory of `peer`. True of a GPU and itself.
 bool canAccessPeer(Memory gpu, Memory peer);

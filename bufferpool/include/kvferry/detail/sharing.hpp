@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kvferry/detail/cuda.hpp"
 #include "kvferry/memory.hpp"
 #include "kvferry/units.hpp"
 
@@ -65,6 +66,7 @@ class Import {
 /// Makes host memory addressable, at the same addresses, by kernels on `gpu` until the result is destroyed. Memory that
 /// is page-locked already is left alone. Calls may overlap each other. Does nothing if `gpu` is the host.
 /// Throws Unsupported with the reason.
-std::shared_ptr<void> pinHostMemory(std::span<Extent const> extents, Memory gpu);
+std::shared_ptr<void> pinHostMemory(std::span<Extent const> extents, Memory gpu,
+                                    cuda::Access access = cuda::Access::ReadWrite);
 
 }  // namespace kvferry::detail
