@@ -6,12 +6,8 @@
 namespace kvferry::tools {
 namespace {
 
-struct CertificateArguments {
-  std::string secretFile;
-};
-
-int runCertificate(CertificateArguments const& arguments) {
-  useSecretFile(arguments.secretFile);
+int runCertificate(std::string const& secretFile) {
+  useSecretFile(secretFile);
   auto const secrets = detail::secretsFromEnvironment();
   if (secrets.empty()) {
     detail::fail(ErrorCode::InvalidArgument,
@@ -27,10 +23,9 @@ void declareCertificate(Command& command) {
   command.name = "certificate";
   command.help = "Print the certificate with which curl or Prometheus verifies the servers that have a secret";
   command.footer = "It asks no server, and its output is not secret.\nExample: kvferry certificate > kvferry.pem";
-  auto& arguments = command.keep<CertificateArguments>();
-  command.option("--secret-file", arguments.secretFile, "The servers' secrets. Or set KVFERRY_SECRET").placeholder =
-      "FILE";
-  command.run = [&arguments] { return runCertificate(arguments); };
+  auto& secretFile = command.keep<std::string>();
+  command.option("--secret-file", secretFile, "The servers' secrets. Or set KVFERRY_SECRET").placeholder = "FILE";
+  command.run = [&secretFile] { return runCertificate(secretFile); };
 }
 
 }  // namespace kvferry::tools

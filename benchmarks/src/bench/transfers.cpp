@@ -96,6 +96,13 @@ void TransferBench::check(TimedTransfer const& run, std::string const& name) {
   }
 }
 
+Duration TransferBench::finish(TimedTransfer& run, std::string const& name) {
+  await(run);
+  auto const time = bed_.span(run.interval);
+  check(run, name);
+  return time;
+}
+
 TransferResult TransferBench::measure() {
   auto const& self = bed_.self();
   Route route;
@@ -104,9 +111,7 @@ TransferResult TransferBench::measure() {
   auto samples = bed_.sample([&] {
     auto run = offer(bed_.request());
     fetch(run);
-    await(run);
-    auto const time = bed_.span(run.interval);
-    check(run, "kvferry");
+    auto const time = finish(run, "kvferry");
     calls.push_back(run.callTime);
     if (bed_.receives()) route = run.outcome->route;
     if (!warm) {
@@ -162,10 +167,7 @@ ShortRequestResult TransferBench::measureShortRequest(Duration usual) {
   result.alone = median(bed_.sample([&] {
     auto run = offer(bed_.shortRequest());
     fetch(run);
-    await(run);
-    auto const time = bed_.span(run.interval);
-    check(run, "short request");
-    return time;
+    return finish(run, "short request");
   }));
 
   std::vector<Duration> longTimes;
@@ -206,10 +208,7 @@ InterferenceResult TransferBench::measureInterference(Duration usual) {
     bed_.world().barrier();
     fetch(run);
     if (load) during.push_back(meanStep(*load, [&] { return await(run, 0s); }));
-    await(run);
-    auto const time = bed_.span(run.interval);
-    check(run, "interference");
-    return time;
+    return finish(run, "interference");
   }));
   return {.stepAlone = bed_.world().max(load ? warmMedian(alone) : 0s),
           .stepDuring = bed_.world().max(load ? warmMedian(during) : 0s),

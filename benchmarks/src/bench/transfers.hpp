@@ -39,6 +39,8 @@ class TransferBench {
   bool await(TimedTransfer& run, Duration timeout);
   void await(TimedTransfer& run);
   void check(TimedTransfer const& run, std::string const& name);
+  /// Awaits and checks the transfer, and returns the time that it took over all receivers.
+  Duration finish(TimedTransfer& run, std::string const& name);
   Duration produceLayers(TimedTransfer const& run, Duration layerTime);
 
   Testbed& bed_;

@@ -79,14 +79,6 @@ void Option::set(std::string_view text) {
   given = true;
 }
 
-Option& Command::add(std::string_view optionName, std::string_view text, std::string_view placeholder) {
-  auto& added = options_.emplace_back();
-  added.name = optionName;
-  added.help = text;
-  added.placeholder = placeholder;
-  return added;
-}
-
 Option* Command::find(std::string_view optionName) {
   auto const found = std::ranges::find(options_, optionName, &Option::name);
   return found == options_.end() ? nullptr : &*found;

@@ -106,7 +106,8 @@ class Command {
   /// `target` is a value, which is also the default; or an optional; or a vector, for an option that may be repeated.
   template <class Target, class Value>
   Option& option(std::string_view optionName, Target& target, std::string_view text, Syntax<Value> syntax) {
-    auto& added = add(optionName, text, syntax.placeholder);
+    auto& added =
+        options_.emplace_back(Option{std::string(optionName), std::string(text), std::string(syntax.placeholder)});
     if constexpr (std::same_as<Target, Value>) added.defaultValue = syntax.show(target);
     if constexpr (std::same_as<Target, std::vector<Value>>) {
       added.repeated = true;
@@ -149,8 +150,6 @@ class Command {
   static Value elementOf(std::vector<Value> const& /*target*/) {
     return {};
   }
-
-  Option& add(std::string_view optionName, std::string_view text, std::string_view placeholder);
 
   std::deque<Option> options_;
   std::vector<std::shared_ptr<void>> kept_;
