@@ -31,20 +31,13 @@ void bindClient(nb::module_& module);
 /// An instance of the class in kvferry.errors that has the error's code.
 nb::object toException(Error const& error);
 
-std::string_view nameOf(Retention retention);
-
-template <class Enum>
-std::string_view nameOf(Enum value) {
-  return toString(value);
-}
-
 /// Gives Python an enumerator's name. There is no way back, since a caster could not say why a name is wrong.
 template <class Enum>
 struct NameCaster {
   static constexpr auto Name = nb::detail::const_name("str");
 
   static nb::handle from_cpp(Enum value, nb::rv_policy /*policy*/, nb::detail::cleanup_list* /*cleanup*/) noexcept {
-    auto const name = nameOf(value);
+    auto const name = toString(value);
     return PyUnicode_FromStringAndSize(name.data(), static_cast<Py_ssize_t>(name.size()));
   }
 };

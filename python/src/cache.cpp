@@ -70,16 +70,15 @@ class SequenceHandle {
     return held();
   }
 
-  template <class Change>
-  auto change(Change apply) const {
+  /// Calls a method of the sequence without the GIL.
+  template <class Method, class... Arguments>
+  auto change(Method method, Arguments... arguments) const {
     auto const sequence = ordered();
     ReleasedGil const released;
-    return apply(*sequence);
+    return ((*sequence).*method)(arguments...);
   }
 
-  SequenceHandle fork() const {
-    return {manager_, change([](Sequence& sequence) { return sequence.fork(); })};
-  }
+  SequenceHandle fork() const { return {manager_, change(&Sequence::fork)}; }
 
   void release() { sequence_.reset(); }
 
@@ -197,17 +196,14 @@ void bindSequence(nb::module_& module) {
           "For an offer or a fetch. The blocks stay pinned while the result, or a transfer of it, lives.")
       .def(
           "mark_computed",
-          [](Self const& self, std::optional<Tokens> tokens) {
-            self.change([&](Sequence& sequence) { sequence.markComputed(tokens); });
-          },
+          [](Self const& self, std::optional<Tokens> tokens) { self.change(&Sequence::markComputed, tokens); },
           "tokens"_a = nb::none(), "Says that the model has run over the leading tokens, which makes them reusable.")
       .def(
-          "mark_filled", [](Self const& self) { self.change([](Sequence& sequence) { sequence.markFilled(); }); },
+          "mark_filled", [](Self const& self) { self.change(&Sequence::markFilled); },
           "The same for a cache that was copied in, whose window groups hold only the tokens that they keep.")
       .def(
-          "reserve",
-          [](Self const& self, Tokens tokens) { self.change([&](Sequence& sequence) { sequence.reserve(tokens); }); },
-          "tokens"_a, "Gives window groups the blocks to compute the leading tokens.")
+          "reserve", [](Self const& self, Tokens tokens) { self.change(&Sequence::reserve, tokens); }, "tokens"_a,
+          "Gives window groups the blocks to compute the leading tokens.")
       .def(
           "append",
           [](Self const& self, nb::handle tokens) {
@@ -216,9 +212,7 @@ void bindSequence(nb::module_& module) {
           },
           "tokens"_a, "Adds token ids, or a number of unknown tokens, and blocks to compute them in.")
       .def(
-          "truncate",
-          [](Self const& self, Tokens tokens) { self.change([&](Sequence& sequence) { sequence.truncate(tokens); }); },
-          "tokens"_a)
+          "truncate", [](Self const& self, Tokens tokens) { self.change(&Sequence::truncate, tokens); }, "tokens"_a)
       .def("fork", &Self::fork, "A second sequence with the same contents.")
       .def("release", &Self::release, "Gives the blocks back. It is safe to repeat.")
       .def("__enter__", [](nb::handle_t<Self> self) { return self; })

@@ -1,8 +1,6 @@
 #include <nanobind/operators.h>
 #include <nanobind/stl/map.h>
 
-#include <array>
-
 #include "arguments.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/identity.hpp"
@@ -13,11 +11,9 @@ namespace {
 
 using namespace nb::literals;
 
-constexpr std::array<std::string_view, 4> kRetentions{"all", "window", "state", "cross"};
-
 Retention parseRetention(std::string_view name) {
-  for (std::size_t index = 0; index < kRetentions.size(); ++index) {
-    if (kRetentions[index] == name) return static_cast<Retention>(index);
+  for (auto const retention : {Retention::All, Retention::Window, Retention::State, Retention::Cross}) {
+    if (toString(retention) == name) return retention;
   }
   detail::fail(ErrorCode::InvalidArgument, "'{}' is not a retention: use all, window, state or cross",
                detail::printable(name));
@@ -179,8 +175,6 @@ void bindSizing(nb::module_& module) {
 }
 
 }  // namespace
-
-std::string_view nameOf(Retention retention) { return kRetentions[static_cast<std::size_t>(retention)]; }
 
 void bindSpec(nb::module_& module) {
   bindGroups(module);
