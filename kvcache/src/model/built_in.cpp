@@ -1,5 +1,8 @@
 #include "model/built_in.hpp"
 
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
 #include "kvferry/detail/model.hpp"
 #include "kvferry/detail/text.hpp"
 
@@ -8,88 +11,59 @@ namespace {
 
 struct BuiltIn {
   std::string_view name;
-  std::string_view config;
+  std::string_view type;
+  std::string_view dtype;  ///< "auto" if the model's config names none.
+  unsigned layers;
+  unsigned hiddenSize;
+  unsigned vocabulary;
+  unsigned heads;
+  unsigned kvHeads;
+  std::string_view otherKeys = "{}";
 };
 
 constexpr BuiltIn kBuiltIns[] = {
-    {"deepseek-v3",
-     R"({"model_type":"deepseek_v3", "dtype":"bfloat16", "num_hidden_layers":61, "hidden_size":7168,
-         "vocab_size":129280, "num_attention_heads":128, "kv_lora_rank":512, "qk_rope_head_dim":64})"},
-    {"deepseek-v3.2",
-     R"({"model_type":"deepseek_v32", "dtype":"bfloat16", "num_hidden_layers":61, "hidden_size":7168,
-         "vocab_size":129280, "num_attention_heads":128, "kv_lora_rank":512, "qk_rope_head_dim":64,
-         "index_head_dim":128})"},
-    {"gemma-2-9b",
-     R"({"model_type":"gemma2", "dtype":"float32", "num_hidden_layers":42, "hidden_size":3584,
-         "vocab_size":256000, "num_attention_heads":16, "num_key_value_heads":8, "head_dim":256,
-         "sliding_window":4096})"},
-    {"gemma-3-1b",
-     R"({"model_type":"gemma3", "dtype":"bfloat16", "num_hidden_layers":26, "hidden_size":1152,
-         "vocab_size":262144, "num_attention_heads":4, "num_key_value_heads":1, "head_dim":256,
-         "sliding_window":512})"},
-    {"gemma-3-27b",
-     R"({"model_type":"gemma3", "dtype":"bfloat16", "num_hidden_layers":62, "hidden_size":5376,
-         "vocab_size":262208, "num_attention_heads":32, "num_key_value_heads":16, "head_dim":128,
-         "sliding_window":1024})"},
-    {"gpt-oss-20b",
-     R"({"model_type":"gpt_oss", "num_hidden_layers":24, "hidden_size":2880, "vocab_size":201088,
-         "num_attention_heads":64, "num_key_value_heads":8, "head_dim":64, "sliding_window":128})"},
-    {"gpt-oss-120b",
-     R"({"model_type":"gpt_oss", "num_hidden_layers":36, "hidden_size":2880, "vocab_size":201088,
-         "num_attention_heads":64, "num_key_value_heads":8, "head_dim":64, "sliding_window":128})"},
-    {"gpt2",
-     R"({"model_type":"gpt2", "num_hidden_layers":12, "hidden_size":768, "vocab_size":50257,
-         "num_attention_heads":12})"},
-    {"llama-2-7b",
-     R"({"model_type":"llama", "dtype":"float16", "num_hidden_layers":32, "hidden_size":4096, "vocab_size":32000,
-         "num_attention_heads":32, "num_key_value_heads":32})"},
-    {"llama-3.1-8b",
-     R"({"model_type":"llama", "dtype":"bfloat16", "num_hidden_layers":32, "hidden_size":4096,
-         "vocab_size":128256, "num_attention_heads":32, "num_key_value_heads":8})"},
-    {"llama-3.1-70b",
-     R"({"model_type":"llama", "dtype":"bfloat16", "num_hidden_layers":80, "hidden_size":8192,
-         "vocab_size":128256, "num_attention_heads":64, "num_key_value_heads":8})"},
-    {"llama-3.1-405b",
-     R"({"model_type":"llama", "dtype":"bfloat16", "num_hidden_layers":126, "hidden_size":16384,
-         "vocab_size":128256, "num_attention_heads":128, "num_key_value_heads":8})"},
-    {"mistral-7b-v0.1",
-     R"({"model_type":"mistral", "dtype":"bfloat16", "num_hidden_layers":32, "hidden_size":4096,
-         "vocab_size":32000, "num_attention_heads":32, "num_key_value_heads":8, "sliding_window":4096})"},
-    {"mistral-7b-instruct-v0.2",
-     R"({"model_type":"mistral", "dtype":"bfloat16", "num_hidden_layers":32, "hidden_size":4096,
-         "vocab_size":32000, "num_attention_heads":32, "num_key_value_heads":8, "sliding_window":null})"},
-    {"nemotron-3-nano-30b-a3b",
-     R"({"model_type":"nemotron_h", "dtype":"bfloat16", "num_hidden_layers":52, "hidden_size":2688,
-         "vocab_size":131072, "num_attention_heads":32, "num_key_value_heads":2, "head_dim":128,
-         "hybrid_override_pattern":"MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME", "mamba_num_heads":64,
-         "mamba_head_dim":64, "n_groups":8, "ssm_state_size":128, "conv_kernel":4})"},
-    {"qwen2.5-72b",
-     R"({"model_type":"qwen2", "dtype":"bfloat16", "num_hidden_layers":80, "hidden_size":8192,
-         "vocab_size":152064, "num_attention_heads":64, "num_key_value_heads":8})"},
-    {"qwen3-0.6b",
-     R"({"model_type":"qwen3", "dtype":"bfloat16", "num_hidden_layers":28, "hidden_size":1024,
-         "vocab_size":151936, "num_attention_heads":16, "num_key_value_heads":8, "head_dim":128})"},
-    {"qwen3-32b",
-     R"({"model_type":"qwen3", "dtype":"bfloat16", "num_hidden_layers":64, "hidden_size":5120,
-         "vocab_size":151936, "num_attention_heads":64, "num_key_value_heads":8, "head_dim":128})"},
-    {"qwen3-235b-a22b",
-     R"({"model_type":"qwen3_moe", "dtype":"bfloat16", "num_hidden_layers":94, "hidden_size":4096,
-         "vocab_size":151936, "num_attention_heads":64, "num_key_value_heads":4, "head_dim":128})"},
-    {"qwen3.5-27b",
-     R"({"model_type":"qwen3_5", "dtype":"bfloat16", "num_hidden_layers":64, "hidden_size":5120,
-         "vocab_size":248320, "num_attention_heads":24, "num_key_value_heads":4, "head_dim":256,
-         "full_attention_interval":4, "linear_num_key_heads":16, "linear_key_head_dim":128,
+    {"deepseek-v3", "deepseek_v3", "bfloat16", 61, 7168, 129280, 128, 128,
+     R"({"kv_lora_rank":512, "qk_rope_head_dim":64})"},
+    {"deepseek-v3.2", "deepseek_v32", "bfloat16", 61, 7168, 129280, 128, 128,
+     R"({"kv_lora_rank":512, "qk_rope_head_dim":64, "index_head_dim":128})"},
+    {"gemma-2-9b", "gemma2", "float32", 42, 3584, 256000, 16, 8, R"({"head_dim":256, "sliding_window":4096})"},
+    {"gemma-3-1b", "gemma3", "bfloat16", 26, 1152, 262144, 4, 1, R"({"head_dim":256, "sliding_window":512})"},
+    {"gemma-3-27b", "gemma3", "bfloat16", 62, 5376, 262208, 32, 16, R"({"head_dim":128, "sliding_window":1024})"},
+    {"gpt-oss-20b", "gpt_oss", "auto", 24, 2880, 201088, 64, 8, R"({"head_dim":64, "sliding_window":128})"},
+    {"gpt-oss-120b", "gpt_oss", "auto", 36, 2880, 201088, 64, 8, R"({"head_dim":64, "sliding_window":128})"},
+    {"gpt2", "gpt2", "auto", 12, 768, 50257, 12, 12},
+    {"llama-2-7b", "llama", "float16", 32, 4096, 32000, 32, 32},
+    {"llama-3.1-8b", "llama", "bfloat16", 32, 4096, 128256, 32, 8},
+    {"llama-3.1-70b", "llama", "bfloat16", 80, 8192, 128256, 64, 8},
+    {"llama-3.1-405b", "llama", "bfloat16", 126, 16384, 128256, 128, 8},
+    {"mistral-7b-v0.1", "mistral", "bfloat16", 32, 4096, 32000, 32, 8, R"({"sliding_window":4096})"},
+    {"mistral-7b-instruct-v0.2", "mistral", "bfloat16", 32, 4096, 32000, 32, 8, R"({"sliding_window":null})"},
+    {"nemotron-3-nano-30b-a3b", "nemotron_h", "bfloat16", 52, 2688, 131072, 32, 2,
+     R"({"head_dim":128, "hybrid_override_pattern":"MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+         "mamba_num_heads":64, "mamba_head_dim":64, "n_groups":8, "ssm_state_size":128, "conv_kernel":4})"},
+    {"qwen2.5-72b", "qwen2", "bfloat16", 80, 8192, 152064, 64, 8},
+    {"qwen3-0.6b", "qwen3", "bfloat16", 28, 1024, 151936, 16, 8, R"({"head_dim":128})"},
+    {"qwen3-32b", "qwen3", "bfloat16", 64, 5120, 151936, 64, 8, R"({"head_dim":128})"},
+    {"qwen3-235b-a22b", "qwen3_moe", "bfloat16", 94, 4096, 151936, 64, 4, R"({"head_dim":128})"},
+    {"qwen3.5-27b", "qwen3_5", "bfloat16", 64, 5120, 248320, 24, 4,
+     R"({"head_dim":256, "full_attention_interval":4, "linear_num_key_heads":16, "linear_key_head_dim":128,
          "linear_num_value_heads":48, "linear_value_head_dim":128, "linear_conv_kernel_dim":4})"},
 };
 
 }  // namespace
 
-std::optional<std::string_view> builtInConfig(std::string_view name) {
-  auto const lower = lowerCase(name);
-  for (auto const& model : kBuiltIns) {
-    if (model.name == lower) return model.config;
-  }
-  return std::nullopt;
+std::optional<std::string> builtInConfig(std::string_view name) {
+  auto const* const model = std::ranges::find(kBuiltIns, lowerCase(name), &BuiltIn::name);
+  if (model == std::end(kBuiltIns)) return std::nullopt;
+  auto config = nlohmann::json::parse(model->otherKeys);
+  config.update({{"model_type", model->type},
+                 {"dtype", model->dtype},
+                 {"num_hidden_layers", model->layers},
+                 {"hidden_size", model->hiddenSize},
+                 {"vocab_size", model->vocabulary},
+                 {"num_attention_heads", model->heads},
+                 {"num_key_value_heads", model->kvHeads}});
+  return config.dump();
 }
 
 }  // namespace kvferry::detail::kvcache
