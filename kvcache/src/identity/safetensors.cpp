@@ -1,5 +1,3 @@
-#include "identity/safetensors.hpp"
-
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,6 +11,7 @@
 #include <unordered_map>
 
 #include "identity/entries.hpp"
+#include "identity/weights.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
 #include "spec/json.hpp"

@@ -1,5 +1,3 @@
-#include "identity/torch_files.hpp"
-
 #include <minizip/unzip.h>
 
 #include <algorithm>
@@ -8,6 +6,7 @@
 #include <set>
 
 #include "identity/entries.hpp"
+#include "identity/weights.hpp"
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::detail::kvcache {

@@ -6,8 +6,6 @@
 #include <set>
 
 #include "identity/entries.hpp"
-#include "identity/safetensors.hpp"
-#include "identity/torch_files.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/text.hpp"

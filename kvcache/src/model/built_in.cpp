@@ -1,10 +1,9 @@
-#include "model/built_in.hpp"
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "kvferry/detail/model.hpp"
 #include "kvferry/detail/text.hpp"
+#include "model/readers.hpp"
 
 namespace kvferry::detail::kvcache {
 namespace {

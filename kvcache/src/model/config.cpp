@@ -5,7 +5,7 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/text.hpp"
-#include "model/geometry.hpp"
+#include "model/readers.hpp"
 #include "spec/json.hpp"
 
 namespace kvferry::detail::kvcache {

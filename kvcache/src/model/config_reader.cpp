@@ -1,11 +1,10 @@
-#include "model/config_reader.hpp"
-
 #include <algorithm>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/text.hpp"
 #include "model/config_types.hpp"
 #include "model/layer_parts.hpp"
+#include "model/readers.hpp"
 #include "model/unknown_keys.hpp"
 #include "model/words.hpp"
 #include "spec/limits.hpp"

@@ -1,5 +1,3 @@
-#include "model/geometry.hpp"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -10,6 +8,7 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/text.hpp"
+#include "model/readers.hpp"
 #include "spec/limits.hpp"
 #include "spec/parts.hpp"
 

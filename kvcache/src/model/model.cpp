@@ -8,9 +8,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/identity.hpp"
 #include "kvferry/detail/text_file.hpp"
-#include "model/built_in.hpp"
-#include "model/geometry.hpp"
-#include "model/model_files.hpp"
+#include "model/readers.hpp"
 
 namespace kvferry {
 namespace detail {

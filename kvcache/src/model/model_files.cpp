@@ -1,13 +1,11 @@
-#include "model/model_files.hpp"
-
 #include <string>
 #include <system_error>
 #include <utility>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/text_file.hpp"
-#include "model/config_reader.hpp"
 #include "model/config_types.hpp"
+#include "model/readers.hpp"
 #include "spec/limits.hpp"
 
 namespace kvferry::detail::kvcache {
