@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <cstring>
 #include <kvferry/kvferry.hpp>
-#include <span>
 #include <vector>
 
 // A stand-in for a model's kernels. Its next token depends on every byte of the request's cache, so a wrong transfer

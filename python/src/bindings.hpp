@@ -7,7 +7,6 @@
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
-#include <string_view>
 
 #include "kvferry/error.hpp"
 #include "kvferry/memory.hpp"

@@ -5,8 +5,8 @@
 #include <limits>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/plan.hpp"
 #include "kvferry/detail/pool_layout.hpp"
-#include "layout/sharding.hpp"
 
 namespace kvferry {
 namespace {

@@ -5,12 +5,9 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/pool_layout.hpp"
 #include "kvferry/detail/rounding.hpp"
-#include "layout/sharding.hpp"
 
 namespace kvferry::detail {
 namespace {
-
-using namespace kvcache;
 
 constexpr std::array kOrders{
     MemoryOrder::TokenMajor,  MemoryOrder::HeadMajor,     MemoryOrder::PartsInBlock, MemoryOrder::PartsInBlockHeadMajor,

@@ -22,11 +22,6 @@ void requireTokenCount(Tokens tokens) {
   if (tokens > kMaxTokens) fail(ErrorCode::InvalidArgument, "{} tokens are over the limit of {}", tokens, kMaxTokens);
 }
 
-void requireTableArguments(std::uint32_t blockSize, Tokens tokens) {
-  if (blockSize == 0 || blockSize > kMaxTokens) fail(ErrorCode::InvalidArgument, "{} is not a block size", blockSize);
-  requireTokenCount(tokens);
-}
-
 void requireLayersFit(CacheSpec const& spec, Topology const& topology) {
   auto const& stages = topology.stageLayers;
   if (stages.empty()) {
@@ -126,17 +121,11 @@ namespace detail {
 
 using namespace kvcache;
 
-Tokens tokensOnRank(GroupSpec const& group, Topology const& topology, Rank rank, std::uint32_t blockSize,
-                    Tokens tokens) {
-  if (group.retention == Retention::State) return 1;
-  requireTableArguments(blockSize, tokens);
-  return dealtTokens(group, topology, rank, blockSize, tokens).countBelow(static_cast<std::uint32_t>(tokens));
-}
-
 TableShape tableShape(GroupSpec const& group, Topology const& topology, Rank rank, std::uint32_t blockSize,
                       Tokens tokens) {
   if (group.retention == Retention::State) return {.entries = 1};
-  requireTableArguments(blockSize, tokens);
+  if (blockSize == 0 || blockSize > kMaxTokens) fail(ErrorCode::InvalidArgument, "{} is not a block size", blockSize);
+  requireTokenCount(tokens);
   TokenSet const dealt = dealtTokens(group, topology, rank, blockSize, tokens);
   auto const [sinks, rest] = retainedTokens(group, blockSize, tokens);
   std::uint32_t const entries = divideUp(dealt.count(), blockSize);

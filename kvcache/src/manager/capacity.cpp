@@ -8,7 +8,6 @@
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/rounding.hpp"
 #include "kvferry/sizing.hpp"
-#include "layout/sharding.hpp"
 
 namespace kvferry::detail::kvcache {
 namespace {

@@ -123,7 +123,7 @@ TEST(TableShape, HasABlockExactlyWhereTheReferenceKeepsAToken) {
     SCOPED_TRACE(scenario.describe());
     auto const& side = scenario.generation;
     ReferenceRank const rank{side.topology, scenario.generationRanks[seed % scenario.generationRanks.size()]};
-    for (auto group : scenario.spec.groups) {
+    for (auto const& group : scenario.spec.groups) {
       std::set<std::uint32_t> expected;
       for (auto const kept : rank.tokens(group, side.blockSize, scenario.tokens)) {
         expected.insert(kept.position / side.blockSize);
@@ -131,11 +131,6 @@ TEST(TableShape, HasABlockExactlyWhereTheReferenceKeepsAToken) {
       auto const shape = tableShape(group, side.topology, rank.rank, side.blockSize, scenario.tokens);
       ASSERT_EQ(shape.blocks(), expected.size());
       for (auto const entry : expected) ASSERT_TRUE(entry < shape.entries && !shape.unused.contains(entry));
-
-      Tokens const count = tokensOnRank(group, side.topology, rank.rank, side.blockSize, scenario.tokens);
-      group.window = scenario.tokens;
-      group.tiled = false;
-      ASSERT_EQ(count, rank.tokens(group, side.blockSize, scenario.tokens).size());
     }
   }
 }

@@ -41,10 +41,6 @@ Bytes poolBytes(CacheSpec const& spec, Topology const& topology, Rank rank, Pool
 Layout layOutPool(CacheSpec const& spec, Topology const& topology, Rank rank, PoolShape const& shape, Memory memory,
                   void* base);
 
-/// How many of a group's `tokens` lie on a rank: all without CP, and 1 for a State group. A window is not subtracted.
-Tokens tokensOnRank(GroupSpec const& group, Topology const& topology, Rank rank, std::uint32_t blockSize,
-                    Tokens tokens);
-
 /// The block table that a rank needs for a group of a request.
 struct TableShape {
   std::uint32_t entries = 0;
