@@ -50,21 +50,15 @@ std::optional<unsigned> number(char const* name) {
   fail(ErrorCode::InvalidArgument, "the launcher's variable {} is '{}', which is not a number", name, printable(text));
 }
 
-bool sameAddress(sockaddr const& a, sockaddr const& b) {
-  if (a.sa_family != b.sa_family) return false;
-  if (a.sa_family == AF_INET) {
-    return reinterpret_cast<sockaddr_in const&>(a).sin_addr.s_addr ==
-           reinterpret_cast<sockaddr_in const&>(b).sin_addr.s_addr;
-  }
-  return a.sa_family == AF_INET6 &&
-         std::memcmp(&reinterpret_cast<sockaddr_in6 const&>(a).sin6_addr,
-                     &reinterpret_cast<sockaddr_in6 const&>(b).sin6_addr, sizeof(in6_addr)) == 0;
-}
-
-/// The whole of 127/8 is the loopback interface's, though it lists only one address.
-bool isLoopbackV4(sockaddr const& address) {
-  return address.sa_family == AF_INET &&
-         ntohl(reinterpret_cast<sockaddr_in const&>(address).sin_addr.s_addr) >> 24U == 127;
+/// The numeric address without its scope, as text. Empty for another family than IP.
+std::string comparableHost(sockaddr const* address) {
+  std::array<char, NI_MAXHOST> text{};
+  if (address == nullptr) return {};
+  socklen_t const size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  if (::getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) return {};
+  std::string const host(text.data(), std::strcspn(text.data(), "%"));
+  // The whole of 127/8 is the loopback interface's, though it lists only one address.
+  return host.starts_with("127.") ? "127.0.0.1" : host;
 }
 
 /// The network interface that has `host`, a name or a numeric address. Empty for a wildcard or a foreign address.
@@ -81,11 +75,7 @@ std::optional<std::string> interfaceOf(std::string const& host) {
 
   for (auto const* address = addresses; address != nullptr; address = address->ai_next) {
     for (auto const* interface = interfaces; interface != nullptr; interface = interface->ifa_next) {
-      if (interface->ifa_addr == nullptr) continue;
-      if (sameAddress(*address->ai_addr, *interface->ifa_addr) ||
-          (isLoopbackV4(*address->ai_addr) && isLoopbackV4(*interface->ifa_addr))) {
-        return interface->ifa_name;
-      }
+      if (comparableHost(interface->ifa_addr) == comparableHost(address->ai_addr)) return interface->ifa_name;
     }
   }
   return std::nullopt;
