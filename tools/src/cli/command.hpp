@@ -62,6 +62,16 @@ Syntax<Number> syntaxOf(Number /*type*/) {
   return numberSyntax<Number>(0);
 }
 
+template <class Value>
+Syntax<Value> syntaxOf(std::optional<Value> const& /*type*/) {
+  return syntaxOf(Value{});
+}
+
+template <class Value>
+Syntax<Value> syntaxOf(std::vector<Value> const& /*type*/) {
+  return syntaxOf(Value{});
+}
+
 /// "--name VALUE", a flag, or a positional argument if the name has no dashes.
 struct Option {
   std::string name;
@@ -120,7 +130,7 @@ class Command {
 
   template <class Target>
   Option& option(std::string_view optionName, Target& target, std::string_view text) {
-    return option(optionName, target, text, syntaxOf(elementOf(target)));
+    return option(optionName, target, text, syntaxOf(target));
   }
 
   /// `target` is a bool or an optional one. "--name=false" turns it off.
@@ -138,19 +148,6 @@ class Command {
   bool given(std::string_view optionName);
 
  private:
-  template <class Value>
-  static Value elementOf(Value const& /*target*/) {
-    return {};
-  }
-  template <class Value>
-  static Value elementOf(std::optional<Value> const& /*target*/) {
-    return {};
-  }
-  template <class Value>
-  static Value elementOf(std::vector<Value> const& /*target*/) {
-    return {};
-  }
-
   std::deque<Option> options_;
   std::vector<std::shared_ptr<void>> kept_;
 };

@@ -14,10 +14,6 @@ std::size_t widthOf(std::string_view text) {
 
 }  // namespace
 
-bool Table::alignsRight(std::size_t column) const {
-  return !alignment_.empty() && alignment_[std::min(column, alignment_.size() - 1)] == 'r';
-}
-
 std::string Table::toString() const {
   std::vector<std::size_t> widths;
   for (auto const& row : rows_) {
@@ -30,7 +26,8 @@ std::string Table::toString() const {
     std::string line;
     for (std::size_t c = 0; c < row.size(); ++c) {
       std::string const padding(widths[c] - widthOf(row[c]), ' ');
-      line += alignsRight(c) ? padding + row[c] : row[c] + padding;
+      bool const alignsRight = !alignment_.empty() && alignment_[std::min(c, alignment_.size() - 1)] == 'r';
+      line += alignsRight ? padding + row[c] : row[c] + padding;
       line += "  ";
     }
     line.erase(line.find_last_not_of(' ') + 1);

@@ -20,8 +20,6 @@ class Table {
   void print() const;
 
  private:
-  bool alignsRight(std::size_t column) const;
-
   std::string alignment_;
   std::vector<std::vector<std::string>> rows_;
 };
