@@ -30,33 +30,22 @@ void bindClient(nb::module_& module);
 /// An instance of the class in kvferry.errors that has the error's code.
 nb::object toException(Error const& error);
 
-/// Gives Python an enumerator's name. There is no way back, since a caster could not say why a name is wrong.
-template <class Enum>
-struct NameCaster {
-  static constexpr auto Name = nb::detail::const_name("str");
-
-  static nb::handle from_cpp(Enum value, nb::rv_policy /*policy*/, nb::detail::cleanup_list* /*cleanup*/) noexcept {
-    auto const name = toString(value);
-    return PyUnicode_FromStringAndSize(name.data(), static_cast<Py_ssize_t>(name.size()));
-  }
-};
-
 }  // namespace kvferry::python
 
 namespace nanobind::detail {
 
-template <>
-struct type_caster<kvferry::ErrorCode> : kvferry::python::NameCaster<kvferry::ErrorCode> {};
-template <>
-struct type_caster<kvferry::Link> : kvferry::python::NameCaster<kvferry::Link> {};
-template <>
-struct type_caster<kvferry::Path> : kvferry::python::NameCaster<kvferry::Path> {};
-template <>
-struct type_caster<kvferry::Retention> : kvferry::python::NameCaster<kvferry::Retention> {};
-template <>
-struct type_caster<kvferry::Stage> : kvferry::python::NameCaster<kvferry::Stage> {};
-template <>
-struct type_caster<kvferry::TransferKind> : kvferry::python::NameCaster<kvferry::TransferKind> {};
+/// Python gets the name of an enumerator that has a toString(). There is no way back, since a caster could not say why
+/// a name is wrong.
+template <class Enum>
+  requires requires(Enum value) { toString(value); }
+struct type_caster<Enum, enable_if_t<std::is_enum_v<Enum>>> {
+  static constexpr auto Name = const_name("str");
+
+  static handle from_cpp(Enum value, rv_policy /*policy*/, cleanup_list* /*cleanup*/) noexcept {
+    auto const name = toString(value);
+    return PyUnicode_FromStringAndSize(name.data(), static_cast<Py_ssize_t>(name.size()));
+  }
+};
 
 /// Python gets seconds.
 template <>

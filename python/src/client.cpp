@@ -106,9 +106,7 @@ SequenceInfo wait(Connection const& self, std::string const& id, nb::handle seco
 void bindClient(nb::module_& module) {
   nb::class_<SequenceInfo>(module, "SequenceInfo", "A server's sequence, as it was when the server answered.")
       .def_ro("id", &SequenceInfo::id)
-      .def_prop_ro(
-          "state", [](SequenceInfo const& self) { return toString(self.state); },
-          "'allocated', 'receiving', 'ready' or 'failed'.")
+      .def_ro("state", &SequenceInfo::state, "'allocated', 'receiving', 'ready' or 'failed'.")
       .def_ro("tokens", &SequenceInfo::tokens)
       .def_ro("cached_tokens", &SequenceInfo::cachedTokens)
       .def_ro("tables", &SequenceInfo::tables)
