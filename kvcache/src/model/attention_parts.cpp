@@ -1,6 +1,5 @@
 #include "kvferry/detail/fail.hpp"
 #include "model/layer_parts.hpp"
-#include "model/unknown_keys.hpp"
 #include "spec/limits.hpp"
 
 namespace kvferry::detail::kvcache {

@@ -84,4 +84,12 @@ class Config {
 /// Throws Unsupported with `reason`, and says how to give the geometry instead.
 [[noreturn]] void refuse(std::string_view reason);
 
+// In unknown_keys.cpp.
+
+/// Refuses a config with a key that was not read, if its name suggests that it bears on the cache.
+void requireNoUnknownKeys(Config const& config);
+
+/// The same for a config that only wraps the decoder's, most of whose keys are about other parts of the model.
+void requireNoUnknownWrapperKeys(Config const& wrapper, Config const& decoder);
+
 }  // namespace kvferry::detail::kvcache

@@ -5,7 +5,6 @@
 #include "model/config_types.hpp"
 #include "model/layer_parts.hpp"
 #include "model/readers.hpp"
-#include "model/unknown_keys.hpp"
 #include "model/words.hpp"
 #include "spec/limits.hpp"
 

@@ -3,7 +3,6 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/rounding.hpp"
 #include "model/layer_parts.hpp"
-#include "model/unknown_keys.hpp"
 #include "spec/limits.hpp"
 
 namespace kvferry::detail::kvcache {

@@ -1,6 +1,5 @@
 #include "kvferry/detail/fail.hpp"
 #include "model/layer_parts.hpp"
-#include "model/unknown_keys.hpp"
 #include "model/words.hpp"
 #include "spec/limits.hpp"
 

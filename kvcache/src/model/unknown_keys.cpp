@@ -1,11 +1,10 @@
-#include "model/unknown_keys.hpp"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
 #include "kvferry/detail/text.hpp"
+#include "model/config.hpp"
 #include "model/words.hpp"
 
 namespace kvferry::detail::kvcache {
