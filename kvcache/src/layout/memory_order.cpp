@@ -61,8 +61,7 @@ class GroupArranger {
 
   bool sharesCells() const {
     return order_ == MemoryOrder::PartsInCell && !group_.tiled &&
-           std::all_of(held_.heads.begin(), held_.heads.end(),
-                       [&](Range heads) { return heads.size() == held_.heads[0].size(); });
+           std::ranges::all_of(held_.heads, [&](Range heads) { return heads.size() == held_.heads[0].size(); });
   }
 
   Bytes placeInTurn(std::size_t first, Bytes offset, std::vector<Bytes>& offsets) {

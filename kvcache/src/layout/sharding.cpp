@@ -70,8 +70,7 @@ Range layersOfStage(Topology const& topology, std::uint32_t modelLayers, std::ui
 
 Range layersInGroup(GroupSpec const& group, Range modelLayers) {
   auto const indexOf = [&](std::uint32_t layer) {
-    return static_cast<std::uint32_t>(std::lower_bound(group.layers.begin(), group.layers.end(), layer) -
-                                      group.layers.begin());
+    return static_cast<std::uint32_t>(std::ranges::lower_bound(group.layers, layer) - group.layers.begin());
   };
   return {indexOf(modelLayers.begin), indexOf(modelLayers.end)};
 }

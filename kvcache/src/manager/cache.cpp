@@ -83,7 +83,7 @@ void Cache::BlockTransaction::finish() {
 }
 
 bool Cache::has(Retention retention) const {
-  return std::ranges::any_of(layout_.spec.groups, [&](GroupSpec const& group) { return group.retention == retention; });
+  return std::ranges::count(layout_.spec.groups, retention, &GroupSpec::retention) != 0;
 }
 
 TableMap Cache::mapOf(SequenceContents const& sequence, std::uint32_t group) const {

@@ -166,10 +166,9 @@ void requireUsualType(Config const& config, std::string_view type) {
 }  // namespace
 
 Family const* findFamily(std::string_view type) {
-  for (auto const& family : kFamilies) {
-    if (isListed(type, family.types)) return &family;
-  }
-  return nullptr;
+  auto const* const found =
+      std::ranges::find_if(kFamilies, [&](auto const& each) { return isListed(type, each.types); });
+  return found != std::end(kFamilies) ? found : nullptr;
 }
 
 bool hasBlockIndexer(Decoder const& decoder) { return isListed(decoder.type, "minimax_m3 minimax_m3_vl"); }

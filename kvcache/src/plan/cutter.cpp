@@ -28,9 +28,7 @@ Cutter::Cutter(Layout const& receiver, Tokens requestTokens, std::span<Box const
     }
     wholes_.push_back({.box = box, .tokens = box.tokens.count(), .firstPosition = position});
   }
-  std::sort(rows_.begin(), rows_.end(), [](Row const& a, Row const& b) {
-    return std::tie(a.modelLayer, a.whole) < std::tie(b.modelLayer, b.whole);
-  });
+  std::ranges::sort(rows_, {}, [](Row const& row) { return std::tie(row.modelLayer, row.whole); });
 }
 
 Bytes Cutter::next(Bytes maxBytes, std::span<Tokens const> ready, std::vector<Box>& piece) {
