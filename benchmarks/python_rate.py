@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--model", default="llama-3.1-8b", help="one whose layers are all alike")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--memory", default="host", choices=["host", "cuda"])
-    parser.add_argument("--path", default="ucx-tcp", choices=["direct", "ucx", "ucx-tcp"])
+    parser.add_argument("--path", default="ucx-tcp", choices=["direct", "tcp", "ucx", "ucx-tcp"])
     parser.add_argument("--repeat", type=int, default=5, help="samples in a turn, after a warm-up")
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()

@@ -425,7 +425,7 @@ components:
         cross_tokens: {type: integer}
         block_tables: {$ref: "#/components/schemas/BlockTables"}
         kv_bytes: {type: integer, description: The size of this rank's shard.}
-        path: {type: string, description: "Of the last fetch or offer to end: direct, ucx, ucx-tcp or nccl."}
+        path: {type: string, description: "Of the last fetch or offer to end: direct, tcp, ucx, ucx-tcp or nccl."}
         link: {type: string, description: Likewise.}
         bytes: {type: integer, description: Moved by that transfer. 0 until one ends.}
         error: {$ref: "#/components/schemas/Error", description: Why the state is `failed`.}
@@ -442,6 +442,7 @@ components:
         path: {type: string}
         link: {type: string}
         reason: {type: string, description: Why nothing faster was used.}
+        encrypted: {type: boolean}
         bytes: {type: integer}
         skipped_bytes: {type: integer}
         vouched: {type: boolean, description: "Of a fetch: every sender vouched for its token ids, so it can become a cached prefix."}
@@ -541,7 +542,7 @@ components:
           type: array
           items:
             type: object
-            required: [address, rank, kind, path, link, reason]
+            required: [address, rank, kind, path, link, reason, encrypted]
             properties:
               address: {type: string}
               rank: {type: integer}
@@ -549,6 +550,7 @@ components:
               path: {type: string}
               link: {type: string}
               reason: {type: string}
+              encrypted: {type: boolean}
 
     TraceEvent:
       type: object

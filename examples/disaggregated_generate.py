@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("prompt", nargs="?", default="Explain in two sentences why the sky is blue.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--path", default="auto", choices=["auto", "direct", "ucx", "ucx-tcp"])
+    parser.add_argument("--path", default="auto", choices=["auto", "direct", "tcp", "ucx", "ucx-tcp"])
     parser.add_argument("--max-tokens", type=int, default=64)
     arguments = parser.parse_args()
 

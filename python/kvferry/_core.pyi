@@ -488,6 +488,9 @@ class Route:
     @property
     def reason(self) -> str: ...
 
+    @property
+    def encrypted(self) -> bool: ...
+
 class Outcome:
     """How a transfer ended on this rank. Times are in seconds."""
 

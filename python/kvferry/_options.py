@@ -55,9 +55,10 @@ class TransceiverOptions(TypedDict, total=False):
     advertise: str
     data_interface: str
     data_ports: str
-    path: Literal["auto", "direct", "ucx", "ucx-tcp", "nccl"]
+    path: Literal["auto", "direct", "tcp", "ucx", "ucx-tcp", "nccl"]
     require_links: Sequence[Literal["cuda-ipc", "shared-memory", "rdma", "nccl", "tcp"]]
     secrets: Sequence[str]
+    trusted_links: Sequence[Literal["rdma", "tcp"]]
     insecure: bool
     checksum: bool
     lease: Duration

@@ -56,7 +56,8 @@ void bindResults(nb::module_& module) {
   nb::class_<Route>(module, "Route", "The path and link to a peer, and why nothing faster was used.")
       .def_ro("path", &Route::path)
       .def_ro("link", &Route::link)
-      .def_ro("reason", &Route::reason);
+      .def_ro("reason", &Route::reason)
+      .def_ro("encrypted", &Route::encrypted);
 
   nb::class_<Outcome>(module, "Outcome", "How a transfer ended on this rank. Times are in seconds.")
       .def_ro("id", &Outcome::id)

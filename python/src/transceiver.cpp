@@ -112,6 +112,7 @@ TransceiverOptions toOptions(nb::dict const& given) {
   reader.read("path", options.path, [](nb::handle value) { return parsePath(nb::cast<std::string>(value)); });
   reader.read("require_links", options.requireLinks, toLinks);
   reader.read("secrets", options.secrets);
+  reader.read("trusted_links", options.trustedLinks, toLinks);
   reader.read("insecure", options.insecure);
   reader.read("checksum", options.checksum);
   reader.read("lease", options.lease, toDuration);

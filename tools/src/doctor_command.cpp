@@ -91,8 +91,10 @@ void declareDoctor(Command& command) {
               "Where a server or an engine's worker listens. Twice: context, then generation")
       .placeholder = "HOST:PORT";
   command.option("--memory", trial.memory, "Where the cache would be. By default on a GPU, if both ends have one");
-  command.option("--path", trial.path, "Try only this: auto, direct, ucx, ucx-tcp or nccl");
-  command.option("--data-interface", trial.dataInterface, "For data from --peer. By default the one that leads to it");
+  command.option("--path", trial.path, "Try only this: auto, direct, tcp, ucx, ucx-tcp or nccl");
+  command.option("--data-interface", trial.dataInterface, "UCX's RDMA ports and interfaces, for --peer");
+  command.option("--trusted-links", trial.trustedLinks, "As the generation side would have it, for --peer",
+                 linksSyntax());
   command.option("--secret-file", arguments.secretFile, "The peer's secret. Or set KVFERRY_SECRET").placeholder =
       "FILE";
   command.option("--timeout", trial.timeout, "For each step");

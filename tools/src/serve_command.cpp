@@ -192,15 +192,17 @@ void declareTransfers(Command& command, ServeArguments& arguments) {
   command.option("--listen", options.listen, "For peers. Port 0 picks a free one", addressSyntax());
   command.option("--advertise", options.advertise, "HOST or HOST:PORT for tickets, if peers cannot dial --listen",
                  addressSyntax());
-  command.option("--data-interface", options.dataInterface, "Interfaces for TCP data. By default that of --listen");
-  command.option("--data-ports", options.dataPorts, "Ports for TCP data").placeholder = "FIRST-LAST";
-  command.option("--path", options.path, "auto, direct, ucx, ucx-tcp or nccl");
+  command.option("--data-interface", options.dataInterface, "UCX's RDMA ports and interfaces, and NCCL's interface");
+  command.option("--data-ports", options.dataPorts, "Ports for UCX's TCP").placeholder = "FIRST-LAST";
+  command.option("--path", options.path, "auto, direct, tcp, ucx, ucx-tcp or nccl");
   command.option("--require-links", options.requireLinks, "Fail fetches over any other link, as in rdma,cuda-ipc",
+                 linksSyntax());
+  command.option("--trusted-links", options.trustedLinks, "Links that may carry the cache in clear, as in rdma,tcp",
                  linksSyntax());
   command.flag("--checksum", options.checksum, "Verify every fetch end to end");
   command.option("--lease", options.lease, "How long an offer lasts without renewal", positiveDuration());
   command.option("--max-lease", options.maxLease, "The age past which an offer cannot be renewed", positiveDuration());
-  command.option("--timeout", options.timeout, "How long a fetch may take", positiveDuration());
+  command.option("--timeout", options.timeout, "How long a fetch may go without progress", positiveDuration());
   command.option("--peer-timeout", options.peerTimeout, "How long a peer may show no sign of life", positiveDuration());
   command.option("--lanes", options.lanes, "Threads that copy and send");
   command.option("--chunk-size", options.chunkBytes, "The size of a staging slot", sizeSyntax());

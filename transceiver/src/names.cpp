@@ -6,7 +6,7 @@
 namespace kvferry {
 namespace {
 
-constexpr std::array<std::string_view, 5> kPaths{"auto", "direct", "ucx", "ucx-tcp", "nccl"};
+constexpr std::array<std::string_view, 6> kPaths{"auto", "direct", "ucx", "ucx-tcp", "nccl", "tcp"};
 
 }  // namespace
 
@@ -16,7 +16,7 @@ Path parsePath(std::string_view name) {
   for (std::size_t i = 0; i < kPaths.size(); ++i) {
     if (kPaths[i] == name) return static_cast<Path>(i);
   }
-  detail::fail(ErrorCode::InvalidArgument, "'{}' is not a path: use auto, direct, ucx, ucx-tcp or nccl",
+  detail::fail(ErrorCode::InvalidArgument, "'{}' is not a path: use auto, direct, tcp, ucx, ucx-tcp or nccl",
                detail::printable(name));
 }
 

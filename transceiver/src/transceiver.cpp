@@ -1,7 +1,5 @@
 #include "kvferry/transceiver.hpp"
 
-#include <future>
-
 #include "kvferry/detail/fail.hpp"
 #include "runtime/node.hpp"
 
@@ -99,27 +97,11 @@ std::vector<Outcome> Transceiver::poll(Duration timeout) { return node().table()
 int Transceiver::pollFd() const { return node().table().pollFd(); }
 
 Route Transceiver::probe(std::string const& address, Duration timeout) {
-  detail::Address::parse(address);
-  auto promise = std::make_shared<std::promise<Outcome>>();
-  auto future = promise->get_future();
-  node().table().requireOpen();
-  // The task alone owns the promise, so that if close() gets in first and the task is dropped, the wait ends at once.
-  node().runtime().post([address, answer = std::move(promise)](Machine& machine) {
-    machine.probe(address, [answer](Route const& route, std::optional<Error> const& error) {
-      answer->set_value({.error = error, .route = route});
-    });
-  });
-  if (future.wait_until(detail::deadlineAfter(Clock::now(), timeout)) != std::future_status::ready) {
-    fail(ErrorCode::Timeout, "no route to {} was set up within {}", detail::printable(address),
-         formatDuration(timeout));
-  }
-  try {
-    auto const outcome = future.get();
-    if (outcome.error) throw Error(*outcome.error);
-    return outcome.route;
-  } catch (std::future_error const&) {
-    throw node().table().fault().value_or(Error(ErrorCode::Closed, "the transceiver was closed"));
-  }
+  return node().probe(address, /*measures=*/false, timeout).route;
+}
+
+std::optional<double> Transceiver::measure(std::string const& address, Duration timeout) {
+  return node().probe(address, /*measures=*/true, timeout).rate;
 }
 
 Status Transceiver::status() const {

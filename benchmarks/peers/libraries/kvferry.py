@@ -8,7 +8,7 @@ import numpy
 from ..cases import CONTEXT, Rank, Request
 from .base import READ, TIMEOUT, Node, Placement, Setup
 
-PATHS = {"same-host": "auto", "tcp": "ucx-tcp"}
+PATHS = {"same-host": "auto", "tcp": "tcp"}
 
 
 def setups(link: str, gpu: bool) -> list[Setup]:

@@ -63,8 +63,10 @@ void PairOptions::declareSide(tools::Command& command, std::string const& name, 
 
 void PairOptions::declareTransceiver(tools::Command& command) {
   auto& options = transceiver;
-  command.option("--path", options.path, "auto, direct, ucx, ucx-tcp or nccl");
+  command.option("--path", options.path, "auto, direct, tcp, ucx, ucx-tcp or nccl");
   command.option("--require-links", options.requireLinks, "Fails over any other link, as in rdma,cuda-ipc",
+                 tools::linksSyntax());
+  command.option("--trusted-links", options.trustedLinks, "Links that go in clear in spite of KVFERRY_SECRET",
                  tools::linksSyntax());
   command.option("--lanes", options.lanes, "Threads that copy and send, in each rank", tools::numberSyntax(1U));
   command.option("--chunk-size", options.chunkBytes, "The size of a staging slot", tools::sizeSyntax());
@@ -75,7 +77,7 @@ void PairOptions::declareTransceiver(tools::Command& command) {
       .placeholder = "HOST[:PORT]";
   command.option("--advertise", options.advertise, "The name that peers dial, if not that of --listen").placeholder =
       "HOST";
-  command.option("--data-interface", options.dataInterface, "Interfaces for TCP data, separated by commas")
+  command.option("--data-interface", options.dataInterface, "UCX's RDMA ports and interfaces, separated by commas")
       .placeholder = "NAMES";
   command.flag("--insecure", options.insecure, "Allows listening beyond loopback without KVFERRY_SECRET");
 }

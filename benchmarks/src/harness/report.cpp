@@ -76,9 +76,10 @@ Route gatherRoute(ProcessGroup& world, Route const& mine) {
   auto const paths = world.allGatherValues(mine.path);
   auto const links = world.allGatherValues(mine.link);
   auto const reasons = world.allGather(mine.reason);
+  auto const encrypted = world.allGatherValues(static_cast<int>(mine.encrypted));
   // The links are declared from the fastest to the slowest.
   auto const slowest = static_cast<std::size_t>(std::ranges::max_element(links) - links.begin());
-  return {paths[slowest], links[slowest], reasons[slowest]};
+  return {paths[slowest], links[slowest], reasons[slowest], encrypted[slowest] != 0};
 }
 
 RunSetup RunSetup::gather(BenchmarkRank const& self, std::string model, CacheSpec const& spec) {
@@ -108,6 +109,7 @@ void describeRun(Json& json, RunSetup const& setup, Route const& route, StagingS
   json["path"] = toString(route.path);
   json["link"] = toString(route.link);
   json["reason"] = route.reason;
+  json["encrypted"] = route.encrypted;
   json["peak_staging_bytes"] = staging.peakBytes;
   json["lanes"] = staging.lanes;
   json["chunk_bytes"] = staging.chunkBytes;
@@ -134,8 +136,9 @@ tools::Table setupTable(RunSetup const& setup, Route const& route, StagingSummar
   table.add({"Model", fmt::format("{}, {}", setup.model, setup.kvFormat)});
   table.add({"Context", setup.context.toString()});
   table.add({"Generation", setup.generation.toString()});
-  table.add({"Path", fmt::format("{} over {}{}", toString(route.path), toString(route.link),
-                                 route.reason.empty() ? "" : " (" + route.reason + ")")});
+  table.add({"Path",
+             fmt::format("{} over {}{}{}", toString(route.path), toString(route.link),
+                         route.encrypted ? ", encrypted" : "", route.reason.empty() ? "" : " (" + route.reason + ")")});
   table.add({"Staging", fmt::format("{} a process at most, {} lanes, chunks of {}", formatBytes(staging.peakBytes),
                                     staging.lanes, formatBytes(staging.chunkBytes))});
   return table;

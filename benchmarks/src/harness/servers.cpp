@@ -41,6 +41,7 @@ std::vector<std::string> argumentsFor(BenchmarkRank const& self, tools::ModelOpt
   if (!options.advertise.empty()) add("advertise", options.advertise);
   if (!options.dataInterface.empty()) add("data-interface", options.dataInterface);
   if (!options.requireLinks.empty()) add("require-links", tools::linksSyntax().show(options.requireLinks));
+  if (!options.trustedLinks.empty()) add("trusted-links", tools::linksSyntax().show(options.trustedLinks));
   if (options.lanes) add("lanes", *options.lanes);
   if (options.chunkBytes) add("chunk-size", *options.chunkBytes);
   if (options.maxSms) add("max-sms", *options.maxSms);

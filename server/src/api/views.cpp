@@ -52,6 +52,7 @@ void addRoute(Json& object, Route const& route) {
   object["path"] = toString(route.path);
   object["link"] = toString(route.link);
   object["reason"] = route.reason;
+  object["encrypted"] = route.encrypted;
 }
 
 Json toJson(TransferRecord const& record) {

@@ -54,17 +54,18 @@ std::optional<Outcome> outcomeOf(json const& sequence, TransferKind kind) {
   auto const found = sequence.find(toString(kind));
   if (found == sequence.end() || found->at("state") == "active") return std::nullopt;
   auto const& object = *found;
-  return Outcome{.id = object.at("transfer"),
-                 .kind = kind,
-                 .error = object.contains("error") ? std::optional(errorOf(object["error"])) : std::nullopt,
-                 .route = {parseOr(parsePath, object.at("path"), Path::Auto),
-                           parseOr(parseLink, object.at("link"), Link::None), object.at("reason")},
-                 .bytes = object.at("bytes"),
-                 .skippedBytes = object.at("skipped_bytes"),
-                 .payload = detail::fromBase64(object.value("payload", "")).value_or(""),
-                 .waiting = durationOf(object.at("waiting_seconds")),
-                 .elapsed = durationOf(object.at("elapsed_seconds")),
-                 .vouched = object.value("vouched", false)};
+  return Outcome{
+      .id = object.at("transfer"),
+      .kind = kind,
+      .error = object.contains("error") ? std::optional(errorOf(object["error"])) : std::nullopt,
+      .route = {parseOr(parsePath, object.at("path"), Path::Auto), parseOr(parseLink, object.at("link"), Link::None),
+                object.at("reason"), object.value("encrypted", false)},
+      .bytes = object.at("bytes"),
+      .skippedBytes = object.at("skipped_bytes"),
+      .payload = detail::fromBase64(object.value("payload", "")).value_or(""),
+      .waiting = durationOf(object.at("waiting_seconds")),
+      .elapsed = durationOf(object.at("elapsed_seconds")),
+      .vouched = object.value("vouched", false)};
 }
 
 SequenceState stateOf(std::string const& name) {

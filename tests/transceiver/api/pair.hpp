@@ -14,6 +14,7 @@ struct Arrangement {
   Memory context;
   Memory generation;
   std::optional<Link> link;  ///< If it does not depend on the machine.
+  bool encrypted = false;
 
   friend std::ostream& operator<<(std::ostream& out, Arrangement const& each) { return out << each.name; }
 };
@@ -26,6 +27,7 @@ class PairTest : public testing::TestWithParam<Arrangement> {
       KVFERRY_NEEDS_GPU();
     }
     contextOptions = generationOptions = smallOptions(GetParam().path);
+    if (GetParam().encrypted) contextOptions.secrets = generationOptions.secrets = {newTransferId()};
     contextPool = {.blocks = 256, .memory = GetParam().context, .seed = 1};
     generationPool = {.blocks = 256, .memory = GetParam().generation, .seed = 2};
   }
@@ -45,6 +47,7 @@ class PairTest : public testing::TestWithParam<Arrangement> {
     EXPECT_TRUE(succeeds(fetch));
     EXPECT_TRUE(generation->pool.holdsOnly(destination, request));
     EXPECT_TRUE(succeeds(offer));
+    EXPECT_EQ(outcomeOf(fetch).route.encrypted, GetParam().encrypted);
     context->pool.release(source);
     generation->pool.release(destination);
     return outcomeOf(fetch);
@@ -64,14 +67,16 @@ class PairTest : public testing::TestWithParam<Arrangement> {
 
 inline auto everyArrangement() {
   auto const gpu = Memory::cuda(0);
-  return testing::Values(Arrangement{"Direct", Path::Direct, {}, {}, Link::SharedMemory},
-                         Arrangement{"Ucx", Path::Ucx, {}, {}, std::nullopt},
-                         Arrangement{"UcxTcp", Path::UcxTcp, {}, {}, Link::Tcp},
-                         Arrangement{"GpuDirect", Path::Direct, gpu, gpu, Link::CudaIpc},
-                         Arrangement{"GpuToHostDirect", Path::Direct, gpu, {}, Link::CudaIpc},
-                         Arrangement{"HostToGpuDirect", Path::Direct, {}, gpu, Link::SharedMemory},
-                         Arrangement{"GpuUcx", Path::Ucx, gpu, gpu, std::nullopt},
-                         Arrangement{"HostToGpuUcxTcp", Path::UcxTcp, {}, gpu, Link::Tcp});
+  return testing::Values(
+      Arrangement{"Direct", Path::Direct, {}, {}, Link::SharedMemory}, Arrangement{"Tcp", Path::Tcp, {}, {}, Link::Tcp},
+      Arrangement{"EncryptedTcp", Path::Tcp, {}, {}, Link::Tcp, true},
+      Arrangement{"GpuEncryptedTcp", Path::Tcp, gpu, gpu, Link::Tcp, true},
+      Arrangement{"Ucx", Path::Ucx, {}, {}, std::nullopt}, Arrangement{"UcxTcp", Path::UcxTcp, {}, {}, Link::Tcp},
+      Arrangement{"GpuDirect", Path::Direct, gpu, gpu, Link::CudaIpc},
+      Arrangement{"GpuToHostDirect", Path::Direct, gpu, {}, Link::CudaIpc},
+      Arrangement{"HostToGpuDirect", Path::Direct, {}, gpu, Link::SharedMemory},
+      Arrangement{"GpuUcx", Path::Ucx, gpu, gpu, std::nullopt},
+      Arrangement{"HostToGpuUcxTcp", Path::UcxTcp, {}, gpu, Link::Tcp});
 }
 
 }  // namespace kvferry::test

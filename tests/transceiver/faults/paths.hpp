@@ -23,6 +23,7 @@ class OnEveryPath : public testing::TestWithParam<PathCase> {
     }
     sending.path = receiving.path = GetParam().path;
     sending.memory = receiving.memory = GetParam().memory;
+    if (GetParam().path == Path::Tcp) sending.secret = receiving.secret = newTransferId();
     if (GetParam().path == Path::Nccl) sending.lanes = receiving.lanes = 1;
   }
 
@@ -37,7 +38,8 @@ class OnEveryPath : public testing::TestWithParam<PathCase> {
 
 inline auto everyPath() {
   auto const gpu = Memory::cuda(0);
-  return testing::Values(PathCase{"Direct", Path::Direct, {}}, PathCase{"Ucx", Path::Ucx, {}},
+  return testing::Values(PathCase{"Direct", Path::Direct, {}}, PathCase{"Tcp", Path::Tcp, {}},
+                         PathCase{"GpuTcp", Path::Tcp, gpu}, PathCase{"Ucx", Path::Ucx, {}},
                          PathCase{"UcxTcp", Path::UcxTcp, {}}, PathCase{"GpuDirect", Path::Direct, gpu},
                          PathCase{"GpuUcx", Path::Ucx, gpu}, PathCase{"GpuUcxTcp", Path::UcxTcp, gpu},
                          PathCase{"GpuNccl", Path::Nccl, gpu});

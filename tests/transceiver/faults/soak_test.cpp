@@ -55,7 +55,7 @@ class Soak : public testing::Test {
       contexts_.push_back(&members_.emplace_back(TransferKind::Offer, Path::Auto, mortal));
     }
     for (bool const mortal : {false, true}) {
-      for (auto const path : {Path::Direct, Path::Ucx, Path::UcxTcp}) {
+      for (auto const path : {Path::Direct, Path::Tcp, Path::Ucx, Path::UcxTcp}) {
         generations_.push_back(&members_.emplace_back(TransferKind::Fetch, path, mortal));
       }
     }

@@ -29,10 +29,11 @@ Settings const& settings() {
         Layout{.spec = CacheSpec::attention(2, 2, 4, KvDtype::Fp16), .groups = {{4, kBlocks, std::vector<Region>(4)}}});
     wire::Welcome self{.identity = identityOf(*layout)};
     self.identity.descriptor = {"peer:1", {}, 0, 3};
-    self.identity.paths = {"ucx"};
+    self.identity.paths = {"ucx", "tcp"};
     self.identity.lanes = 2;
     self.identity.chunkBytes = kChunkBytes;
-    return Settings{layout, self, Path::Auto, {}, true, 1min, 1min, 4, kSlots, 1};
+    self.identity.network = {.host = "here"};
+    return Settings{layout, self, Path::Auto, {}, false, true, 1min, 1min, 4, kSlots, 1};
   }();
   return instance;
 }
@@ -45,7 +46,7 @@ class Harness final : private Actions {
     Blocks const blocks{kTokens, {{{1, 2}}}};
     machine_.offer({offer_, 1s, {{0, 1}, kTokens, nullptr, "payload"}});
     Ticket const ticket{"fetch", kTokens, {settings().self.identity.descriptor}};
-    machine_.fetch({fetch_, FetchPlan::of(*settings().layout, ticket, blocks, 0), nullptr, 1s});
+    machine_.fetch({fetch_, FetchPlan::of(*settings().layout, ticket, blocks, 0), nullptr, 1s, true});
     machine_.confirmByLayer(*fetch_);
     machine_.tick();
     machine_.onDialled(kOutbound);
@@ -79,7 +80,7 @@ class Harness final : private Actions {
 
   void finishJobs() {
     for (auto& job : std::exchange(jobs_, {})) {
-      if (job.access) job.copied = 0;
+      if (job.access || job.isProbe) job.copied = 0;
       machine_.onJobDone(job);
     }
   }
@@ -104,7 +105,7 @@ class Harness final : private Actions {
       machine_.onMapped(id, std::make_shared<Mapping const>(Mapping{*settings().layout, Link::SharedMemory, 1_MiB}));
     });
   }
-  void openChannel(ConnectionId id, Channel::End /*end*/, unsigned /*lanes*/) override {
+  void openChannel(ConnectionId id, Carrier /*carrier*/, Channel::End /*end*/, unsigned /*lanes*/) override {
     answers_.emplace_back([this, id] { machine_.onChannelReady(id, {Link::Tcp}); });
   }
   void finish(BlockAccess const& /*transfer*/, Outcome outcome) override {
@@ -116,6 +117,7 @@ class Harness final : private Actions {
   void send(ConnectionId, wire::Message const&) override {}
   void close(ConnectionId) override {}
   void signalChannel(ConnectionId, std::string const&) override {}
+  Bytes bytesMoved(ConnectionId) const override { return 0; }
   std::size_t freeSlots(Direction, bool) const override { return freeSlots_; }
   std::optional<SlotId> takeSlot(Direction, bool) override { return --freeSlots_; }
   void returnSlot(SlotId) override { ++freeSlots_; }
@@ -160,7 +162,10 @@ bool runMachine(std::string_view input) {
 std::vector<std::string> machineSeeds() {
   using namespace wire;
   using enum Step;
-  auto const& self = settings().self;
+  auto const& current = settings().self;
+  auto self = current;  // As release 0.1.0 greets.
+  self.identity.paths = {"ucx"};
+  self.identity.network.reset();
   Box const box{0, 0, {0, 1}, {0, 2}, {0, kTokens}};
   auto const serve = steps(FromReceiver, {Hello{.identity = self.identity}, Open{2}, Signal{"x"}, Renew{"offer"},
                                           wire::Fetch{9, "offer", self.identity.descriptor, kTokens},
@@ -179,7 +184,19 @@ std::vector<std::string> machineSeeds() {
       steps(FromSender, {Welcome{1, self.identity, "pool"}, Grant{1, {kTokens, kTokens}, {{{3}}}, 4},
                          Segment{1, kTokens, {{{0}, 1}}}}) +
       step(FinishJobs) + steps(FromSender, {ChecksumReply{1, 0}, ChecksumReply{1, 1}, Confirm{1}});
-  return {serve + fetchDirect, fetchStaged + serve, serve + fetchInStretches};
+
+  auto const serveEarly =
+      step(MarkReady) +
+      steps(FromReceiver,
+            {Hello{.identity = current.identity}, Open{2, "tcp", false, true}, Probe{0, 1, 64},
+             wire::Fetch{
+                 .attempt = 9, .id = "offer", .sender = self.identity.descriptor, .tokens = kTokens, .early = true},
+             Credit{9, 1, 0, {box}, false, 128, true}}) +
+      step(FinishJobs) + steps(FromReceiver, {Finish{9, true}});
+  auto const fetchEarly = steps(FromSender, {current}) + step(FinishJobs) +
+                          steps(FromSender, {Grant{.attempt = 1, .ready = {kTokens, kTokens}, .payload = "token"}}) +
+                          step(FinishJobs) + steps(FromSender, {ChecksumReply{1, 2}, ChecksumReply{1, 3}});
+  return {fetchEarly + serveEarly, serve + fetchDirect, fetchStaged + serve, serve + fetchInStretches};
 }
 
 }  // namespace kvferry::fuzz

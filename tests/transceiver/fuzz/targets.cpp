@@ -95,7 +95,8 @@ std::vector<std::string> configSeeds() {
 std::span<Target const> targets() {
   static constexpr std::array kTargets{
       Target{"message", runMessage, messageSeeds}, Target{"machine", runMachine, machineSeeds},
-      Target{"ticket", runTicket, ticketSeeds}, Target{"config", runConfig, configSeeds}};
+      Target{"framing", runFraming, framingSeeds}, Target{"ticket", runTicket, ticketSeeds},
+      Target{"config", runConfig, configSeeds}};
   return kTargets;
 }
 

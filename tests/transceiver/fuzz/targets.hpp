@@ -25,6 +25,10 @@ std::span<Target const> targets();
 bool runMachine(std::string_view input);
 std::vector<std::string> machineSeeds();
 
+/// The reader of a TCP data connection, fed receives, headers and raw bytes.
+bool runFraming(std::string_view input);
+std::vector<std::string> framingSeeds();
+
 inline void require(bool holds, char const* what) {
   if (!holds) throw std::logic_error(what);
 }

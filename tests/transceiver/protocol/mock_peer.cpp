@@ -158,7 +158,7 @@ void MockPeer::onFrame(ConnectionId connection, std::span<std::uint8_t const> fr
     control_->send(connection, wire::encode(wire::Pong{}));
   } else if (auto const* signal = std::get_if<wire::Signal>(&message)) {
     signals_.push_back(signal->bytes);
-  } else {
+  } else if (!std::holds_alternative<wire::Renew>(message)) {
     messages_.push_back(std::move(message));
   }
 }

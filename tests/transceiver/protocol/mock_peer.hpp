@@ -33,7 +33,7 @@ class MockPeer final : private detail::ControlPlane::Handler {
   void send(wire::Message const& message);
   void sendFrame(std::vector<std::uint8_t> frame);
 
-  /// The next message, apart from pings and signals.
+  /// The next message, apart from pings, signals and renewals.
   wire::Message next();
 
   template <class Type>

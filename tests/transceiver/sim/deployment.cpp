@@ -42,6 +42,8 @@ Topology randomTopology(Dice& dice, std::uint32_t layers, bool generates) {
 }  // namespace
 
 Deployment::Deployment(Dice& dice) : wedges(dice.oneIn(25)), peerTimeout(wedges ? 4s : 100ms) {
+  hasSecret = dice.oneIn(2);
+  byteTime = dice.among<Duration>({0ns, 10ns, 300ns});
   spec = {.model = "sim", .layers = dice.between(1, 3)};
   for (auto groups = dice.among({1, 1, 2}); groups > 0; --groups) spec.groups.push_back(randomGroup(dice, spec));
 
@@ -57,10 +59,13 @@ Deployment::Deployment(Dice& dice) : wedges(dice.oneIn(25)), peerTimeout(wedges 
                .rank = rank,
                .order = dice.among({detail::MemoryOrder::TokenMajor, detail::MemoryOrder::LayersInBlock}),
                .blockSize = blockSize,
-               .path = generates && dice.oneIn(4) ? Path::Ucx : usualPath,
+               .path = generates && dice.oneIn(4) ? dice.among({Path::Ucx, Path::Tcp}) : usualPath,
                .exportable = !dice.oneIn(4),
                .strict = strict,
                .checksum = dice.oneIn(3),
+               .hasRdma = !dice.oneIn(3),
+               .rdmaFails = dice.oneIn(6),
+               .trusted = dice.oneIn(2) ? std::vector{dice.among({Link::Rdma, Link::Tcp})} : std::vector<Link>{},
                .lanes = dice.between(1, 3),
                .slots = dice.among({1U, 2U, 3U, 6U}),
                .chunkBytes = dice.among({100U, 256U, 512U, 1024U}),

@@ -25,11 +25,15 @@ struct Host {
   bool exportable = true;
   bool strict = false;  ///< Demands shared memory.
   bool checksum = false;
+  bool hasRdma = false;
+  bool rdmaFails = false;  ///< Its channels over RDMA never come up.
+  std::vector<Link> trusted;
   unsigned lanes = 1;
   unsigned slots = 1;  ///< In each direction.
   Bytes chunkBytes = 0;
   unsigned segmentEntries = 0;
 
+  TimePoint linkFreeAt;
   Process* process = nullptr;  ///< The latest, which may be dead.
   bool faulty = false;         ///< A fault has hit it, which excuses the failures of transfers that it takes part in.
 };
@@ -50,6 +54,10 @@ struct Deployment {
   bool wedges = false;
   Duration peerTimeout{};
   Duration maxLease = 400ms;
+  bool hasSecret = false;
+
+  /// What one byte takes of a sender's link, which its connections share.
+  Duration byteTime{};
 };
 
 }  // namespace kvferry::sim

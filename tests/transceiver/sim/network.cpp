@@ -17,6 +17,9 @@ ConnectionId Network::dial(Process& from, std::string const& address) {
   auto& connection = connections_.emplace_back();
   connection.id = connections_.size();
   connection.from = &from.host();
+  if (deployment_.hasSecret)
+    connection.cipher =
+        std::make_unique<detail::ChunkCipher>(detail::ChunkCipher::Secret{static_cast<std::uint8_t>(connection.id)});
   connection.to = &*std::ranges::find(deployment_.hosts, address, &Host::address);
   connection.sides[Receiver] = {.process = &from, .open = true};
 
@@ -97,13 +100,25 @@ void Network::map(Process& receiver, ConnectionId id) {
   });
 }
 
-void Network::openChannel(Process& process, ConnectionId id) {
-  if (at(id).endOf(process) == Sender) send(process, id, detail::wire::Signal{"hello"});
+void Network::openChannel(Process& process, ConnectionId id, Carrier carrier) {
+  auto& connection = at(id);
+  connection.link = carrier == Carrier::UcxWithoutTcp ? Link::Rdma : Link::Tcp;
+  if (connection.link == Link::Rdma && process.host().rdmaFails) {
+    world_.note("RDMA failed");
+    process.after(latency(),
+                  [&process, id] { process.machine().onChannelFailed(id, {ErrorCode::Unreachable, "no route"}); });
+  } else if (connection.endOf(process) == Sender) {
+    send(process, id, detail::wire::Signal{"hello"});
+  }
 }
 
 void Network::signalChannel(Process& process, ConnectionId id) {
+  auto const link = at(id).link;
+  if (link == Link::Rdma && process.host().rdmaFails) return;
   if (at(id).endOf(process) == Receiver) send(process, id, detail::wire::Signal{"welcome"});
-  process.after(latency(), [&process, id] { process.machine().onChannelReady(id, {.link = Link::Tcp}); });
+  process.after(latency(), [&process, id, link] {
+    process.machine().onChannelReady(id, {.link = link, .holdsEarlyChunks = link == Link::Tcp});
+  });
 }
 
 void Network::transmit(Process& process, Job& job) {
@@ -119,7 +134,13 @@ void Network::transmit(Process& process, Job& job) {
     match(connection, job.tag);
     return;
   }
-  auto const arrival = std::max({world_.now(), connection.stalledUntil, connection.dataStalledUntil}) + latency();
+  auto const trusts = [&](Host const* host) { return std::ranges::count(host->trusted, connection.link) != 0; };
+  bool const mayGoInClear = !deployment_.hasSecret || (trusts(connection.from) && trusts(connection.to));
+  require(job.wireBytes == 0 || job.wireBytes == job.bytes + (mayGoInClear ? 0 : detail::ChunkCipher::kOverhead),
+          "a chunk is in clear where it must not be, or the reverse");
+  auto& linkFreeAt = process.host().linkFreeAt;
+  linkFreeAt = std::max(linkFreeAt, world_.now()) + deployment_.byteTime * static_cast<Duration::rep>(job.wireBytes);
+  auto const arrival = std::max({linkFreeAt, connection.stalledUntil, connection.dataStalledUntil}) + latency();
   world_.at(arrival, [this, &connection, tag = job.tag] {
     connection.arrived.insert(tag);
     match(connection, tag);
@@ -142,7 +163,7 @@ void Network::match(Connection& connection, std::uint64_t tag) {
   if (sent.wireBytes != 0) {
     auto const slot = sender.process->slot(*sent.slot).first(sent.wireBytes);
     chunk.assign(slot.begin(), slot.end());
-    damage(connection, chunk, received.checksum);
+    damage(connection, chunk, received.checksum || received.encrypted || received.isProbe);
   }
   auto const slot = receiver.process->slot(*received.slot);
   require(chunk.size() <= slot.size(), "a chunk of {} bytes came for a slot of {}", chunk.size(), slot.size());

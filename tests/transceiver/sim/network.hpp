@@ -13,6 +13,7 @@
 namespace kvferry::sim {
 
 using detail::ConnectionId;
+using detail::transceiver::Carrier;
 using detail::transceiver::Job;
 
 /// Why the pool of a process that was killed after it had greeted cannot be mapped.
@@ -36,6 +37,9 @@ struct Connection {
   Host* to = nullptr;
   std::array<Side, 2> sides;
 
+  Link link = Link::None;  ///< Of its data channel.
+  std::unique_ptr<detail::ChunkCipher> cipher;
+
   bool severed = false;  ///< Nothing more gets through.
   TimePoint stalledUntil;
   TimePoint dataStalledUntil;
@@ -44,7 +48,8 @@ struct Connection {
   std::weak_ptr<detail::transceiver::Mapping const> mapping;
 };
 
-/// Frames arrive in order and chunks in any order, after random delays. A send holds its slot until it is received.
+/// Frames arrive in order and chunks in any order, after random delays and their time on the sender's link.
+/// A send holds its slot until it is received.
 class Network {
  public:
   Network(World& world, Deployment& deployment) : world_(world), deployment_(deployment) {}
@@ -54,7 +59,7 @@ class Network {
   void close(Process& from, ConnectionId id);
 
   void map(Process& receiver, ConnectionId id);
-  void openChannel(Process& process, ConnectionId id);
+  void openChannel(Process& process, ConnectionId id, Carrier carrier);
   void signalChannel(Process& process, ConnectionId id);
 
   /// Sends or receives a chunk, and answers through Process::onWireDone.

@@ -11,7 +11,10 @@ detail::transceiver::Settings settingsFor(Deployment const& deployment, Host con
                                           Descriptor const& descriptor) {
   detail::wire::Welcome self{.identity = detail::transceiver::identityOf(layout)};
   self.identity.descriptor = descriptor;
-  self.identity.paths = {"ucx"};
+  if (host.path != Path::Tcp) self.identity.paths.emplace_back("ucx");
+  if (host.path != Path::Ucx) self.identity.paths.emplace_back("tcp");
+  self.identity.network = {.host = host.strict || host.exportable ? "shared" : host.address, .trusted = host.trusted};
+  if (host.hasRdma) self.identity.network->links = {Link::Rdma};
   self.identity.lanes = host.lanes;
   self.identity.chunkBytes = host.chunkBytes;
   (host.exportable ? self.pool : self.poolProblem) = "simulated";
@@ -19,6 +22,7 @@ detail::transceiver::Settings settingsFor(Deployment const& deployment, Host con
           .self = std::move(self),
           .path = host.path,
           .requireLinks = host.strict ? std::vector{Link::SharedMemory} : std::vector<Link>{},
+          .hasSecret = deployment.hasSecret,
           .checksum = host.checksum,
           .maxLease = deployment.maxLease,
           .peerTimeout = deployment.peerTimeout,
@@ -155,7 +159,8 @@ void Process::returnSlot(detail::transceiver::SlotId id) {
 void Process::hold(Job const& job) {
   auto& slot = slots_.at(*job.slot);
   require(slot.taken && slot.holder == 0, "a job was given a slot that is not its own");
-  require(job.bytes <= slot.bytes.size(), "a chunk of {} bytes was given a slot of {}", job.bytes, slot.bytes.size());
+  require(job.wholeWireBytes() <= slot.bytes.size(), "a chunk of {} bytes was given a slot of {}", job.bytes,
+          slot.bytes.size());
   slot.holder = job.connection;
   auto const held = std::ranges::count(slots_, job.connection, &Slot::holder);
   require(host_.slots == 1 || held < host_.slots, "one peer has taken all {} slots of {}", held, host_.address);
@@ -164,7 +169,8 @@ void Process::hold(Job const& job) {
 void Process::start(Job started) {
   auto& job = jobs_.emplace_back(std::move(started));
   require(job.lane < host_.lanes, "there is no lane {}", job.lane);
-  bool const usesSlot = job.stage() == JobStage::Receive || (job.stage() == JobStage::Pack && job.access);
+  bool const usesSlot =
+      job.stage() == JobStage::Receive || job.isProbe || (job.stage() == JobStage::Pack && job.access);
   require(job.slot.has_value() == usesSlot, "a job's slot is amiss");
   if (job.slot) hold(job);
   after(lag(), [this, &job] { startStage(job); });
@@ -175,6 +181,9 @@ void Process::startStage(Job& job) {
     report(job);
   } else if (job.stage() == JobStage::Send || job.stage() == JobStage::Receive) {
     network_.transmit(*this, job);
+  } else if (job.isProbe || job.stage() == JobStage::Encrypt || job.stage() == JobStage::Decrypt) {
+    job.runOnHost(slot(*job.slot), network_.at(job.connection).cipher.get());
+    startStage(job);
   } else {
     launch(job);
   }
@@ -210,7 +219,8 @@ void Process::copy(Job& job) {
 }
 
 void Process::onWireDone(Job& job, Bytes bytes, std::optional<Error> const& error) {
-  if (!job.access && !error) world_.note("chunk declined");
+  if (!job.access && !job.isProbe && !error) world_.note("chunk declined");
+  if (job.isEarly && !error) world_.note(bytes == 0 ? "early credit declined" : "early credit served");
   job.endWire(bytes, error);
   if (job.isDone()) {
     report(job);
@@ -224,6 +234,7 @@ void Process::report(Job& job) {
     auto const place = std::find_if(jobs_.begin(), jobs_.end(), [&](Job const& each) { return &each == &job; });
     auto const done = std::move(*place);
     jobs_.erase(place);
+    caller_.onJobDone(done);
     machine_->onJobDone(done);
   });
 }

@@ -22,7 +22,8 @@ class Caller {
   virtual void onCopyLaunched(Job const& job, bool wedges) = 0;
   virtual void onCopyDone(Job const& job) = 0;
 
-  /// The process is about to read this.
+  /// The process is about to learn of these.
+  virtual void onJobDone(Job const& job) = 0;
   virtual void onMessage(Process const& process, detail::wire::Message const& message) = 0;
 
   virtual void onLayers(BlockAccess const& fetch, std::span<std::uint32_t const> layers) = 0;
@@ -88,7 +89,10 @@ class Process final : private detail::transceiver::Actions {
   void send(ConnectionId id, detail::wire::Message const& message) override;
   void close(ConnectionId id) override { network_.close(*this, id); }
   void map(ConnectionId id, detail::wire::Welcome const&) override { network_.map(*this, id); }
-  void openChannel(ConnectionId id, detail::Channel::End, unsigned) override { network_.openChannel(*this, id); }
+  void openChannel(ConnectionId id, Carrier carrier, detail::Channel::End, unsigned) override {
+    network_.openChannel(*this, id, carrier);
+  }
+  Bytes bytesMoved(ConnectionId) const override { return 0; }
   void signalChannel(ConnectionId id, std::string const&) override { network_.signalChannel(*this, id); }
   std::size_t freeSlots(Direction direction, bool gpu) const override;
   std::optional<detail::transceiver::SlotId> takeSlot(Direction direction, bool gpu) override;

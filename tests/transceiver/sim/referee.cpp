@@ -49,6 +49,12 @@ void Referee::renew(Transfer& offer) {
 }
 
 void Referee::onMessage(Process const& process, detail::wire::Message const& message) {
+  // With the sender's checksum, a piece that was copied earlier counts as progress.
+  if (std::holds_alternative<detail::wire::ChecksumReply>(message)) {
+    for (auto& fetch : transfers_) {
+      if (&fetch.process == &process) noteProgress(fetch);
+    }
+  }
   auto const* renewal = std::get_if<detail::wire::Renew>(&message);
   auto const* fetch = std::get_if<detail::wire::Fetch>(&message);
   for (auto& offer : transfers_) {
@@ -85,6 +91,15 @@ void Referee::onCopyLaunched(Job const& job, bool wedges) {
 
 void Referee::onCopyDone(Job const& job) { --live(*job.access, "a copy touched the blocks").copying; }
 
+void Referee::onJobDone(Job const& job) {
+  if (job.copied && job.access) noteProgress(*byAccess_.at(job.access.get()));
+}
+
+void Referee::noteProgress(Transfer& fetch) {
+  if (!fetch.progressRestartsLimit || fetch.cancelled || fetch.ended) return;
+  fetch.deadline = world_.now() + fetch.limit;
+}
+
 void Referee::onLayers(BlockAccess const& access, std::span<std::uint32_t const> layers) {
   auto& fetch = live(access, "a layer arrived");
   fetch.layers.insert(layers.begin(), layers.end());
@@ -115,7 +130,10 @@ void Referee::onOutcome(BlockAccess const& access, Outcome const& outcome) {
   if (outcome.bytes != 0) {
     auto const& route = outcome.route;
     bool const direct = route.path == Path::Direct && route.link == Link::SharedMemory && !transfer.staged;
-    bool const staged = route.path == Path::Ucx && route.link == Link::Tcp && !route.reason.empty();
+    bool const overTcp = route.link == Link::Tcp && (route.path == Path::Ucx || route.path == Path::Tcp);
+    bool const staged = (overTcp || (route.path == Path::Ucx && route.link == Link::Rdma)) && !route.reason.empty();
+    if (outcome.ok() && route.encrypted) world_.note("encrypted transfer ok");
+    if (outcome.ok() && route.reason.find("UCX failed") != std::string::npos) world_.note("stepped down ok");
     require(direct || staged, "{} misnames its route: {} over {}", name, toString(route.path), toString(route.link));
   }
 

@@ -47,6 +47,7 @@ struct Transfer {
   std::weak_ptr<detail::Gate> gate;
 
   Duration limit{};  ///< Its lease or timeout.
+  bool progressRestartsLimit = false;
   TimePoint deadline;
   bool cancelled = false;
   bool doomed = false;  ///< It was given too little time, a gate that stays shut, or the wrong salt.
@@ -101,11 +102,13 @@ class Referee final : public Caller {
  private:
   void onCopyLaunched(Job const& job, bool wedges) override;
   void onCopyDone(Job const& job) override;
+  void onJobDone(Job const& job) override;
   void onMessage(Process const& process, detail::wire::Message const& message) override;
   void onLayers(BlockAccess const& fetch, std::span<std::uint32_t const> layers) override;
   void onOutcome(BlockAccess const& access, Outcome const& outcome) override;
 
   Transfer& live(BlockAccess const& access, std::string_view event);
+  void noteProgress(Transfer& fetch);
   void watch(Transfer& transfer, TimePoint time);
   void checkFetch(Transfer const& fetch, Outcome const& outcome);
   void checkFailure(Transfer const& transfer, Error const& error) const;

@@ -49,7 +49,8 @@ TEST_F(Sim, KeepsThePromises) {
       "connection reset", "connection stalled", "connection went silent", "data stalled", "channel failed",
       "goodbye timeout", "process killed", "process suspended", "process drained", "machine lost",
       "mapping outlived its sender", "held offer ok", "retry after some ranks succeeded ok",
-      "growing offer ok, direct", "growing offer ok, ucx"}) {
+      "growing offer ok, direct", "growing offer ok, ucx", "growing offer ok, tcp", "encrypted transfer ok",
+      "stepped down ok", "early credit served", "early credit declined"}) {
     EXPECT_TRUE(tally.contains(what)) << "no seed reached: " << what;
   }
   // clang-format on

@@ -20,7 +20,9 @@ struct BackEnd {
 };
 
 std::vector<BackEnd> const kBackEnds{
+    {"Tcp", {{"own-tcp"}}, Link::Tcp},
     {"Ucx", {}, Link::SharedMemory},
+    {"UcxWithoutTcp", {{"without-tcp"}}, Link::SharedMemory},
     {"UcxTcp", {{"tcp"}}, Link::Tcp},
     // What RDMA does, as nearly as one host allows: with reads, and with UCX's fallback of the sender writing.
     {"UcxRendezvousRead", {{"rendezvous"}, {"UCX_CMA_MEMORY_INVALIDATE=y"}}, Link::SharedMemory, true},

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "kvferry/detail/allocation.hpp"
+#include "kvferry/detail/control.hpp"
 #include "kvferry/detail/system.hpp"
 #include "kvferry/detail/transport.hpp"
 #include "transport/channel/message.hpp"
@@ -130,7 +131,7 @@ class LaneThread {
   std::jthread thread_;
 };
 
-class Node {
+class Node final : ControlPlane::Handler {
  public:
   Node(int socket, std::vector<std::string> const& words) : socket_(socket) {
     Transport::Options options{.lanes = kLanes, .wake = [this](unsigned lane) { lanes_.at(lane).wake(); }};
@@ -138,6 +139,7 @@ class Node {
     for (auto const& word : words) {
       if (word == "gpu") options.gpu = gpu_ = Memory::cuda(0);
       if (word == "tcp") ucx.tcpOnly = true;
+      if (word == "without-tcp") ucx.withoutTcp = true;
       if (word == "garbled-endpoints") ucxText.garblesEndpoints = true;
       if (word == "garbled-devices") ucxText.garblesDevices = true;
       if (word.starts_with("listen=")) ucx.listenHost = word.substr(7);
@@ -152,12 +154,20 @@ class Node {
       ucxText.addsRdmaDevice = !ucx.tcpOnly;
       transport_ = transport::ucx::makeTransport(options, ucx, [](auto const&, Bytes) { return true; });
     }
+    if (std::ranges::count(words, "own-tcp") > 0) {
+      transport_ = detail::makeTcpTransport(options);
+      control_ = ControlPlane::create({.listen = {"127.0.0.1"}}, *this);
+      control_->start();
+    }
     if (!transport_) transport_ = detail::makeUcxTransport(options, ucx);
     for (unsigned i = 0; i < kLanes; ++i) lanes_[i].start(*transport_, i);
   }
 
+  std::uint16_t port() const { return control_ ? control_->address().port : 0; }
+
   /// The channels outlive the transport.
-  ~Node() {
+  ~Node() override {
+    control_.reset();
     for (auto& lane : lanes_) lane.stop();
     transport_.reset();
   }
@@ -189,9 +199,21 @@ class Node {
             },
         .failed =
             [=](Error const& error) { report(Kind::Failed, static_cast<int>(error.code()), false, error.what()); }};
-    channels_[fields.channel] =
-        transport_->open(static_cast<Channel::End>(fields.code), fields.lane, std::move(events));
+    auto const end = static_cast<Channel::End>(fields.code);
+    std::lock_guard const lock(opening_);
+    auto const& channel = channels_[fields.channel] = transport_->open(end, fields.lane, std::move(events));
+    if (end == Channel::End::Receiving) channel->dial({"127.0.0.1", static_cast<std::uint16_t>(fields.tag)});
   }
+
+  void onDataConnection(DataPreface const& preface, FileDescriptor socket) override {
+    std::lock_guard const lock(opening_);
+    transport_->adopt(preface, std::move(socket));
+  }
+  void onAccepted(ConnectionId, std::string const&) override {}
+  void onDialled(ConnectionId) override {}
+  void onFrame(ConnectionId, std::span<std::uint8_t const>) override {}
+  void onClosed(ConnectionId, Error const&) override {}
+  TimePoint onIdle() override { return TimePoint::max(); }
 
   void operate(std::shared_ptr<Channel> const& channel, Message::Fields const& fields) {
     Slot& slot = freeSlot(std::max<Bytes>(fields.bytes, 1));
@@ -232,6 +254,8 @@ class Node {
   std::list<Slot> slots_;
   std::map<unsigned, std::shared_ptr<Channel>> channels_;
   std::unique_ptr<Transport> transport_;
+  std::mutex opening_;
+  std::unique_ptr<ControlPlane> control_;  ///< Accepts the TCP transport's connections.
 };
 
 }  // namespace
@@ -239,7 +263,7 @@ class Node {
 void runNode(int socket, std::vector<std::string> const& words) {
   try {
     Node node(socket, words);
-    Message{{.flag = true}}.writeTo(socket);
+    Message{{.tag = node.port(), .flag = true}}.writeTo(socket);
     while (auto const message = Message::readFrom(socket)) node.obey(*message);
   } catch (Error const& error) {
     Message{{}, error.what()}.writeTo(socket);

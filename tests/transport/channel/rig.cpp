@@ -85,14 +85,15 @@ Peer& Rig::start(NodeOptions const& options) {
   Peer& peer = peers_.emplace_back(options);
   until([&] { return peer.answer.has_value(); });
   if (!peer.answer->fields.flag) throw std::runtime_error(peer.answer->text);
+  peer.port = peer.answer->fields.tag;
   return peer;
 }
 
 Ends Rig::open(Peer& from, Peer& to, unsigned sendingLanes, unsigned receivingLanes) {
   auto const channel = static_cast<unsigned>(ends_.size());
   auto const openEnd = [&](Peer& peer, Channel::End end, unsigned lanes) -> ChannelEnd& {
-    Message{{.kind = Kind::Open, .channel = channel, .lane = lanes, .code = static_cast<int>(end)}}.writeTo(
-        peer.socket());
+    Message{{.kind = Kind::Open, .channel = channel, .lane = lanes, .tag = from.port, .code = static_cast<int>(end)}}
+        .writeTo(peer.socket());
     return ends_.emplace_back(ChannelEnd{.peer = &peer, .channel = channel, .lanes = lanes});
   };
   Ends const ends{openEnd(from, Channel::End::Sending, sendingLanes),

@@ -37,6 +37,7 @@ class Peer {
   void hangUp() { socket_ = {}; }
 
   std::optional<Message> answer;
+  std::uint64_t port = 0;  ///< For the TCP transport's connections.
 
  private:
   detail::FileDescriptor socket_;

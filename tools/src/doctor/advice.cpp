@@ -35,11 +35,11 @@ constexpr auto kRules = std::to_array<AdviceRule>({
      "If the two share a host, allocate it with cudaMalloc; in PyTorch, turn expandable_segments off."},
     {"CUDA IPC cannot map", "The peer's GPU memory cannot be mapped here.",
      "Put both in one IPC namespace with one /dev/shm, and make the peer's GPU visible here."},
-    {"TCP was asked for", "UCX is restricted to TCP.", "Use --path auto at both ends, unless that is intended."},
+    {"TCP was asked for", "One end is restricted to TCP.", "Use --path auto at both ends, unless that is intended."},
     {"shared memory is off", "UCX's shared memory is off.", "Unset UCX_TLS at both ends, or add 'posix' to it."},
     {"no RDMA device", "The data goes over TCP.",
-     "Between hosts, give both ends an RDMA device; a container needs /dev/infiniband. Without one, choose the fastest "
-     "network with --data-interface."},
+     "Between hosts, give both ends an RDMA device; a container needs /dev/infiniband. Without one, have the peer "
+     "--advertise its address on the fastest network."},
     {"no RDMA route", "Both ends have RDMA devices, but they do not reach each other.",
      "Check that both are on one fabric, and for RoCE the GID (UCX_IB_GID_INDEX). Choose ports with --data-interface."},
     {"cannot use RDMA reads", "RDMA is used without reads, which costs a copy.",
@@ -51,8 +51,13 @@ constexpr auto kRules = std::to_array<AdviceRule>({
     {"no staged path in common", "The two ends were given paths that do not meet.",
      "Give both the same --path. nccl must be chosen at both ends."},
     {"data channel", "The control channel works, and the data channel does not.",
-     "UCX connects on other ports, in both directions. Open them, fixing them with --data-ports, and name an interface "
-     "that the other end can reach with --data-interface."},
+     "Check that every hop carries packets of the interfaces' MTU. The paths ucx and ucx-tcp also connect on other "
+     "ports, in both directions: use auto, or open those ports, fixing them with --data-ports and --data-interface."},
+    {"the CPU encrypts", "Chunks are encrypted in host memory, which rules out GPUDirect.",
+     "If nobody else can read that network, give both ends --trusted-links rdma."},
+    {"cannot encrypt the cache", "The peer is of a release that sends the cache in clear.",
+     "Upgrade it. Until then, name its link with --trusted-links."},
+    {"UCX failed", "A faster link was tried first, and failed.", "Mend what the reason names, or use --path tcp."},
 });
 
 class Adviser {

@@ -38,7 +38,9 @@ Json objectOf(Trial const& trial) {
           {"memory", trial.memory.toString()},
           {"path", toString(trial.route.path)},
           {"link", toString(trial.route.link)},
-          {"reason", trial.route.reason}};
+          {"reason", trial.route.reason},
+          {"encrypted", trial.route.encrypted},
+          {"bytes_per_second", trial.rate ? Json(*trial.rate) : Json()}};
 }
 
 /// What the peer said of itself.

@@ -82,7 +82,7 @@ std::vector<Trial> tryLocalPairs(TrialOptions const& options, Inventory const& i
   auto const from = options.memory.value_or(gpus > 0 ? Memory::cuda(0) : Memory::host());
   auto const to = from.isCuda() && gpus > 1 ? Memory::cuda((from.device() + 1) % gpus) : from;
 
-  std::vector paths{Path::Auto, Path::Ucx, Path::UcxTcp};
+  std::vector paths{Path::Auto, Path::Tcp, Path::Ucx, Path::UcxTcp};
   if (from != to && inventory.nccl.whyUnavailable.empty()) paths.push_back(Path::Nccl);
   if (options.path) paths = {*options.path};
 

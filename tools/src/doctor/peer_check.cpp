@@ -110,12 +110,15 @@ void probe(PeerCheck& check, PeerDescription const& peer, TrialOptions const& op
   Transceiver node(layoutLike(peer, trial.memory), {.listen = Address{here}.toString(),
                                                     .dataInterface = options.dataInterface,
                                                     .path = trial.asked,
+                                                    .trustedLinks = options.trustedLinks,
                                                     .insecure = true});
   try {
     trial.route = node.probe(check.address, options.timeout);
+    trial.rate = node.measure(check.address, options.timeout);
   } catch (Error const& error) {
     if (error.code() != ErrorCode::Timeout) throw;
-    fail(error.code(), "the peer answers, but the data channel did not come up: {}", error.what());
+    fail(error.code(), "the peer answers, but the data channel did not come up and carry test chunks: {}",
+         error.what());
   }
 }
 

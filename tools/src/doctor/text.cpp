@@ -95,8 +95,10 @@ void addInventory(LabelledLines& lines, Inventory const& inventory) {
 
 std::string describe(Trial const& trial) {
   if (trial.error) return fmt::format("FAILED ({}): {}", toString(trial.error->code()), trial.error->what());
-  return fmt::format("{} over {}, into {}", toString(trial.route.path), toString(trial.route.link),
-                     trial.memory.toString());
+  return fmt::format(
+      "{} over {}{}, into {}{}", toString(trial.route.path), toString(trial.route.link),
+      trial.route.encrypted ? ", encrypted" : "", trial.memory.toString(),
+      trial.rate ? fmt::format(", test chunks at {}/s", formatBytes(static_cast<Bytes>(*trial.rate))) : "");
 }
 
 void addAnswer(LabelledLines& lines, std::string label, PeerCheck const& check) {

@@ -15,6 +15,7 @@ struct TrialOptions {
   std::optional<Memory> memory;
   std::optional<Path> path;
   std::string dataInterface;
+  std::vector<Link> trustedLinks;
   Duration timeout = std::chrono::seconds(10);  ///< For each step.
 };
 
@@ -23,6 +24,7 @@ struct Trial {
   Path asked = Path::Auto;
   Memory memory;  ///< The receiver's.
   Route route;
+  std::optional<double> rate;  ///< Of test chunks from a peer, in bytes a second.
   std::optional<Error> error;
 };
 

@@ -126,10 +126,11 @@ std::string transfers(Json const& status, Json const& rates) {
 std::string peers(Json const& list) {
   if (list.empty()) return "No peer is connected.\n";
   Table table("lrl");
-  table.add({"Peers", "rank", "for", "path", "link", "why not faster"});
+  table.add({"Peers", "rank", "for", "path", "link", "encrypted", "why not faster"});
   for (auto const& peer : list) {
     table.add({"  " + textOf(peer.at("address")), countOf(peer.at("rank")), textOf(peer.at("kind")),
-               textOf(peer.at("path")), textOf(peer.at("link")), textOf(peer.at("reason"))});
+               textOf(peer.at("path")), textOf(peer.at("link")), peer.value("encrypted", false) ? "yes" : "no",
+               textOf(peer.at("reason"))});
   }
   return table.toString();
 }

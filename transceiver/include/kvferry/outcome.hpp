@@ -12,14 +12,15 @@ namespace kvferry {
 
 /// How bytes get from one pool to another.
 enum class Path {
-  Auto,    ///< As an option: Direct where it works, and otherwise Ucx. In an outcome: none was chosen yet.
+  Auto,    ///< As an option: the first of Direct, Ucx and Tcp that works. In an outcome: none was chosen yet.
   Direct,  ///< The receiver maps the sender's pool and copies from it. For one user on one host.
   Ucx,     ///< Staged, over the best link that UCX finds.
   UcxTcp,  ///< Staged, over UCX restricted to TCP.
   Nccl,    ///< Staged, over NCCL. Both sides must ask for it.
+  Tcp,     ///< Staged, over connections to the sender's control port.
 };
 
-/// "auto", "direct", "ucx", "ucx-tcp" or "nccl". Parsing throws InvalidArgument.
+/// "auto", "direct", "ucx", "ucx-tcp", "nccl" or "tcp". Parsing throws InvalidArgument.
 std::string_view toString(Path path) noexcept;
 Path parsePath(std::string_view name);
 
@@ -28,6 +29,7 @@ struct Route {
   Path path = Path::Auto;
   Link link = Link::None;
   std::string reason;  ///< Why nothing faster was used. Empty if this is the fastest there is.
+  bool encrypted = false;
 };
 
 enum class TransferKind { Offer, Fetch };

@@ -54,7 +54,7 @@ struct ReadyOptions {
 struct FetchOptions {
   Tokens skipTokens = 0;            ///< A prefix that the receiver has. Blocks::cachedTokens counts if it is longer.
   After after;                      ///< Earlier work on the blocks, which must not run after the fetch has written.
-  std::optional<Duration> timeout;  ///< Instead of the transceiver's.
+  std::optional<Duration> timeout;  ///< A hard deadline, instead of the transceiver's limit on time without progress.
   std::string tag;                  ///< Comes back in the outcome and the status. It never leaves this process.
 };
 
@@ -143,6 +143,10 @@ class Transceiver {
 
   /// Connects to a peer, and tells the route that a fetch from it would take. Throws what that fetch would fail with.
   Route probe(std::string const& address, Duration timeout);
+
+  /// The same, and then sends test chunks along that route for a moment. Returns their rate in bytes a second, or
+  /// nothing if the route is direct or the peer is of release 0.1.0.
+  std::optional<double> measure(std::string const& address, Duration timeout);
 
   Status status() const;
 

@@ -14,9 +14,9 @@ namespace kvferry {
 /// What is left unset is chosen from the memory, the path and the machine. The two sides need not agree on any of
 /// these, except that they need a path and a secret in common.
 struct TransceiverOptions {
-  std::string listen = "127.0.0.1:0";  ///< HOST:PORT for the control channel. Port 0 picks a free one.
+  std::string listen = "127.0.0.1:0";  ///< HOST:PORT for peers. Port 0 picks a free one.
   std::string advertise;               ///< HOST or HOST:PORT for tickets, if peers cannot dial `listen` as it is.
-  std::string dataInterface;           ///< Interfaces for UCX's TCP, separated by commas. By default that of `listen`.
+  std::string dataInterface;           ///< UCX's interfaces and RDMA ports, separated by commas.
   std::string dataPorts;               ///< FIRST-LAST, for UCX's TCP listeners: allow four for each lane.
 
   Path path = Path::Auto;
@@ -24,9 +24,12 @@ struct TransceiverOptions {
   /// If not empty, a fetch over any other link fails with LinkRefused.
   std::vector<Link> requireLinks;
 
-  /// With a secret the control channel runs over TLS 1.3. Give two while rotating. If none is given here, they are
-  /// read from KVFERRY_SECRET, or from the file that KVFERRY_SECRET_FILE names, one on each line.
+  /// With a secret, messages and chunks are encrypted. Give two while rotating. If none is given here, they are read
+  /// from KVFERRY_SECRET, or from the file that KVFERRY_SECRET_FILE names, one on each line.
   std::vector<std::string> secrets;
+
+  /// Rdma or Tcp: links on which chunks go in clear even so, if both sides name them. GPUDirect needs that.
+  std::vector<Link> trustedLinks;
 
   /// Allows listening beyond loopback with no secret.
   bool insecure = false;
@@ -36,7 +39,7 @@ struct TransceiverOptions {
 
   Duration lease = std::chrono::seconds(30);        ///< How long an offer lasts without renewal.
   Duration maxLease = std::chrono::minutes(10);     ///< The age past which renewal cannot extend an offer.
-  Duration timeout = std::chrono::seconds(30);      ///< How long a fetch may take, waiting included.
+  Duration timeout = std::chrono::seconds(30);      ///< How long a fetch may go without progress.
   Duration peerTimeout = std::chrono::seconds(10);  ///< How long a peer, or a GPU, may show no sign of life.
 
   std::optional<unsigned> lanes;    ///< Threads that copy and send.

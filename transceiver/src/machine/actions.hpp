@@ -16,6 +16,14 @@
 /// seeded queue of events.
 namespace kvferry::detail::transceiver {
 
+/// What carries a data channel.
+enum class Carrier {
+  Ucx,
+  UcxWithoutTcp,  ///< Over shared memory or RDMA. A node whose UCX has TCP anyway uses that one.
+  Tcp,
+  Nccl,
+};
+
 /// None of these blocks, runs the caller's code or calls back into the machine. Results arrive later, as events.
 class Actions {
  public:
@@ -32,8 +40,11 @@ class Actions {
   virtual void map(ConnectionId connection, wire::Welcome const& welcome) = 0;
 
   /// Answered by onChannelReady or onChannelFailed.
-  virtual void openChannel(ConnectionId connection, Channel::End end, unsigned lanes) = 0;
+  virtual void openChannel(ConnectionId connection, Carrier carrier, Channel::End end, unsigned lanes) = 0;
   virtual void signalChannel(ConnectionId connection, std::string const& bytes) = 0;
+
+  /// Channel::bytesMoved, or 0 with no channel.
+  virtual Bytes bytesMoved(ConnectionId connection) const = 0;
 
   /// Slots that are yet to be allocated count as free, so takeSlot() may give none for a while.
   virtual std::size_t freeSlots(Direction direction, bool gpu) const = 0;
@@ -52,16 +63,15 @@ struct Settings {
   wire::Welcome self;
   Path path = Path::Auto;
   std::vector<Link> requireLinks;
+  bool hasSecret = false;
   bool checksum = false;
   Duration maxLease{};
   Duration peerTimeout{};
   std::size_t maxTransfers = 0;
-  unsigned window = 0;  ///< The most chunks in flight with one peer.
+  unsigned window = 0;  ///< The most slots for one peer.
 
   /// The block-table entries in a direct transfer's first segment.
   std::size_t segmentEntries = 4096;
-
-  Path stagedPath = Path::Ucx;  ///< What `path` comes to when a peer's pool cannot be mapped.
 };
 
 /// Shared by the parts of one Machine.
@@ -84,6 +94,7 @@ struct MachineContext {
 enum class Flow {
   Moving,     ///< It advanced, or has nothing to do.
   SettingUp,  ///< It is still waiting for the peer's greeting or data channel.
+  Trying,     ///< The same, with a slower route to fall back on.
   Stalled,    ///< Chunks are in flight, and none has come back.
 };
 

@@ -66,7 +66,7 @@ void keepSlower(Route& kept, Route const& other) {
     constexpr std::array kFastestFirst{Link::None, Link::CudaIpc, Link::SharedMemory,
                                        Link::Rdma, Link::Nccl,    Link::Tcp};
     return std::tuple(route.path != Path::Auto, std::ranges::find(kFastestFirst, route.link) - kFastestFirst.begin(),
-                      route.path != Path::Direct);
+                      route.path != Path::Direct, !route.encrypted);
   };
   if (slowness(other) > slowness(kept)) kept = other;
 }

@@ -1,9 +1,38 @@
 #include "machine/job.hpp"
 
+#include <cstring>
+
 #include "kvferry/detail/check.hpp"
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::detail::transceiver {
+namespace {
+
+void moveOn(Job& job) {
+  job.stages = job.stages.subspan(1);
+  bool const isCipher = !job.isDone() && (job.stage() == JobStage::Encrypt || job.stage() == JobStage::Decrypt);
+  if (isCipher && (!job.encrypted || job.wireBytes == 0)) job.stages = job.stages.subspan(1);
+}
+
+/// The pattern is little-endian words that count up in odd steps, from a start that depends on the tag.
+void runProbeStage(Job& job, std::span<std::byte> chunk) {
+  constexpr std::uint64_t kStep = 0x9E3779B97F4A7C15;
+  bool const fills = job.stage() == JobStage::Fill;
+  std::uint64_t word = (job.tag << 32U) * kStep;
+  std::uint64_t differences = 0;
+  for (std::size_t at = 0; at + sizeof word <= chunk.size(); at += sizeof word) {
+    word += kStep;
+    if (fills) std::memcpy(&chunk[at], &word, sizeof word);
+    std::uint64_t found = 0;
+    std::memcpy(&found, &chunk[at], sizeof found);
+    differences |= found ^ word;
+  }
+  if (differences != 0) fail(ErrorCode::Corrupt, "a test chunk arrived with other bytes than were sent");
+  job.copied = 0;
+  job.wireBytes = job.bytes;
+}
+
+}  // namespace
 
 Copy Job::copyOf(JobStage stage, Layout const& layout, std::byte* slotData) const {
   Paged const blocks{&layout, &access->blocks};
@@ -16,19 +45,49 @@ Copy Job::copyOf(JobStage stage, Layout const& layout, std::byte* slotData) cons
 }
 
 void Job::endCopy() {
-  if (stage() == JobStage::Pack && copied) wireBytes = bytes;
-  stages = stages.subspan(1);
+  if (kind == TransferKind::Offer && slot && copied) wireBytes = bytes;
+  moveOn(*this);
+}
+
+void Job::runOnHost(std::span<std::byte> slotBytes, ChunkCipher const* cipher) {
+  KVFERRY_CHECK(wholeWireBytes() <= slotBytes.size() && (cipher != nullptr || !encrypted));
+  auto const chunk = slotBytes.first(wholeWireBytes());
+  try {
+    if (stage() == JobStage::Encrypt) {
+      cipher->encrypt(tag, chunk);
+      wireBytes = chunk.size();
+    } else if (stage() == JobStage::Decrypt) {
+      if (!cipher->decrypt(tag, chunk)) fail(ErrorCode::Corrupt, "chunk {} was altered or replaced on its way", tag);
+    } else {
+      runProbeStage(*this, chunk.first(bytes));
+    }
+    moveOn(*this);
+  } catch (Error const& error) {
+    if (error.code() == ErrorCode::Internal) throw;
+    abort(error);
+  }
+}
+
+void Job::abort(Error const& error) {
+  copyError = error;
+  copied.reset();
+  wireBytes = 0;
+  stages = stages.last(stages.back() == JobStage::Send ? 1 : 0);
 }
 
 void Job::endWire(Bytes moved, std::optional<Error> const& error) {
   wireError = error;
   wireBytes = error ? 0 : moved;
-  if (stage() == JobStage::Receive && wireBytes != 0 && wireBytes != bytes) {
-    copyError = makeError(ErrorCode::Corrupt, "a chunk of {} bytes was announced, and {} arrived", bytes, wireBytes);
+  if (stage() == JobStage::Receive && wireBytes != 0 && wireBytes != wholeWireBytes()) {
+    copyError =
+        makeError(ErrorCode::Corrupt, "a chunk of {} bytes was announced, and {} arrived", wholeWireBytes(), wireBytes);
   }
   // A receiver that could unpack the chunk where it arrived has done so already.
-  bool const goesOn = wireBytes != 0 && !copyError && !copied;
-  stages = stages.subspan(goesOn ? 1 : stages.size());
+  if (wireBytes == 0 || copyError || copied) {
+    stages = {};
+  } else {
+    moveOn(*this);
+  }
 }
 
 }  // namespace kvferry::detail::transceiver

@@ -29,15 +29,21 @@ enum class JobStage {
   Read,      ///< Copy from a mapping into the blocks.
   Checksum,  ///< Only compute the blocks' checksum.
   Pack,      ///< Copy from the blocks into the slot.
+  Fill,      ///< Write a probe's pattern into the slot.
+  Encrypt,   ///< In the slot. It is skipped unless the job is `encrypted`, as is Decrypt.
   Send,      ///< Send `wireBytes` of the slot. If nothing was packed that is none, which declines the credit.
   Receive,   ///< Receive into the slot.
-  Unpack,    ///< Copy from the slot into the blocks.
+  Decrypt,
+  Unpack,  ///< Copy from the slot into the blocks.
+  Verify,  ///< Compare the slot with a probe's pattern.
 };
 
 inline constexpr std::array kDirectStages{JobStage::Read};
 inline constexpr std::array kChecksumStages{JobStage::Checksum};
-inline constexpr std::array kSendingStages{JobStage::Pack, JobStage::Send};
-inline constexpr std::array kReceivingStages{JobStage::Receive, JobStage::Unpack};
+inline constexpr std::array kSendingStages{JobStage::Pack, JobStage::Encrypt, JobStage::Send};
+inline constexpr std::array kReceivingStages{JobStage::Receive, JobStage::Decrypt, JobStage::Unpack};
+inline constexpr std::array kProbeSendingStages{JobStage::Fill, JobStage::Encrypt, JobStage::Send};
+inline constexpr std::array kProbeReceivingStages{JobStage::Receive, JobStage::Decrypt, JobStage::Verify};
 
 /// One piece of a transfer, which a lane takes through a list of stages. It comes back through Machine::onJobDone,
 /// exactly once, with its result filled in.
@@ -50,10 +56,14 @@ struct Job {
   unsigned lane = 0;
   std::optional<SlotId> slot;
 
-  std::shared_ptr<BlockAccess> access;  ///< Null if the attempt has ended.
+  std::shared_ptr<BlockAccess> access;  ///< Null for a probe, or if the attempt has ended.
   std::vector<Box> boxes;
   Bytes bytes = 0;  ///< Of the boxes' cells.
+  Bytes left = 0;   ///< What its attempt had yet to ask for.
   bool checksum = false;
+  bool encrypted = false;
+  bool isProbe = false;
+  bool isEarly = false;  ///< It was credited before the grant came.
 
   /// The sender's pool and tables, on the direct route.
   std::shared_ptr<Mapping const> mapping;
@@ -67,14 +77,23 @@ struct Job {
   bool isDone() const { return stages.empty(); }
   JobStage stage() const { return stages.front(); }
 
-  /// The copy that one of this job's stages makes, other than Send and Receive.
+  /// The copy that one of the stages Read, Checksum, Pack and Unpack makes.
   Copy copyOf(JobStage stage, Layout const& layout, std::byte* slotData) const;
 
   /// Moves on from a stage that copies, whether or not it set `copied`.
   void endCopy();
 
+  /// Runs Fill, Verify, Encrypt or Decrypt on a slot in host memory, and moves on.
+  void runOnHost(std::span<std::byte> slotBytes, ChunkCipher const* cipher);
+
+  /// Skips the stages that are left, except that a sender still declines the chunk.
+  void abort(Error const& error);
+
   /// Moves on from Send or Receive. A chunk that did not arrive whole ends the job.
   void endWire(Bytes moved, std::optional<Error> const& error);
+
+  /// Its length on the wire, unless it is declined.
+  Bytes wholeWireBytes() const { return bytes + (encrypted ? ChunkCipher::kOverhead : 0); }
 };
 
 }  // namespace kvferry::detail::transceiver

@@ -12,13 +12,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Timeouts count heartbeat ticks and do not read the clock, so that a process which was suspended does not blame its
-/// peers or its GPU on waking.
-constexpr unsigned kBeatsPerTimeout = 4;
-
-/// Connecting and launched copies get at least this long, however short the peer timeout.
-constexpr Duration kLeastPatience = 10s;
-
 constexpr Duration kFirstGatePoll = 20us;
 constexpr Duration kSlowestGatePoll = 200us;
 constexpr Duration kCostOfAGate = 4us;
@@ -45,52 +38,16 @@ TimePoint Machine::tick() {
   draining_.sweep();
   if (now >= nextBeat_) beat();
   auto next = std::min(sender_.offers().expire(), receiver_.expire());
+  for (auto const id : receiver_.takeUnrouted()) {
+    guarded(id, [&](Liveness&) { receiver_.update(id, [](Peer&) {}); });
+  }
   if (now >= nextGatePoll_) pollGates();
   if (sender_.offers().sendSegments()) next = std::min(next, now + kSegmentInterval);
   bool const sendsWait = sender_.pump();
   if (receiver_.pump() || sendsWait) next = std::min(next, now + kSlotRetry);
+  watchJam(/*inbound=*/true, sender_.isStarved());
+  watchJam(/*inbound=*/false, receiver_.isStarved());
   return std::min({next, receiver_.remotes().tick(), nextBeat_, nextGatePoll_});
-}
-
-void Machine::beat() {
-  auto const timeout = context_.settings.peerTimeout;
-  auto const interval = timeout / kBeatsPerTimeout;
-  auto const patience = std::max<unsigned>(kBeatsPerTimeout, kLeastPatience / interval);
-  nextBeat_ = deadlineAfter(context_.now, interval);
-  draining_.beat(patience);
-  receiver_.remotes().beat();
-
-  for (auto next = connections_.begin(); next != connections_.end();) {
-    auto const id = (next++)->first;
-    guarded(id, [&](Liveness& connection) {
-      if (++connection.silentBeats > kBeatsPerTimeout) {
-        fail(ErrorCode::Timeout, "the peer has not answered for {}", formatDuration(timeout));
-      }
-      if (connection.silentBeats > 1) ping(id, connection);
-
-      auto const flow = connection.inbound ? sender_.beat(id) : receiver_.remotes().find(id)->peer->beat();
-      connection.stuckBeats = flow == Flow::Moving ? 0 : connection.stuckBeats + 1;
-      if (flow == Flow::SettingUp && connection.stuckBeats > 2 * patience) {
-        fail(ErrorCode::Timeout, "the peer answers, but the data channel did not come up; are the data ports open?");
-      }
-      if (flow == Flow::Stalled && connection.stuckBeats > 2 * kBeatsPerTimeout) {
-        fail(ErrorCode::Timeout, "the peer answers, but no chunk has moved for {}", formatDuration(2 * timeout));
-      }
-    });
-  }
-}
-
-void Machine::ping(ConnectionId id, Liveness& connection) {
-  ++connection.pings;
-  context_.actions.send(id, wire::Ping{});
-}
-
-void Machine::onPong(ConnectionId id, Liveness& connection) {
-  ++connection.pongs;
-  if (!connection.mapFailure || connection.pongs < connection.mapFailure->ping) return;
-  auto const reason = std::move(connection.mapFailure->reason);
-  connection.mapFailure.reset();
-  receiver_.update(id, [&](Peer& peer) { peer.onMapFailed(reason); });
 }
 
 void Machine::pollGatesSoon() {
@@ -126,26 +83,15 @@ void Machine::fetch(FetchRequest request) {
     return;
   }
   if (request.gate) pollGatesSoon();
-  std::vector<std::string> addresses;
-  for (auto const& source : request.plan.sources) addresses.push_back(source.sender.address);
   receiver_.add(std::move(request));
-  for (auto const& address : addresses) wantRoute(address);
 }
 
-void Machine::probe(std::string const& address, RouteCallback callback) {
+void Machine::probe(std::string const& address, bool measures, RouteCallback callback) {
   if (closed_) {
-    callback({}, closedError());
-    return;
+    callback({.error = closedError()});
+  } else {
+    receiver_.probe(address, measures, std::move(callback));
   }
-  receiver_.probe(address, std::move(callback));
-  wantRoute(address);
-}
-
-void Machine::wantRoute(std::string const& address) {
-  auto const& peer = receiver_.remotes().at(address).peer;
-  if (!peer || peer->isRouted()) return;
-  auto const id = peer->connection();
-  guarded(id, [&](Liveness&) { receiver_.update(id, [](Peer&) {}); });
 }
 
 void Machine::cancel(BlockAccess const& transfer) {
@@ -160,13 +106,13 @@ void Machine::cancel(BlockAccess const& transfer) {
 
 void Machine::release(std::string const& id, FetchPlan const& plan) {
   for (auto const& sender : plan.senders()) {
-    if (!closed_) receiver_.remotes().notify(sender.address, wire::Release{id, sender.incarnation});
+    if (!closed_) receiver_.remotes().notify(sender, wire::Release{id, sender.incarnation});
   }
 }
 
 void Machine::renew(std::string const& id, FetchPlan const& plan) {
   for (auto const& sender : plan.senders()) {
-    if (!closed_) receiver_.remotes().notify(sender.address, wire::Renew{id, sender.incarnation});
+    if (!closed_) receiver_.remotes().notify(sender, wire::Renew{id, sender.incarnation});
   }
 }
 
@@ -178,8 +124,7 @@ void Machine::close() {
   while (!connections_.empty()) drop(connections_.begin()->first, {ErrorCode::PeerLost, "the node has shut down"});
 }
 
-template <class Event>
-void Machine::guarded(ConnectionId connection, Event event) {
+void Machine::guarded(ConnectionId connection, std::function<void(Liveness&)> const& event) {
   auto const entry = connections_.find(connection);
   if (entry == connections_.end()) return;
   try {
@@ -233,6 +178,7 @@ void Machine::onDialled(ConnectionId connection) {
 void Machine::onFrame(ConnectionId id, std::span<std::uint8_t const> frame) {
   guarded(id, [&](Liveness& connection) {
     connection.silentBeats = 0;
+    connection.movedAtWarning.reset();
     auto message = wire::decode(frame);
     if (std::holds_alternative<wire::Unknown>(message)) return;
     if (std::holds_alternative<wire::Ping>(message)) {
@@ -257,6 +203,10 @@ void Machine::onMapFailed(ConnectionId id, std::string const& reason) {
   // A dying process's pool vanishes before its sockets close. Only a sender that answers afterwards is one whose pool
   // is out of reach, which a caller who demands the direct path would be told to reconfigure.
   guarded(id, [&](Liveness& connection) {
+    if (isElsewhere(context_.settings, receiver_.remotes().find(id)->peer->identity().network) &&
+        context_.settings.path == Path::Auto && context_.settings.requireLinks.empty()) {
+      return receiver_.update(id, [&](Peer& peer) { peer.onMapFailed(reason); });
+    }
     ping(id, connection);
     connection.mapFailure = {reason, connection.pings};
   });
@@ -279,13 +229,20 @@ void Machine::onChannelFailed(ConnectionId id, Error const& error) {
 }
 
 void Machine::onJobDone(Job const& job) {
-  if (job.slot) context_.actions.returnSlot(*job.slot);
+  if (job.slot) {
+    context_.actions.returnSlot(*job.slot);
+    jams_[job.kind == TransferKind::Offer ? 1 : 0] = {};
+  }
   if (job.kind == TransferKind::Fetch) {
     receiver_.onJobDone(job);
   } else {
     sender_.onJobDone(job);
   }
   if (job.wireError) onChannelFailed(job.connection, *job.wireError);
+  if (job.isProbe && job.kind == TransferKind::Fetch) {
+    guarded(job.connection,
+            [&](Liveness&) { receiver_.update(job.connection, [&](Peer& peer) { peer.onProbeDone(job); }); });
+  }
 }
 
 void Machine::describe(Status& status) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <optional>
 #include <span>
@@ -31,7 +32,7 @@ class Machine {
   void cancel(BlockAccess const& transfer);
   void release(std::string const& id, FetchPlan const& plan);
   void renew(std::string const& id, FetchPlan const& plan);
-  void probe(std::string const& address, RouteCallback callback);
+  void probe(std::string const& address, bool measures, RouteCallback callback);
   void drain() { sender_.offers().drain(); }
 
   /// Ends every transfer and connection, now and from now on.
@@ -67,17 +68,24 @@ class Machine {
     std::uint64_t pings = 0;
     std::uint64_t pongs = 0;
     std::optional<MapFailure> mapFailure;
+    Bytes movedAtBeat = 0;                ///< By its data channel.
+    std::optional<Bytes> movedAtWarning;  ///< Set by a jam's ping, until the peer says anything.
+  };
+
+  /// The time for which peers have held all of one direction's slots, returned none, and kept another peer waiting.
+  struct Jam {
+    Duration lasted{};
+    std::optional<TimePoint> seen;
   };
 
   /// Runs an event on a connection that is still open, and closes the connection if it throws.
-  template <class Event>
-  void guarded(ConnectionId connection, Event event);
+  void guarded(ConnectionId connection, std::function<void(Liveness&)> const& event);
 
   void drop(ConnectionId connection, Error const& error);
   void ping(ConnectionId id, Liveness& connection);
   void onPong(ConnectionId id, Liveness& connection);
-  void wantRoute(std::string const& address);
   void beat();
+  void watchJam(bool inbound, bool jammed);
   void pollGatesSoon();
   void pollGates();
 
@@ -86,6 +94,7 @@ class Machine {
   Sender sender_;
   Receiver receiver_;
   std::map<ConnectionId, Liveness> connections_;
+  std::array<Jam, 2> jams_;  ///< Of receiving, and of sending.
   bool closed_ = false;
 
   TimePoint nextBeat_;

@@ -26,7 +26,7 @@ struct AsText<Link> {
     try {
       return parseLink(text);
     } catch (Error const&) {
-      return Link::None;  // The sender only reports it, so a later release may name new links.
+      return Link::None;  // A later release may name new links.
     }
   }
 };
@@ -48,9 +48,13 @@ KVFERRY_SCHEMA(Descriptor, "descriptor",
 KVFERRY_SCHEMA(Ticket, "ticket", field("id", m.id); field("ranks", m.ranks); field("tokens", m.tokens));
 KVFERRY_SCHEMA(Route, "route", field("link", m.link); field("path", m.path); field("reason", m.reason));
 KVFERRY_SCHEMA(BlockTable, "table", field("first", m.firstBlock); field.bulk("ids", m.ids); field("tokens", m.tokens));
+KVFERRY_SCHEMA(Network, "network",
+  field("gpu_slots", m.gpuSlots); field("host", m.host); field("links", m.links); field("problem", m.problem);
+  field("trusted", m.trusted));
 KVFERRY_SCHEMA(Identity, "identity",
   field("block_sizes", m.blockSizes); field("chunk_bytes", m.chunkBytes); field("descriptor", m.descriptor);
-  field("gpu", m.gpu); field("lanes", m.lanes); field("paths", m.paths); field("spec", m.spec));
+  field("gpu", m.gpu); field("lanes", m.lanes); field("network", m.network); field("paths", m.paths);
+  field("spec", m.spec));
 
 KVFERRY_SCHEMA(Unknown, "unknown", field.type(kName));
 KVFERRY_SCHEMA(Ping, "ping", field.type(kName));
@@ -61,15 +65,18 @@ KVFERRY_SCHEMA(Signal, "signal", field.binary("bytes", m.bytes); field.type(kNam
 KVFERRY_SCHEMA(Hello, "hello",
   field.peek("oldest", m.oldestVersion); if (m.oldestVersion <= kNewestVersion) field("identity", m.identity);
   field("inquiry", m.inquiry); field("newest", m.newestVersion); field("oldest", m.oldestVersion); field.type(kName));
-KVFERRY_SCHEMA(Open, "open", field("lanes", m.lanes); field.type(kName));
+KVFERRY_SCHEMA(Open, "open",
+  field("host_slots", m.hostSlots); field("lanes", m.lanes); field("path", m.path); field.type(kName);
+  field("without_tcp", m.withoutTcp));
+KVFERRY_SCHEMA(Probe, "probe", field("bytes", m.bytes); field("lane", m.lane); field("tag", m.tag); field.type(kName));
 KVFERRY_SCHEMA(Fetch, "fetch",
-  field("attempt", m.attempt); field("cross_tokens", m.crossTokens); field("id", m.id);
+  field("attempt", m.attempt); field("cross_tokens", m.crossTokens); field("early", m.early); field("id", m.id);
   field.binary("input_digest", m.inputDigest); field("route", m.route); field.binary("salt", m.salt);
   field("sender", m.sender); field.binary("token_digest", m.tokenDigest); field("token_hash", m.tokenHash);
   field("tokens", m.tokens); field.type(kName));
 KVFERRY_SCHEMA(Credit, "credit",
-  field("attempt", m.attempt); field.binary("boxes", m.boxes); field("checksum", m.checksum); field("lane", m.lane);
-  field("tag", m.tag); field.type(kName));
+  field("attempt", m.attempt); field.binary("boxes", m.boxes); field("checksum", m.checksum); field("early", m.early);
+  field("lane", m.lane); field("left", m.left); field("tag", m.tag); field.type(kName));
 KVFERRY_SCHEMA(ChecksumRequest, "audit",
   field("attempt", m.attempt); field.binary("boxes", m.boxes); field("tag", m.tag); field.type(kName));
 KVFERRY_SCHEMA(Check, "check", field("attempt", m.attempt); field.type(kName));
@@ -83,8 +90,8 @@ KVFERRY_SCHEMA(Welcome, "welcome",
   field("identity", m.identity); field("pool", m.pool); field("pool_problem", m.poolProblem); field.type(kName);
   field("version", m.version));
 KVFERRY_SCHEMA(Grant, "grant",
-  field("attempt", m.attempt); field("ready", m.ready); field("stretch_end", m.segmentEnd); field("tables", m.tables);
-  field.type(kName); field("vouched", m.vouched));
+  field("attempt", m.attempt); field.binary("payload", m.payload); field("ready", m.ready);
+  field("stretch_end", m.segmentEnd); field("tables", m.tables); field.type(kName); field("vouched", m.vouched));
 KVFERRY_SCHEMA(Segment, "stretch",
   field("attempt", m.attempt); field("end", m.end); field("tables", m.tables); field.type(kName));
 KVFERRY_SCHEMA(Ready, "ready",

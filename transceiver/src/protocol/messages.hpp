@@ -20,6 +20,15 @@ inline constexpr std::uint32_t kNewestVersion = 1;
 /// Names one fetch's dealings with one sender.
 using Attempt = std::uint64_t;
 
+/// What decides the links to a node, and their protection.
+struct Network {
+  std::string host;           ///< sharedMemoryDomain()
+  std::vector<Link> links;    ///< Of SharedMemory and Rdma, those that its UCX has.
+  std::vector<Link> trusted;  ///< TransceiverOptions::trustedLinks
+  bool gpuSlots = false;
+  std::string problem;  ///< Why UCX did not start, if it did not.
+};
+
 /// What each end says of itself.
 struct Identity {
   Descriptor descriptor;
@@ -29,6 +38,9 @@ struct Identity {
   std::vector<std::string> paths;  ///< The staged paths that it can serve.
   std::uint32_t lanes = 0;
   Bytes chunkBytes = 0;
+
+  /// Release 0.1.0 leaves it out. A node that has it can encrypt, and knows Probe and early credits.
+  std::optional<Network> network;
 };
 
 // Either direction.
@@ -65,6 +77,16 @@ struct Hello {
 /// Asks for a data channel.
 struct Open {
   std::uint32_t lanes = 0;
+  std::optional<std::string> path;  ///< One of the sender's Identity::paths. Release 0.1.0 leaves out all three.
+  std::optional<bool> withoutTcp;   ///< UCX is to use shared memory or RDMA.
+  std::optional<bool> hostSlots;    ///< Even if the link would gain from the GPU's.
+};
+
+/// Asks for a chunk of a known pattern, as a test of the data channel. It shares the tags of Credit.
+struct Probe {
+  std::uint64_t tag = 0;
+  std::uint32_t lane = 0;
+  Bytes bytes = 0;
 };
 
 struct Fetch {
@@ -80,6 +102,9 @@ struct Fetch {
 
   /// Of Blocks::inputKey, or empty if there is no key. Release 0.1.0 leaves it out.
   std::optional<std::string> inputDigest;
+
+  /// Credits may follow before the grant. They are served only if the offer is there and all ready when this arrives.
+  std::optional<bool> early;
 };
 
 /// A chunk that the receiver has a slot for. It is answered on the data channel whatever becomes of the attempt.
@@ -89,6 +114,8 @@ struct Credit {
   std::uint32_t lane = 0;
   std::vector<Box> boxes;
   bool checksum = false;
+  std::optional<Bytes> left;  ///< What the attempt has yet to ask for, which decides its turn.
+  std::optional<bool> early;  ///< It was sent before the grant came.
 };
 
 /// Asks for the checksum of cells that the receiver reads directly.
@@ -143,6 +170,9 @@ struct Grant {
 
   /// Whether both sides gave a digest of the tokens. Release 0.1.0, which compares neither digest, leaves it out.
   std::optional<bool> vouched;
+
+  /// Set if early credits are served, and then no Check is needed: each chunk was packed while the lease held.
+  std::optional<std::string> payload;
 };
 
 /// The block tables for the tokens from the end of the last stretch to `end`.
@@ -177,8 +207,9 @@ struct Refuse {
   std::string message;
 };
 
-using Message = std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Fetch, Credit, ChecksumRequest, Check,
-                             Finish, Release, Renew, Welcome, Grant, Segment, Ready, ChecksumReply, Confirm, Refuse>;
+using Message =
+    std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Probe, Fetch, Credit, ChecksumRequest, Check,
+                 Finish, Release, Renew, Welcome, Grant, Segment, Ready, ChecksumReply, Confirm, Refuse>;
 
 std::vector<std::uint8_t> encode(Message const& message);
 

@@ -1,6 +1,7 @@
 #include "runtime/data_plane.hpp"
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/log.hpp"
 #include "kvferry/detail/pool_layout.hpp"
 #include "runtime/affinity.hpp"
 
@@ -9,7 +10,8 @@ namespace kvferry::detail::transceiver {
 DataPlane::DataPlane(Layout const& layout, TransceiverOptions const& options, std::string const& listenHost,
                      Recorder& recorder, Events const& events)
     : tuning_(Tuning::choose(layout.spec, layout.memory, options, false)),
-      shared_{layout, tuning_, recorder, events.jobsDone, events.failed} {
+      shared_{layout, tuning_, recorder, events.jobsDone, events.failed},
+      transportStarted_(events.transportStarted) {
   try {
     if (!tuning_.mapsPools)
       fail(ErrorCode::Unsupported, "the sender was told to use the path {}", toString(options.path));
@@ -18,11 +20,11 @@ DataPlane::DataPlane(Layout const& layout, TransceiverOptions const& options, st
     poolProblem_ = error.what();
   }
   for (unsigned i = 0; i < tuning_.lanes; ++i) lanes_.push_back(std::make_unique<Lane>(i, shared_));
-  if (tuning_.staged != nullptr) startTransport(options, listenHost, events);
+  if (tuning_.staged != nullptr) startTransports(options, listenHost, events);
   if (tuning_.mapsPools) mapper_.emplace(layout, tuning_, events.failed);
   try {
     auto const cores = coresNear(layout.memory, tuning_.lanes);
-    for (auto const& lane : lanes_) lane->start(transport_.get(), cores);
+    for (auto const& lane : lanes_) lane->start(transports_.get(), cores);
   } catch (...) {
     stop();
     throw;
@@ -32,43 +34,89 @@ DataPlane::DataPlane(Layout const& layout, TransceiverOptions const& options, st
 DataPlane::~DataPlane() { stop(); }
 
 void DataPlane::stop() {
+  if (transports_) transports_->stopStarting();
   for (auto const& lane : lanes_) lane->stop();
   if (staging_) staging_->stopGrowing();
   closeChannels();
 }
 
-void DataPlane::startTransport(TransceiverOptions const& options, std::string const& listenHost, Events const& events) {
+void DataPlane::startTransports(TransceiverOptions const& options, std::string const& listenHost,
+                                Events const& events) {
   auto const& layout = shared_.layout;
-  transport_ =
-      tuning_.staged->create({.lanes = tuning_.lanes,
-                              .gpu = tuning_.staged->slots == SlotMemory::Host ? Memory::host() : layout.memory,
-                              .wake = [this](unsigned lane) { lanes_[lane]->wake(); }},
-                             {.hostCache = !layout.memory.isCuda(),
-                              .listenHost = listenHost,
-                              .dataInterface = options.dataInterface,
-                              .dataPorts = options.dataPorts});
-  tuning_ = Tuning::choose(layout.spec, layout.memory, options, transport_->mayUseGpuSlots());
-  staging_.emplace(tuning_, layout.memory, events.slotsAdded, events.failed).registerWith(*transport_);
+  transports_ = std::make_unique<Transports>(
+      options.path,
+      Transport::Options{
+          .lanes = tuning_.lanes, .gpu = layout.memory, .wake = [this](unsigned lane) { lanes_[lane]->wake(); }},
+      UcxOptions{.hostCache = !layout.memory.isCuda(),
+                 .listenHost = listenHost,
+                 .dataInterface = options.dataInterface,
+                 .dataPorts = options.dataPorts},
+      events.failed);
+  // An RDMA port's name has a colon.
+  if (transports_->has(Carrier::Tcp) && !options.dataInterface.empty() &&
+      options.dataInterface.find(':') == std::string::npos) {
+    log(LogLevel::Warning,
+        "the data interface is for UCX: the path tcp follows the advertised address, so advertise one on {}",
+        printable(options.dataInterface));
+  }
+  auto& primary = transports_->primary();
+  tuning_ = Tuning::choose(layout.spec, layout.memory, options, primary.abilities().gpuSlots);
+  staging_.emplace(tuning_, layout.memory, events.slotsAdded, events.failed).registerWith(primary);
 }
 
 void DataPlane::introduce(wire::Welcome& self) const {
   self.identity.lanes = tuning_.lanes;
   self.identity.chunkBytes = tuning_.chunkBytes;
-  if (tuning_.staged != nullptr) self.identity.paths = {std::string(tuning_.staged->protocol)};
+  self.identity.network = {.host = sharedMemoryDomain(), .gpuSlots = tuning_.gpuSlots.total() != 0};
+  if (transports_) transports_->introduce(self.identity);
   if (export_) self.pool = export_->reference();
   self.poolProblem = poolProblem_;
 }
 
-void DataPlane::openChannel(ConnectionId connection, Channel::End end, unsigned lanes, Channel::Events const& events) {
-  channels_.emplace(connection, transport_->open(end, lanes, events));
+void DataPlane::openChannel(ConnectionId connection, ChannelRequest request) {
+  auto const& added = channels_.emplace(connection, DataChannel{std::move(request)}).first->second.request;
+  if (transports_->find(added.carrier) != nullptr) return resumeChannel(connection);
+  transports_->start(added.carrier,
+                     [this, connection, failed = added.events.failed](std::optional<Error> const& error) {
+                       error ? failed(*error) : transportStarted_(connection);
+                     });
+}
+
+void DataPlane::resumeChannel(ConnectionId connection) {
+  auto const entry = channels_.find(connection);
+  if (entry == channels_.end()) return;
+  auto& [request, channel, signals] = entry->second;
+  try {
+    channel = transports_->find(request.carrier)->open(request.end, request.lanes, request.events);
+  } catch (Error const& error) {
+    return request.events.failed(error);
+  }
+  if (request.end == Channel::End::Receiving) channel->dial(request.session.reached);
+  for (auto const& bytes : std::exchange(signals, {})) channel->onSignal(bytes);
 }
 
 void DataPlane::signalChannel(ConnectionId connection, std::string const& bytes) {
-  if (auto const entry = channels_.find(connection); entry != channels_.end()) entry->second->onSignal(bytes);
+  // An end sends one signal, and perhaps a farewell, before it has heard from the other.
+  constexpr std::size_t kMostEarlySignals = 2;
+  auto const entry = channels_.find(connection);
+  if (entry == channels_.end()) return;
+  auto& [request, channel, signals] = entry->second;
+  if (channel) return channel->onSignal(bytes);
+  if (signals.size() < kMostEarlySignals) signals.push_back(bytes);
+}
+
+void DataPlane::adopt(DataPreface const& preface, FileDescriptor socket) {
+  if (transports_ && transports_->has(Carrier::Tcp)) transports_->find(Carrier::Tcp)->adopt(preface, std::move(socket));
+}
+
+Bytes DataPlane::bytesMoved(ConnectionId connection) const {
+  auto const entry = channels_.find(connection);
+  return entry != channels_.end() && entry->second.channel ? entry->second.channel->bytesMoved() : 0;
 }
 
 void DataPlane::closeChannel(ConnectionId connection) {
-  if (auto const entry = channels_.extract(connection)) entry.mapped()->close();
+  if (auto const entry = channels_.extract(connection); entry && entry.mapped().channel)
+    entry.mapped().channel->close();
 }
 
 void DataPlane::closeChannels() {
@@ -76,10 +124,15 @@ void DataPlane::closeChannels() {
 }
 
 void DataPlane::start(Job job) {
-  auto const channel = channels_.find(job.connection);
-  auto const buffer = job.slot ? staging_->buffer(*job.slot) : WireBuffer{};
+  Lane::Wire wire{.buffer = job.slot ? staging_->buffer(*job.slot) : WireBuffer{}};
+  if (auto const entry = channels_.find(job.connection); entry != channels_.end()) {
+    auto const& [request, channel, signals] = entry->second;
+    wire.channel = channel;
+    wire.cipher = request.session.cipher;
+    if (transports_->find(request.carrier) != &transports_->primary()) wire.buffer.registration = nullptr;
+  }
   auto& lane = *lanes_.at(job.lane);
-  lane.submit(std::move(job), channel != channels_.end() ? channel->second : nullptr, buffer);
+  lane.submit(std::move(job), std::move(wire));
 }
 
 void DataPlane::commit() {

@@ -10,10 +10,11 @@
 #include "runtime/lane.hpp"
 #include "runtime/mapper.hpp"
 #include "runtime/staging.hpp"
+#include "runtime/transports.hpp"
 
 namespace kvferry::detail::transceiver {
 
-/// Owns whatever moves bytes: the lanes, the transport and its channels, staging and mappings. For one thread at a
+/// Owns whatever moves bytes: the lanes, the transports and their channels, staging and mappings. For one thread at a
 /// time.
 class DataPlane {
  public:
@@ -21,6 +22,9 @@ class DataPlane {
   struct Events {
     std::function<void(std::vector<Job>&)> jobsDone;
     std::function<void()> slotsAdded;
+
+    /// A channel's transport has started, so call resumeChannel().
+    std::function<void(ConnectionId)> transportStarted;
     std::function<void(std::exception_ptr)> failed;
   };
 
@@ -35,8 +39,19 @@ class DataPlane {
   /// Fills in what a peer needs to know of the pool and the staging.
   void introduce(wire::Welcome& self) const;
 
-  /// Throws what the transport does.
-  void openChannel(ConnectionId connection, Channel::End end, unsigned lanes, Channel::Events const& events);
+  struct ChannelRequest {
+    Carrier carrier = Carrier::Tcp;
+    Channel::End end = Channel::End::Sending;
+    unsigned lanes = 1;
+    ControlPlane::Session session;
+    Channel::Events events;
+  };
+
+  /// A failure goes to the request's events.
+  void openChannel(ConnectionId connection, ChannelRequest request);
+  void resumeChannel(ConnectionId connection);
+  void adopt(DataPreface const& preface, FileDescriptor socket);
+  Bytes bytesMoved(ConnectionId connection) const;
   void signalChannel(ConnectionId connection, std::string const& bytes);
   void closeChannel(ConnectionId connection);
   void closeChannels();
@@ -51,20 +66,27 @@ class DataPlane {
   void describe(StagingStatus& status) const;
 
  private:
-  void startTransport(TransceiverOptions const& options, std::string const& listenHost, Events const& events);
+  struct DataChannel {
+    ChannelRequest request;
+    std::shared_ptr<Channel> channel;  ///< Null while its transport starts,
+    std::vector<std::string> signals;  ///< and these wait for it.
+  };
+
+  void startTransports(TransceiverOptions const& options, std::string const& listenHost, Events const& events);
   void stop();
 
   Tuning tuning_;
   Lane::Shared const shared_;
+  std::function<void(ConnectionId)> const transportStarted_;
   std::string poolProblem_;
 
-  // Each is used by those after it: the transport wakes the lanes and holds the registrations, and jobs hold mappings.
+  // Each is used by those after it: transports wake the lanes and hold the registrations, and jobs hold mappings.
   std::unique_ptr<Export> export_;
   std::optional<Mapper> mapper_;
   std::optional<Staging> staging_;
   std::vector<std::unique_ptr<Lane>> lanes_;
-  std::unique_ptr<Transport> transport_;
-  std::unordered_map<ConnectionId, std::shared_ptr<Channel>> channels_;
+  std::unique_ptr<Transports> transports_;
+  std::unordered_map<ConnectionId, DataChannel> channels_;
 };
 
 }  // namespace kvferry::detail::transceiver

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::detail::transceiver {
@@ -29,8 +30,8 @@ Lane::Lane(unsigned index, Shared const& shared) : index_(index), shared_(shared
 
 Lane::~Lane() { stop(); }
 
-void Lane::start(Transport* transport, std::optional<cpu_set_t> const& cores) {
-  transport_ = transport;
+void Lane::start(Transports const* transports, std::optional<cpu_set_t> const& cores) {
+  transports_ = transports;
   thread_ = std::thread([this, cores] {
     try {
       nameThread(fmt::format("kvferry-lane{}", index_));
@@ -52,8 +53,8 @@ void Lane::stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Lane::submit(Job job, std::shared_ptr<Channel> channel, WireBuffer const& buffer) {
-  auto const task = submitted_.emplace(submitted_.end(), *this, std::move(job), std::move(channel), buffer);
+void Lane::submit(Job job, Wire wire) {
+  auto const task = submitted_.emplace(submitted_.end(), *this, std::move(job), std::move(wire));
   task->self = task;
 }
 
@@ -88,7 +89,7 @@ void Lane::run() {
 
 bool Lane::step() {
   bool busy = admit();
-  if (transport_ != nullptr) busy |= transport_->progress(index_);
+  if (transports_ != nullptr) transports_->forEach([&](Transport& transport) { busy |= transport.progress(index_); });
   if (deferred_) std::rethrow_exception(deferred_);
   busy |= launchCopies();
   busy |= collectCopies();
@@ -121,17 +122,53 @@ void Lane::startStage(Task& task) {
     task.channel->send(index_, job.tag, task.buffer, job.wireBytes, task);
   } else if (job.stage() == JobStage::Receive) {
     task.channel->receive(index_, job.tag, task.buffer, task);
-  } else if (!job.access) {
+  } else if (job.stage() == JobStage::Encrypt || job.stage() == JobStage::Decrypt) {
+    runOnHost(task);
+  } else if (!job.access && !job.isProbe) {
     endCopy(task);  // Its attempt has ended, and the credit must be declined even if the GPU is stuck or has failed.
   } else {
     toCopy_.push_back(&task);
   }
 }
 
+/// Only a probe's slot can be on a GPU. It waits for a copy engine, which a channel's set-up can afford.
+void Lane::runOnHost(Task& task) {
+  auto& job = task.job;
+  auto const& slot = task.buffer;
+  auto const stage = job.stage();
+  if (slot.memory.isCuda()) {
+    std::vector<std::byte> bytes(job.bytes);
+    try {
+      cuda::Stream const stream(slot.memory);
+      if (stage == JobStage::Fill) {
+        job.runOnHost(bytes, nullptr);
+        cuda::copyAsync(slot.data, bytes.data(), bytes.size(), slot.memory, stream.get());
+      } else {
+        cuda::copyAsync(bytes.data(), slot.data, bytes.size(), slot.memory, stream.get());
+      }
+      stream.synchronize();
+      if (stage != JobStage::Fill) job.runOnHost(bytes, nullptr);
+    } catch (Error const& error) {
+      if (error.code() == ErrorCode::Internal) throw;
+      job.abort(error);
+    }
+  } else {
+    job.runOnHost({slot.data, slot.capacity}, task.cipher.get());
+    shared_.recorder.record(job, stage, task.since);
+  }
+  startStage(task);
+}
+
 bool Lane::launchCopies() {
   bool launched = false;
   for (Bytes batch = 0; !toCopy_.empty();) {
     auto& task = *toCopy_.front();
+    if (task.job.isProbe) {
+      if (copying_ != 0) break;  // A lane's chunks leave in the order of their tags.
+      toCopy_.pop_front();
+      runOnHost(task);
+      return true;
+    }
     auto const executor = task.job.mapping ? task.job.mapping->executor : shared_.layout.memory;
     auto& queue = queues_[executor.device()];
     try {
@@ -226,7 +263,7 @@ void Lane::endCopy(Task& task) {
 /// The CPU can unpack from the transport's own buffer, which saves a copy and keeps the slot out of the cache.
 bool Lane::unpackInPlace(Task& task, std::span<std::byte const> chunk) noexcept {
   auto& job = task.job;
-  if (shared_.layout.memory.isCuda() || job.stages[1] != JobStage::Unpack || chunk.size() != job.bytes) return false;
+  if (shared_.layout.memory.isCuda() || job.encrypted || job.isProbe || chunk.size() != job.bytes) return false;
   try {
     auto& copier = queues_.at(Memory::host().device()).copier;
     if (!copier || !enter(task)) return false;
@@ -267,15 +304,22 @@ void Lane::rest(Duration idle) {
     return;
   }
 
-  auto sleep = transport_ != nullptr ? transport_->prepareSleep(index_) : Transport::Sleep{};
-  if (awaitsKernel) sleep.atMost = std::min(kKernelNap, sleep.atMost.value_or(kKernelNap));
-  if (sleep.atMost == Duration::zero()) return;
+  auto atMost = awaitsKernel ? kKernelNap : Duration::max();
+  std::array<pollfd, 1 + kMostTransports> fds{{{bell_.fd(), POLLIN, 0}}};
+  nfds_t count = 1;
+  if (transports_ != nullptr) {
+    transports_->forEach([&](Transport& transport) {
+      auto const sleep = transport.prepareSleep(index_);
+      atMost = std::min(atMost, sleep.atMost.value_or(atMost));
+      fds[count++] = {sleep.fd, POLLIN, 0};
+    });
+  }
+  if (atMost == Duration::zero()) return;
 
-  auto const nanoseconds = sleep.atMost.value_or(Duration::zero()).count();
+  auto const nanoseconds = atMost.count();
   timespec const limit{nanoseconds / std::nano::den, nanoseconds % std::nano::den};
-  std::array<pollfd, 2> fds{{{bell_.fd(), POLLIN, 0}, {sleep.fd, POLLIN, 0}}};
   sleeping_ = true;
-  if (!signalled_) ::ppoll(fds.data(), fds.size(), sleep.atMost ? &limit : nullptr, nullptr);
+  if (!signalled_) ::ppoll(fds.data(), count, atMost != Duration::max() ? &limit : nullptr, nullptr);
   sleeping_ = false;
   if (fds[0].revents != 0) bell_.clear();
 }

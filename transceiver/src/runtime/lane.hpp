@@ -16,11 +16,12 @@
 #include "kvferry/detail/system.hpp"
 #include "machine/actions.hpp"
 #include "runtime/recorder.hpp"
+#include "runtime/transports.hpp"
 #include "runtime/tuning.hpp"
 
 namespace kvferry::detail::transceiver {
 
-/// One thread that takes jobs through their stages, with its own transport worker and its own stream. It never waits
+/// One thread that takes jobs through their stages, with its own transport workers and its own stream. It never waits
 /// for a slot, a peer or a caller's event, so every job that can advance does.
 class Lane {
  public:
@@ -36,17 +37,24 @@ class Lane {
     std::function<void(std::exception_ptr)> fail;
   };
 
+  /// What a staged job needs besides the blocks.
+  struct Wire {
+    WireBuffer buffer;
+    std::shared_ptr<Channel> channel;
+    std::shared_ptr<ChunkCipher const> cipher;
+  };
+
   Lane(unsigned index, Shared const& shared);
   ~Lane();
 
-  /// `transport` may be null, and must stay until stop() has returned.
-  void start(Transport* transport, std::optional<cpu_set_t> const& cores);
+  /// `transports` may be null, and must stay until stop() has returned.
+  void start(Transports const* transports, std::optional<cpu_set_t> const& cores);
 
   /// Jobs are abandoned, and destroyed with the lane.
   void stop();
 
   /// The lane sees the jobs together, at the next commit(), so that small ones can share a kernel. For one thread.
-  void submit(Job job, std::shared_ptr<Channel> channel, WireBuffer const& buffer);
+  void submit(Job job, Wire wire);
   void commit();
 
   /// From any thread.
@@ -56,17 +64,14 @@ class Lane {
   void stayAwake(TimePoint until);
 
  private:
-  struct Task final : WireCompletion {
-    Task(Lane& lane, Job job, std::shared_ptr<Channel> channel, WireBuffer const& buffer)
-        : lane(lane), job(std::move(job)), channel(std::move(channel)), buffer(buffer) {}
+  struct Task final : WireCompletion, Wire {
+    Task(Lane& lane, Job job, Wire wire) : Wire(std::move(wire)), lane(lane), job(std::move(job)) {}
 
     void onWireDone(Bytes bytes, std::optional<Error> const& error) override { lane.onWireDone(*this, bytes, error); }
     bool takeInPlace(std::span<std::byte const> chunk) noexcept override { return lane.unpackInPlace(*this, chunk); }
 
     Lane& lane;
     Job job;
-    std::shared_ptr<Channel> channel;
-    WireBuffer buffer;
     bool entered = false;  ///< It is inside its BlockAccess.
     TimePoint since;       ///< When its current stage began.
     std::list<Task>::iterator self;
@@ -82,6 +87,7 @@ class Lane {
   bool step();
   bool admit();
   void startStage(Task& task);
+  void runOnHost(Task& task);
   bool launchCopies();
   void launch(CopyQueue& queue, Task& task);
   bool collectCopies();
@@ -96,7 +102,7 @@ class Lane {
 
   unsigned const index_;
   Shared const& shared_;
-  Transport* transport_ = nullptr;
+  Transports const* transports_ = nullptr;
 
   std::list<Task> submitted_;  ///< The submitting thread's.
   Mutex mutex_;

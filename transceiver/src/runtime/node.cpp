@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <future>
 #include <thread>
 
 #include "kvferry/detail/cuda.hpp"
@@ -121,7 +122,8 @@ std::shared_ptr<TransferState> Node::fetch(Ticket ticket, Blocks blocks, FetchOp
   if (skip > blocks.tokens) fail(ErrorCode::InvalidArgument, "cannot skip {} tokens of {}", skip, blocks.tokens);
 
   FetchRequest request{.plan = FetchPlan::of(*layout_, ticket, blocks, skip),
-                       .timeout = positive("timeout", options.timeout.value_or(timeout_))};
+                       .timeout = positive("timeout", options.timeout.value_or(timeout_)),
+                       .progressRestartsTimeout = !options.timeout};
   Bytes wanted = 0;
   for (auto const& source : request.plan.sources) {
     checkBoxes(*layout_, blocks, source.boxes);
@@ -168,6 +170,27 @@ FetchPlan Node::planOf(Ticket const& ticket) const {
   // The ranks do not depend on the tables, so any Cross input's length will do.
   Blocks const blocks{ticket.tokens, std::vector(layout_->groups.size(), BlockTable{.tokens = 1})};
   return FetchPlan::of(*layout_, ticket, blocks, 0);
+}
+
+RouteFinding Node::probe(std::string const& address, bool measures, Duration timeout) {
+  Address::parse(address);
+  auto promise = std::make_shared<std::promise<RouteFinding>>();
+  auto future = promise->get_future();
+  table().requireOpen();
+  // The task alone owns the promise, so that if close() gets in first and the task is dropped, the wait ends at once.
+  runtime_.post([address, measures, answer = std::move(promise)](Machine& machine) {
+    machine.probe(address, measures, [answer](RouteFinding const& finding) { answer->set_value(finding); });
+  });
+  if (future.wait_until(deadlineAfter(Clock::now(), timeout)) != std::future_status::ready) {
+    fail(ErrorCode::Timeout, "no route to {} was set up within {}", printable(address), formatDuration(timeout));
+  }
+  try {
+    auto finding = future.get();
+    if (finding.error) throw Error(*finding.error);
+    return finding;
+  } catch (std::future_error const&) {
+    throw table_->fault().value_or(Error(ErrorCode::Closed, "the transceiver was closed"));
+  }
 }
 
 bool Node::drain(Duration timeout) {

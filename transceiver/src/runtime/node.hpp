@@ -28,6 +28,7 @@ class Node : public std::enable_shared_from_this<Node> {
   /// Whom this rank deals with for a ticket.
   FetchPlan planOf(Ticket const& ticket) const;
 
+  RouteFinding probe(std::string const& address, bool measures, Duration timeout);
   bool drain(Duration timeout);
   void close() noexcept;
 

@@ -18,7 +18,9 @@ class Recorder {
 
   /// For a stage that ends now and began at `since`, which becomes now.
   void record(Job const& job, JobStage ended, TimePoint& since) {
-    constexpr std::array kReportedAs{Stage::Copy, Stage::Copy, Stage::Pack, Stage::Wire, Stage::Wire, Stage::Unpack};
+    if (job.isProbe) return;
+    constexpr std::array kReportedAs{Stage::Copy, Stage::Copy, Stage::Pack,   Stage::Pack,   Stage::Pack,
+                                     Stage::Wire, Stage::Wire, Stage::Unpack, Stage::Unpack, Stage::Unpack};
     auto const stage = kReportedAs.at(static_cast<std::size_t>(ended));
     auto const end = Clock::now();
     auto const begin = std::exchange(since, end);

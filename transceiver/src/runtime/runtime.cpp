@@ -41,8 +41,9 @@ Runtime::Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const&
       copyPatience_(std::max<Duration>(options.peerTimeout, 10s)),
       recorder_(options.traceEvents),
       callbacks_("kvferry-calls", [this](std::exception_ptr const& error) { onFault(error); }) {
+  auto const secrets = options.secrets.empty() ? secretsFromEnvironment() : options.secrets;
   control_ = ControlPlane::create({.listen = Address::parse(options.listen),
-                                   .secrets = options.secrets.empty() ? secretsFromEnvironment() : options.secrets,
+                                   .secrets = secrets,
                                    .insecure = options.insecure,
                                    .connectTimeout = std::max<Duration>(options.peerTimeout, 2s),
                                    .spin = Tuning::choose(layout_->spec, layout_->memory, options, false).spin},
@@ -50,13 +51,16 @@ Runtime::Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const&
   listenAddress_ = control_->address().toString();
   descriptor_ = {advertised(options.advertise, control_->address()), layout_->topology, layout_->rank,
                  randomWord() | 1U};
-  DataPlane::Events const events{.jobsDone = [this](std::vector<Job>& jobs) { reportJobs(jobs); },
-                                 .slotsAdded = [this] { post([](Machine&) {}); },
-                                 .failed = [this](std::exception_ptr const& error) { onFault(error); }};
+  DataPlane::Events const events{
+      .jobsDone = [this](std::vector<Job>& jobs) { reportJobs(jobs); },
+      .slotsAdded = [this] { post([](Machine&) {}); },
+      .transportStarted = [this](ConnectionId id) { post([this, id](Machine&) { data().resumeChannel(id); }); },
+      .failed = [this](std::exception_ptr const& error) { onFault(error); }};
   try {
     Lock const lock(mutex_);
     data_ = std::make_unique<DataPlane>(*layout_, options, control_->address().host, recorder_, events);
-    machine_ = std::make_unique<Machine>(settingsFor(options), static_cast<Actions&>(*this), Clock::now());
+    machine_ =
+        std::make_unique<Machine>(settingsFor(options, !secrets.empty()), static_cast<Actions&>(*this), Clock::now());
     control_->start();
   } catch (...) {
     shutDown();
@@ -64,21 +68,22 @@ Runtime::Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const&
   }
 }
 
-Settings Runtime::settingsFor(TransceiverOptions const& options) const {
+Settings Runtime::settingsFor(TransceiverOptions const& options, bool hasSecret) const {
   auto const& tuning = data().tuning();
   auto const window = std::min(kLargestWindow, std::max(tuning.hostSlots.total(), tuning.gpuSlots.total()));
   Settings settings{.layout = layout_,
                     .self = {.identity = identityOf(*layout_)},
                     .path = options.path,
                     .requireLinks = options.requireLinks,
+                    .hasSecret = hasSecret,
                     .checksum = options.checksum,
                     .maxLease = options.maxLease,
                     .peerTimeout = options.peerTimeout,
                     .maxTransfers = options.maxTransfers,
                     .window = static_cast<unsigned>(window)};
-  if (tuning.staged != nullptr) settings.stagedPath = tuning.staged->path;
   settings.self.identity.descriptor = descriptor_;
   data().introduce(settings.self);
+  settings.self.identity.network.value().trusted = options.trustedLinks;
   return settings;
 }
 
@@ -242,7 +247,7 @@ void Runtime::map(ConnectionId connection, wire::Welcome const& welcome) {
   });
 }
 
-void Runtime::openChannel(ConnectionId id, Channel::End end, unsigned lanes) {
+void Runtime::openChannel(ConnectionId id, Carrier carrier, Channel::End end, unsigned lanes) {
   Channel::Events const events{
       .signal =
           [this, id](std::string bytes) {
@@ -257,7 +262,7 @@ void Runtime::openChannel(ConnectionId id, Channel::End end, unsigned lanes) {
             post([id, error](Machine& machine) { machine.onChannelFailed(id, error); });
           }};
   try {
-    data().openChannel(id, end, lanes, events);
+    data().openChannel(id, {carrier, end, lanes, control_->session(id), events});
   } catch (Error const& error) {
     events.failed(error);
   }
@@ -274,6 +279,10 @@ void Runtime::onDialled(ConnectionId connection) {
 
 void Runtime::onFrame(ConnectionId connection, std::span<std::uint8_t const> frame) {
   withMachine([&](Machine& machine) { machine.onFrame(connection, frame); });
+}
+
+void Runtime::onDataConnection(DataPreface const& preface, FileDescriptor socket) {
+  withMachine([&](Machine&) { data().adopt(preface, std::move(socket)); });
 }
 
 void Runtime::onClosed(ConnectionId connection, Error const& error) {

@@ -72,7 +72,7 @@ class Runtime final : private Actions, private ControlPlane::Handler {
     return *data_;
   }
 
-  Settings settingsFor(TransceiverOptions const& options) const;
+  Settings settingsFor(TransceiverOptions const& options, bool hasSecret) const;
   void anticipate(wire::Message const& sent);
   void reportJobs(std::vector<Job>& jobs);
   void failTransfers();
@@ -83,8 +83,9 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   void send(ConnectionId connection, wire::Message const& message) override;
   void close(ConnectionId connection) override;
   void map(ConnectionId connection, wire::Welcome const& welcome) override;
-  void openChannel(ConnectionId connection, Channel::End end, unsigned lanes) override;
+  void openChannel(ConnectionId connection, Carrier carrier, Channel::End end, unsigned lanes) override;
   void signalChannel(ConnectionId id, std::string const& bytes) override { data().signalChannel(id, bytes); }
+  Bytes bytesMoved(ConnectionId connection) const override { return data().bytesMoved(connection); }
   std::size_t freeSlots(Direction way, bool gpu) const override { return data().staging().freeSlots(way, gpu); }
   std::optional<SlotId> takeSlot(Direction way, bool gpu) override { return data().staging().take(way, gpu); }
   void returnSlot(SlotId slot) override { data().staging().giveBack(slot); }
@@ -98,6 +99,7 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   void onAccepted(ConnectionId connection, std::string const& remote) override;
   void onDialled(ConnectionId connection) override;
   void onFrame(ConnectionId connection, std::span<std::uint8_t const> frame) override;
+  void onDataConnection(DataPreface const& preface, FileDescriptor socket) override;
   void onClosed(ConnectionId connection, Error const& error) override;
   TimePoint onIdle() override;
   void onFault(std::exception_ptr error) noexcept override;  ///< Also called from every other thread.

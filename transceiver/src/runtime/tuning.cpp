@@ -19,6 +19,11 @@ constexpr Bytes kLargestChunk = 1_GiB;
 /// With this many cores, a thread can be kept awake without taking a core from one that has work.
 constexpr unsigned kManyCores = 8;
 
+StagedPath const* firstStagedPath(Path option) {
+  auto const rows = stagedPathsFor(option);
+  return rows.empty() ? nullptr : &rows.front();
+}
+
 void validate(Memory memory, TransceiverOptions const& options) {
   auto const require = [](bool holds, char const* what) {
     if (!holds) fail(ErrorCode::InvalidArgument, "{}", what);
@@ -30,7 +35,9 @@ void validate(Memory memory, TransceiverOptions const& options) {
   require(options.maxTransfers >= 1, "the limit on transfers must be at least 1");
   require(options.lease > 0s && options.maxLease > 0s && options.timeout > 0s, "leases and timeouts must be positive");
   require(options.peerTimeout >= 10ms, "the peer timeout must be at least 10 ms");
-  auto const* staged = stagedPathFor(options.path);
+  require(std::ranges::all_of(options.trustedLinks, [](Link link) { return link == Link::Rdma || link == Link::Tcp; }),
+          "the trusted links can be rdma and tcp: no other link is ever encrypted");
+  auto const* staged = firstStagedPath(options.path);
   if (staged != nullptr && staged->slots == SlotMemory::Gpu && !memory.isCuda()) {
     fail(ErrorCode::InvalidArgument, "the path {} needs a cache on a GPU, and this one is on the host",
          toString(options.path));
@@ -56,7 +63,7 @@ void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions
   auto const given = options.stagingBytes ? std::max(*options.stagingBytes, options.fallbackBytes.value_or(0)) : 0;
   auto chunk = staged.chunkBytes.value_or(defaultChunk(memory));
   if (given != 0) chunk = std::min(chunk, std::max(kSmallestChunk, given / 8 / kSmallestChunk * kSmallestChunk));
-  chunk = options.chunkBytes.value_or(std::max(chunk, cell));
+  chunk = options.chunkBytes.value_or(std::max(chunk, cell + ChunkCipher::kOverhead));
   if (chunk < cell) {
     fail(ErrorCode::InvalidArgument, "a chunk of {} cannot hold one of this model's cells, of {}", formatBytes(chunk),
          formatBytes(cell));
@@ -95,7 +102,7 @@ void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions
 
 Tuning Tuning::choose(CacheSpec const& spec, Memory memory, TransceiverOptions const& options, bool gpuSlotsHelp) {
   validate(memory, options);
-  Tuning tuning{.staged = stagedPathFor(options.path)};
+  Tuning tuning{.staged = firstStagedPath(options.path)};
   tuning.lanes = options.lanes.value_or(defaultLanes(memory, tuning.staged));
   tuning.mapsPools = options.path == Path::Auto || options.path == Path::Direct;
   for (unsigned lane = 0; lane < tuning.lanes && memory.isCuda(); ++lane) {

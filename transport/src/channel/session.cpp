@@ -1,5 +1,7 @@
 #include "channel/session.hpp"
 
+#include <algorithm>
+
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::detail::transport {
@@ -97,8 +99,9 @@ void ChannelSession::checkGreeting(ChannelSignal const& signal) const {
                  kSignalVersion, backEnd_, signal.number("version"), printable(signal.text("transport"), 20));
   }
   if (signal.number("lanes") != lanes_) {
-    detail::fail(ErrorCode::Mismatch, "one end of the channel has {} lanes and the other {}", lanes_,
-                 signal.number("lanes"));
+    detail::fail(ErrorCode::Mismatch, "one end of the channel has {} lanes and the other {}",
+                 std::max<std::uint64_t>(lanes_, signal.number("lanes")),
+                 std::min<std::uint64_t>(lanes_, signal.number("lanes")));
   }
 }
 

@@ -9,6 +9,7 @@
 //   Handshaking  the preface and TLS succeed                 Open         onDialled or onAccepted
 //                TLS fails, and there are more secrets       Closed       nothing: the dial starts again
 //                this side refuses an accepted connection    Draining
+//                a data preface arrives                      Closed       onDataConnection, with the socket
 //   Open         a frame arrives                             Open         onFrame
 //                close()                                     Draining
 //   Draining     the peer closes too                         Closed
@@ -104,6 +105,15 @@ class AsioControlPlane final : public ControlPlane {
       resolver_.lookUp(address);
     });
     return c->id;
+  }
+
+  Session session(ConnectionId id) const override {
+    auto const found = connections_.find(id);
+    if (found == connections_.end() || found->second->state != State::Open) {
+      fail(ErrorCode::PeerLost, "the control connection has closed");
+    }
+    auto const& c = *found->second;
+    return {c.dial ? c.dial->endpoints.front().address() : Address{}, c.codec.chunkCipher()};
   }
 
   void send(ConnectionId id, std::span<std::uint8_t const> frame) override {
@@ -315,6 +325,12 @@ class AsioControlPlane final : public ControlPlane {
       if (!pairing) throw;
       c->dial->pairing = *pairing;
       return redial(c);
+    }
+    if (auto const& preface = c->codec.dataPreface()) {
+      FileDescriptor socket(c->socket.release());
+      remove(c);
+      loop_.guarded([&] { handler_.onDataConnection(*preface, std::move(socket)); });
+      return;
     }
     if (!c->codec.established()) return;
 

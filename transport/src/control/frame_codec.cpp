@@ -37,10 +37,17 @@ void FrameCodec::writePreface(PrefaceAnswer answer) {
 
 bool FrameCodec::readPreface(bool full) {
   auto const preface = wireIn_.bytes();
-  auto const known = std::min(preface.size(), kMagic.size());
-  if (!std::ranges::equal(preface.first(known), std::span(kMagic).first(known))) {
-    fail(ErrorCode::Protocol, "the peer does not speak kvferry's control protocol");
+  auto const fits = [&](std::span<std::uint8_t const> magic) {
+    auto const known = std::min(preface.size(), magic.size());
+    return std::ranges::equal(preface.first(known), magic.first(known));
+  };
+  if (!pairing_ && fits(DataPreface::kMagic)) {
+    if (preface.size() >= sizeof(DataPreface)) {
+      std::memcpy(static_cast<void*>(&dataPreface_.emplace()), preface.data(), sizeof(DataPreface));
+    }
+    return false;
   }
+  if (!fits(kMagic)) fail(ErrorCode::Protocol, "the peer does not speak kvferry's control protocol");
   if (preface.size() < kPrefaceBytes) return false;
 
   peerSecrets_ = std::min<unsigned>(preface[9], TlsContext::kMaxSecrets);
@@ -87,6 +94,11 @@ void FrameCodec::handshake(bool full) {
     tls_->decrypt(plainIn_);
   }
   established_ = true;
+}
+
+std::shared_ptr<ChunkCipher const> FrameCodec::chunkCipher() const {
+  KVFERRY_CHECK(established_);
+  return tls_ ? std::make_shared<ChunkCipher const>(tls_->chunkSecret()) : nullptr;
 }
 
 std::optional<FrameCodec::SecretPair> FrameCodec::nextSecretPair() const {

@@ -11,7 +11,9 @@
 //         3 unknown version. After a refusal the acceptor closes.
 //   11    sent as 0 and ignored
 //
-// The acceptor closes without an answer at the first byte that differs from the magic, and on any connection that
+// A connection that starts with a DataPreface instead leaves the control plane for the TCP transport.
+//
+// The acceptor closes without an answer at the first byte that fits neither magic, and on any connection that
 // is not established within its connect timeout. The preface is not authenticated, and needs not be: a side that
 // holds a secret never speaks plain TCP, so changing the preface can only make the connection fail.
 //
@@ -33,6 +35,7 @@
 
 #include "control/byte_queue.hpp"
 #include "control/tls.hpp"
+#include "kvferry/detail/data_preface.hpp"
 
 namespace kvferry::detail::transport {
 
@@ -61,6 +64,12 @@ class FrameCodec {
   bool greeted() const { return greeted_; }
   bool established() const { return established_; }
 
+  /// Set if an acceptor's handshake found this in place of a control preface. It then goes no further.
+  std::optional<DataPreface> const& dataPreface() const { return dataPreface_; }
+
+  /// Once established. Null without TLS.
+  std::shared_ptr<ChunkCipher const> chunkCipher() const;
+
   /// What a dialler should try next after its handshake failed, if anything.
   std::optional<SecretPair> nextSecretPair() const;
 
@@ -87,6 +96,7 @@ class FrameCodec {
   unsigned peerSecrets_ = 0;
   bool greeted_ = false;
   bool established_ = false;
+  std::optional<DataPreface> dataPreface_;
   std::optional<TlsStream> tls_;
   ByteQueue wireIn_;
   ByteQueue wireOut_;

@@ -10,6 +10,7 @@ namespace kvferry::detail::transport {
 namespace {
 
 constexpr std::string_view kKeyLabel = "kvferry control psk 1";
+constexpr std::string_view kExporterLabel = "EXPORTER-kvferry chunks 1";
 constexpr char const* kCipherName = "TLS_AES_128_GCM_SHA256";
 constexpr std::array<unsigned char, 2> kCipherCode{0x13, 0x01};
 constexpr std::size_t kRecordBytes = 16_KiB;
@@ -128,6 +129,13 @@ void TlsStream::encrypt(std::span<std::uint8_t const> plain) {
   if (SSL_write_ex(ssl_.get(), plain.data(), plain.size(), &count) != 1) {
     fail(ErrorCode::Protocol, "TLS failed: {}", takeReason());
   }
+}
+
+ChunkCipher::Secret TlsStream::chunkSecret() const {
+  ChunkCipher::Secret secret{};
+  require(SSL_export_keying_material(ssl_.get(), secret.data(), secret.size(), kExporterLabel.data(),
+                                     kExporterLabel.size(), nullptr, 0, 0) == 1);
+  return secret;
 }
 
 void TlsStream::drain(ByteQueue& records) {

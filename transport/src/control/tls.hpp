@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "control/byte_queue.hpp"
+#include "kvferry/detail/chunk_cipher.hpp"
 
 namespace kvferry::detail::transport {
 
@@ -49,6 +50,9 @@ class TlsStream {
   /// Both throw Protocol.
   void decrypt(ByteQueue& plain);
   void encrypt(std::span<std::uint8_t const> plain);
+
+  /// The same at both ends once the handshake is complete, and known to nobody else.
+  ChunkCipher::Secret chunkSecret() const;
 
   /// Appends the records that are ready to be sent.
   void drain(ByteQueue& records);

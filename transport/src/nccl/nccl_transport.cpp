@@ -81,7 +81,7 @@ class NcclTransport final : public Transport {
     for (auto const& thread : threads_) thread.endsBy(deadline);
   }
 
-  bool mayUseGpuSlots() const override { return true; }
+  Abilities abilities() const override { return {.gpuSlots = true}; }
 
   /// Nothing is registered: if one end passed NCCL a registered buffer, the other would have to as well.
   WireBuffer registerBuffer(std::byte* data, Bytes size, Memory memory) override { return {data, size, memory}; }

@@ -1,15 +1,16 @@
 #include "ucx/devices.hpp"
 
+#include <fmt/ranges.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/in.h>
 
 #include <algorithm>
+#include <cstring>
 #include <filesystem>
 #include <sstream>
 #include <vector>
 
-#include <cstring>
 #include "control/socket_address.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
@@ -48,11 +49,12 @@ std::string interfaceWith(std::string const& address) {
   fail(ErrorCode::InvalidArgument, "no network interface has the listen address {}", address);
 }
 
-/// Such as "mlx5_0:1".
+/// Such as "mlx5_0:1". EFA devices are left out: they raise no events, so a lane would sleep through their chunks.
 std::vector<std::string> rdmaPorts() {
   std::vector<std::string> ports;
   std::error_code absent;
   for (auto const& device : fs::directory_iterator("/sys/class/infiniband", absent)) {
+    if (fs::read_symlink(device.path() / "device" / "driver", absent).filename() == "efa") continue;
     for (auto const& port : fs::directory_iterator(device.path() / "ports", absent)) {
       ports.push_back(device.path().filename().string() + ":" + port.path().filename().string());
     }
@@ -60,18 +62,18 @@ std::vector<std::string> rdmaPorts() {
   return ports;
 }
 
-/// Returns whether `names` itself chooses among the RDMA ports.
-bool checkInterfaces(std::string const& names, std::vector<std::string> const& rdma) {
-  bool choosesRdma = false;
+/// Returns those of `names` that are RDMA ports.
+std::vector<std::string> checkInterfaces(std::string const& names, std::vector<std::string> const& rdma) {
+  std::vector<std::string> chosen;
   std::istringstream list(names);
   for (std::string name; std::getline(list, name, ',');) {
     if (std::find(rdma.begin(), rdma.end(), name) != rdma.end()) {
-      choosesRdma = true;
+      chosen.push_back(name);
     } else if (if_nametoindex(name.c_str()) == 0) {
       fail(ErrorCode::InvalidArgument, "the data interface '{}' does not exist", printable(name));
     }
   }
-  return choosesRdma;
+  return chosen;
 }
 
 /// On every address, without listening.
@@ -107,6 +109,21 @@ void PortRange::requireFree(unsigned count) const {
   }
 }
 
+std::string rdmaDevices(std::string const& dataInterface, char const* allowed) {
+  auto ports = rdmaPorts();
+  if (auto chosen = checkInterfaces(dataInterface, ports); !chosen.empty()) {
+    ports = std::move(chosen);
+  } else if (allowed != nullptr && std::string_view(allowed) != "all") {
+    bool const excludes = allowed[0] == '^';
+    auto const list = fmt::format(",{},", allowed + (excludes ? 1 : 0));
+    std::erase_if(ports, [&](std::string const& port) {
+      auto const lists = [&](std::string const& name) { return list.find("," + name + ",") != std::string::npos; };
+      return (lists(port) || lists(port.substr(0, port.find(':')))) == excludes;
+    });
+  }
+  return ports.empty() ? "none" : fmt::format("{}", fmt::join(ports, ","));
+}
+
 NetDevices netDevices(UcxOptions const& options) {
   auto const address = canonical(options.listenHost);
   auto const rdma = rdmaPorts();
@@ -117,7 +134,7 @@ NetDevices netDevices(UcxOptions const& options) {
   if (address.find(':') != std::string::npos && !wildcard && address != "::1") devices.families = "inet6,inet";
   if (!options.dataInterface.empty()) {
     devices.names = options.dataInterface;
-    if (checkInterfaces(devices.names, rdma)) return devices;
+    if (!checkInterfaces(devices.names, rdma).empty()) return devices;
   } else if (wildcard) {
     return devices;
   } else {

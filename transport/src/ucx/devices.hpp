@@ -14,6 +14,10 @@ struct NetDevices {
 /// The interfaces that `options` allows TCP on, and every RDMA port. Throws InvalidArgument.
 NetDevices netDevices(UcxOptions const& options);
 
+/// For UCX_NET_DEVICES: the RDMA ports that `dataInterface` names, or else those that the user's own value of that
+/// variable allows, if it is not null. Throws InvalidArgument.
+std::string rdmaDevices(std::string const& dataInterface, char const* allowed);
+
 struct PortRange {
   unsigned first = 0;
   unsigned last = 0;

@@ -166,6 +166,7 @@ void Handshake::onWelcome(ChannelSignal const& signal) {
 void Handshake::agree(bool onlyTcpFound) {
   KVFERRY_CHECK(!agreed_);
   plainTcp_ = !terms_.sameHost && (onlyTcpFound || !own_.rdma || !peer_.rdma);
+  if (plainTcp_ && own_.withoutTcp) detail::fail(ErrorCode::Unreachable, "UCX has neither shared memory nor RDMA here");
   agreed_.store(true, std::memory_order_release);
   wakeLanes();
 }

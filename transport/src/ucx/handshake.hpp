@@ -37,6 +37,7 @@ struct Capabilities {
   std::string address;  ///< Of any one of its network workers.
   Segments segments;
   bool tcpOnly = false;
+  bool withoutTcp = false;
   bool devicesUnknown = false;  ///< UCX's list of them was not recognised, so none of those below is assumed.
   bool sharedMemory = false;
   bool rdma = false;

@@ -5,8 +5,24 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <fstream>
 
-namespace kvferry::detail::transport::ucx {
+#include "kvferry/detail/sha256.hpp"
+#include "kvferry/detail/transport.hpp"
+
+namespace kvferry::detail {
+
+std::string sharedMemoryDomain() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code unknown;
+  auto const facts =
+      fmt::format("{} {} {} {}", boot, geteuid(), std::filesystem::read_symlink("/proc/self/ns/pid", unknown).string(),
+                  std::filesystem::read_symlink("/proc/self/ns/ipc", unknown).string());
+  return toHex(Sha256().add(facts).finish()).substr(0, 32);
+}
+
+namespace transport::ucx {
 namespace {
 
 std::string fileName(std::uint64_t name) { return fmt::format("kvferry-channel-{:016x}", name); }
@@ -18,10 +34,12 @@ Marker::Marker() : name_(randomWord()), file_(memfd_create(fileName(name_).c_str
 void Marker::describeIn(ChannelSignal& signal) const {
   if (!file_) return;
   signal.setNumber("marker", name_).setNumber("pid", getpid()).setNumber("fd", file_.get()).setNumber("uid", geteuid());
+  signal.setText("domain", sharedMemoryDomain());
 }
 
 std::optional<PeerMarker> PeerMarker::find(ChannelSignal const& signal) {
   if (!signal.has("marker") || signal.number("uid") != geteuid()) return std::nullopt;
+  if (signal.has("domain") && signal.text("domain") != sharedMemoryDomain()) return std::nullopt;
   PeerMarker marker;
   marker.path_ = fmt::format("/proc/{}/fd/{}", signal.number("pid"), signal.number("fd"));
   marker.target_ = fileName(signal.number("marker"));
@@ -33,4 +51,5 @@ bool PeerMarker::present() const {
   return std::filesystem::read_symlink(path_, gone).string().find(target_) != std::string::npos;
 }
 
-}  // namespace kvferry::detail::transport::ucx
+}  // namespace transport::ucx
+}  // namespace kvferry::detail

@@ -45,6 +45,10 @@ void addPlacement(UcxSettings& settings, Memory gpu, UcxOptions const& options) 
   } else {
     addDefault(settings, "TLS", gpu.isCuda() ? "^sysv" : "^sysv,cuda_copy,cuda_ipc,gdr_copy");
   }
+  if (options.withoutTcp) {
+    settings.emplace_back("NET_DEVICES", rdmaDevices(options.dataInterface, userValue("NET_DEVICES")));
+    return;
+  }
   auto const devices = netDevices(options);
   if (!options.dataInterface.empty()) {
     settings.emplace_back("NET_DEVICES", devices.names);

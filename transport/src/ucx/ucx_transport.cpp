@@ -16,9 +16,10 @@ namespace kvferry::detail {
 namespace transport::ucx {
 namespace {
 
-/// Below 16 KiB, copying costs less than the round trip of an RDMA read.
+/// Below 16 KiB, copying costs less than the round trip of an RDMA read. But a link that is named RDMA, and may be
+/// trusted as that, must not carry its small chunks over something else.
 bool gainsFromRendezvous(EndpointTransports const& transports, Bytes bytes) {
-  return transports.rdmaReads && bytes >= 16_KiB;
+  return transports.rdmaReads && (bytes >= 16_KiB || transports.messages != Link::Rdma);
 }
 
 constexpr auto kLongestAbandon = std::chrono::seconds(1);
@@ -63,7 +64,7 @@ UcxSettings settingsWithout(std::string const& devices, Memory gpu, UcxOptions c
 
 std::unique_ptr<UcpContext> networkContext(Memory gpu, UcxOptions const& options) {
   auto context = std::make_unique<UcpContext>(settingsWithout("SHM_DEVICES", gpu, options));
-  if (!context->devices().empty() && !context->has("tcp") && !context->hasRdma()) {
+  if (!options.withoutTcp && !context->devices().empty() && !context->has("tcp") && !context->hasRdma()) {
     fail(ErrorCode::Unsupported,
          "UCX has no TCP or RDMA device for {}: check UCX_TLS, UCX_NET_DEVICES and that it is up",
          printable(options.dataInterface.empty() ? options.listenHost : options.dataInterface));
@@ -102,6 +103,7 @@ class UcxTransport final : public Transport {
     own_ = {.version = ucp_get_version_string(),
             .segments = segments(options),
             .tcpOnly = options.tcpOnly,
+            .withoutTcp = options.withoutTcp,
             .devicesUnknown = network_->devices().empty(),
             .sharedMemory = sameHost_ != nullptr,
             .rdma = network_->hasRdma(),
@@ -113,6 +115,7 @@ class UcxTransport final : public Transport {
     if (hasCudaIpc()) offerGpuSample();
     std::optional<PortRange> ports;
     if (!options.dataPorts.empty()) ports = PortRange::parse(options.dataPorts);
+    if (options.withoutTcp) ports.reset();
     if (ports) ports->requireFree(2 * common.lanes);
     UcxLane::Contexts const contexts{rdmaDialling_ ? *rdmaDialling_ : *network_, *network_, sameHost_.get()};
     for (unsigned i = 0; i < common.lanes; ++i) lanes_.push_back(std::make_unique<UcxLane>(i, contexts, ports));
@@ -132,7 +135,7 @@ class UcxTransport final : public Transport {
     }
   }
 
-  bool mayUseGpuSlots() const override { return own_.gpuDirectRdma || hasCudaIpc(); }
+  Abilities abilities() const override { return {own_.gpuDirectRdma || hasCudaIpc(), own_.sharedMemory, own_.rdma}; }
 
   WireBuffer registerBuffer(std::byte* data, Bytes size, Memory memory) override {
     if (memory.isCuda() && memory != gpu_)

@@ -40,10 +40,21 @@ std::vector<Descriptor> FetchPlan::senders() const {
   return all;
 }
 
+void SourceFetch::rewind(Layout const& layout) {
+  cutter = Cutter(layout, fetch.request.access->blocks.tokens, plan.boxes);
+  uncut = bytesOf(layout.spec, plan.boxes);
+  checksums.clear();
+  early = Early::No;
+}
+
 FetchState::FetchState(Layout const& layout, FetchRequest fetchRequest, wire::Attempt& nextAttempt)
-    : request(std::move(fetchRequest)), missingInLayer_(layout.spec.layers) {
+    : request(std::move(fetchRequest)),
+      progressed(request.access->created),
+      renewed(progressed),
+      missingInLayer_(layout.spec.layers) {
   for (auto const& plan : request.plan.sources) {
-    sources.push_back({*this, plan, nextAttempt++, Cutter(layout, request.access->blocks.tokens, plan.boxes)});
+    sources.push_back({*this, plan, nextAttempt++, Cutter(layout, request.access->blocks.tokens, plan.boxes),
+                       bytesOf(layout.spec, plan.boxes)});
     forEachLayer(layout.spec, plan.boxes, [&](std::uint32_t layer, Bytes bytes) {
       missingInLayer_[layer] += bytes;
       total_ += bytes;
@@ -76,7 +87,9 @@ bool FetchState::beginRound() {
   bool const isLast = hasEverything();
   if (!isLast && (!byLayer || unconfirmed_.empty())) return false;
   round = Round{isLast, std::exchange(unconfirmed_, {})};
-  for (auto& source : sources) source.checking = source.state == SourceFetch::State::Granted;
+  for (auto& source : sources) {
+    source.checking = source.state == SourceFetch::State::Granted && source.early != SourceFetch::Early::Served;
+  }
   return true;
 }
 

@@ -34,10 +34,12 @@ struct FetchRequest {
   FetchPlan plan;
   std::shared_ptr<Gate> gate;
   Duration timeout{};
+  bool progressRestartsTimeout = false;
   Bytes skippedBytes = 0;
 };
 
 struct FetchState;
+struct Remote;
 
 /// A fetch's dealings with one sender.
 struct SourceFetch {
@@ -54,17 +56,33 @@ struct SourceFetch {
   SourcePlan const& plan;
   wire::Attempt attempt;
   Cutter cutter;
+  Bytes uncut = 0;
 
+  Remote* remote = nullptr;
   State state = State::Unasked;
+  TimePoint asked;
   bool redialled = false;
   bool vouched = false;
-  bool queued = false;    ///< For a turn at the peer's slots.
   bool checking = false;  ///< A Check is unanswered.
+
+  /// Credits that go before the grant save a round trip, if the sender serves them.
+  enum class Early {
+    No,
+    Trying,
+    Served,   ///< Then no Check is needed either.
+    Undoing,  ///< They are void. When their jobs are all back, the source starts over.
+  };
+  Early early = Early::No;
+  unsigned earlyJobs = 0;
+
   std::vector<Tokens> ready;
   std::optional<TableSegments> segments;  ///< The direct route's.
   std::map<std::uint64_t, PendingChecksum> checksums;
   Bytes moved = 0;
   std::string payload;
+
+  /// Forgets the pieces that were cut.
+  void rewind(Layout const& layout);
 };
 
 /// One fetch's progress: which layers are complete, and which of those the senders have confirmed.
@@ -92,6 +110,8 @@ struct FetchState {
   std::multimap<TimePoint, FetchState*>::iterator deadline;
   Route route;
   std::optional<TimePoint> started;
+  TimePoint progressed;  ///< When a piece last arrived, or it was made.
+  TimePoint renewed;     ///< Likewise, when it last renewed its offers.
 
   /// The caller waits for single layers, so each is confirmed as it completes.
   bool byLayer = false;

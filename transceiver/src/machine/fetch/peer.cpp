@@ -4,7 +4,10 @@
 // Greeted    findRoute, otherwise                                     Opening
 // Mapping    mapped                                                   Routed
 // Mapping    mapping failed, or its link is not allowed               Opening
-// Opening    the data channel is ready                                Routed
+// Opening    the data channel is ready                                Testing; or Routed, with release 0.1.0
+// Testing    a test chunk has arrived whole on each lane              Routed
+//
+// A connection that ends while Opening or Testing is followed by one that tries the next slower channel, if any.
 
 #include "machine/fetch/peer.hpp"
 
@@ -17,6 +20,18 @@
 #include "machine/handshake.hpp"
 
 namespace kvferry::detail::transceiver {
+namespace {
+
+/// Several packets of any network's largest size, and yet within TCP's first window.
+constexpr Bytes kTestChunkBytes = 32_KiB;
+constexpr Duration kMeasuringTime = std::chrono::milliseconds(300);
+
+Path pathOf(Carrier carrier, Path option) {
+  if (option != Path::Auto) return option;
+  return carrier == Carrier::Tcp ? Path::Tcp : Path::Ucx;
+}
+
+}  // namespace
 
 void Peer::onDialled() { context_.actions.send(connection_, wire::Hello{.identity = context_.settings.self.identity}); }
 
@@ -28,6 +43,8 @@ void Peer::onWelcome(wire::Welcome welcome) {
   }
   requireCompatible(welcome.identity, context_.settings.self.identity);
   welcome_ = std::move(welcome);
+  if (auto const incarnation = identity().descriptor.incarnation; incarnation != failed_.incarnation)
+    failed_ = {incarnation};
   state_ = State::Greeted;
 }
 
@@ -62,8 +79,8 @@ void Peer::stage(std::string const& whyNotDirect) {
   auto const& theirs = welcome_.identity;
   auto const path = context_.settings.path;
   if (path == Path::Direct) fail(ErrorCode::LinkRefused, "the direct path was demanded, but {}", whyNotDirect);
-  if (std::find_first_of(ours.paths.begin(), ours.paths.end(), theirs.paths.begin(), theirs.paths.end()) ==
-      ours.paths.end()) {
+  choices_ = channelChoices(context_.settings, theirs);
+  if (failed_.count >= choices_.size()) {
     fail(ErrorCode::Mismatch, "no staged path in common: the context side has [{}] and the generation side [{}]; {}",
          printable(fmt::format("{}", fmt::join(theirs.paths, ", "))), fmt::join(ours.paths, ", "), whyNotDirect);
   }
@@ -72,10 +89,15 @@ void Peer::stage(std::string const& whyNotDirect) {
          theirs.chunkBytes);
   }
 
-  description_ = {context_.settings.stagedPath, Link::None, whyNotDirect};
+  auto const choice = choices_[failed_.count];
+  description_ = {pathOf(choice.carrier, path), Link::None, whyNotDirect + failed_.reasons};
+  if (choice.carrier == Carrier::Tcp) {
+    if (path == Path::Auto && failed_.count == 0) description_.reason += "; " + whyOnlyTcp(context_.settings, theirs);
+    requireAllowed(Link::Tcp);
+  }
   state_ = State::Opening;
-  context_.actions.send(connection_, wire::Open{lanes()});
-  context_.actions.openChannel(connection_, Channel::End::Receiving, lanes());
+  context_.actions.send(connection_, openMessage(choice, lanes(), theirs));
+  context_.actions.openChannel(connection_, choice.carrier, Channel::End::Receiving, lanes());
 }
 
 void Peer::onSignal(std::string const& bytes) {
@@ -86,16 +108,57 @@ void Peer::onSignal(std::string const& bytes) {
 
 void Peer::onChannelReady(Channel::Ready const& ready) {
   if (state_ != State::Opening) fail(ErrorCode::Protocol, "the data channel came up twice");
-  description_.link = ready.link;
-  if (!ready.reason.empty() && description_.path == Path::Ucx) description_.reason += "; " + ready.reason;
-  if (!allows(ready.link)) {
-    std::vector<std::string_view> names;
-    for (auto const link : context_.settings.requireLinks) names.push_back(toString(link));
-    fail(ErrorCode::LinkRefused, "the link would be {}, but {} is required: {}", toString(ready.link),
-         fmt::join(names, " or "), description_.reason);
+  auto const terms = termsOf(context_.settings, identity().network, choices_[failed_.count], ready);
+  description_.link = terms.link;
+  description_.encrypted = terms.encrypted;
+  if (!terms.reason.empty() && description_.path == Path::Ucx) description_.reason += "; " + terms.reason;
+  requireAllowed(terms.link);
+
+  auto const overhead = terms.encrypted ? ChunkCipher::kOverhead : 0;
+  if (auto const least = largestCell(context_.settings.layout->spec) + overhead; chunkBytes() < least) {
+    fail(ErrorCode::Mismatch,
+         "a chunk of {} bytes has no room to encrypt a cell: give both sides a --chunk-size of at least {}",
+         chunkBytes(), least);
   }
-  route_ = PeerRoute::staged(context_, connection_, lanes(), chunkBytes(), ready.gpuSlots);
-  state_ = State::Routed;
+  auto route = std::make_unique<StagedRoute>(
+      context_, connection_,
+      StagedRoute::Options{lanes(), chunkBytes() - overhead, terms.gpuSlots, terms.encrypted, ready.holdsEarlyChunks});
+  if (identity().network) {
+    tested_ = route.get();
+    tested_->beginTest(kTestChunkBytes, {});
+  }
+  route_ = std::move(route);
+  state_ = isMeasuring() ? State::Testing : State::Routed;
+}
+
+void Peer::onProbeDone(Job const& job) {
+  if (job.copyError) throw Error(*job.copyError);
+  if (!job.copied) fail(ErrorCode::Unreachable, "the sender could not put a test chunk on the data channel");
+  if (!isMeasuring()) state_ = State::Routed;
+}
+
+std::optional<FailedChannels> Peer::stepDown(Error const& error) const {
+  if (!isOpening() || !hasSlowerChoice()) return std::nullopt;
+  bool const hostSlotsAreNext = choices_[failed_.count + 1].carrier == choices_[failed_.count].carrier;
+  return FailedChannels{failed_.incarnation, failed_.count + 1,
+                        fmt::format("{}; UCX failed{}: {}", failed_.reasons, hostSlotsAreNext ? " with GPU slots" : "",
+                                    printable(error.what(), 300))};
+}
+
+void Peer::measure() {
+  if (tested_ != nullptr && !isMeasuring()) tested_->beginTest(chunkBytes(), kMeasuringTime);
+}
+
+std::optional<double> Peer::measuredRate() const {
+  return tested_ != nullptr ? std::optional(tested_->testedRate()) : std::nullopt;
+}
+
+void Peer::requireAllowed(Link link) const {
+  if (allows(link)) return;
+  std::vector<std::string_view> names;
+  for (auto const required : context_.settings.requireLinks) names.push_back(toString(required));
+  fail(ErrorCode::LinkRefused, "the link would be {}, but {} is required: {}", toString(link), fmt::join(names, " or "),
+       description_.reason);
 }
 
 bool Peer::allows(Link link) const {
@@ -109,13 +172,9 @@ Bytes Peer::chunkBytes() const {
   return std::min(context_.settings.self.identity.chunkBytes, welcome_.identity.chunkBytes);
 }
 
-PeerRoute& Peer::route() const {
-  KVFERRY_CHECK(isRouted());
-  return *route_;
-}
-
 Flow Peer::beat() {
-  if (state_ == State::Greeting || state_ == State::Opening) return Flow::SettingUp;
+  if (isOpening() && hasSlowerChoice()) return Flow::Trying;
+  if (state_ == State::Greeting || isOpening()) return Flow::SettingUp;
   return route_ && route_->isStalled() ? Flow::Stalled : Flow::Moving;
 }
 

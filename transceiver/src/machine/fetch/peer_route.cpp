@@ -44,43 +44,12 @@ class DirectRoute final : public PeerRoute {
     return source.segments->cut(source.cutter, mapping_->pieceBytes, source.ready, job);
   }
 
-  void announce(Job const& job) override {
+  void launch(Job job) override {
     if (job.checksum) context_.actions.send(job.connection, wire::ChecksumRequest{job.attempt, job.tag, job.boxes});
+    context_.actions.start(std::move(job));
   }
-
-  bool waitsForSender() const override { return false; }
 
   std::shared_ptr<Mapping const> mapping_;
-};
-
-class StagedRoute final : public PeerRoute {
- public:
-  StagedRoute(MachineContext& context, ConnectionId connection, unsigned lanes, Bytes chunkBytes, bool gpuSlots)
-      : PeerRoute(context, connection, lanes), chunkBytes_(chunkBytes), gpuSlots_(gpuSlots) {}
-
-  void onGrant(SourceFetch& /*source*/, wire::Grant& /*grant*/) override {}
-
-  void onSegment(SourceFetch& source, wire::Segment& /*segment*/) override {
-    fail(ErrorCode::Protocol, "block tables came for '{}', which is staged", source.fetch.request.access->id);
-  }
-
- private:
-  bool reserve(Job& job) override {
-    job.stages = kReceivingStages;
-    job.slot = context_.slotFor(jobs_, Direction::Recv, gpuSlots_);
-    return job.slot.has_value();
-  }
-
-  Bytes cut(SourceFetch& source, Job& job) override { return source.cutter.next(chunkBytes_, source.ready, job.boxes); }
-
-  void announce(Job const& job) override {
-    context_.actions.send(job.connection, wire::Credit{job.attempt, job.tag, job.lane, job.boxes, job.checksum});
-  }
-
-  bool waitsForSender() const override { return jobs_ != 0; }
-
-  Bytes chunkBytes_;
-  bool gpuSlots_;
 };
 
 }  // namespace
@@ -90,13 +59,11 @@ std::unique_ptr<PeerRoute> PeerRoute::direct(MachineContext& context, Connection
   return std::make_unique<DirectRoute>(context, connection, std::move(mapping));
 }
 
-std::unique_ptr<PeerRoute> PeerRoute::staged(MachineContext& context, ConnectionId connection, unsigned lanes,
-                                             Bytes chunkBytes, bool gpuSlots) {
-  return std::make_unique<StagedRoute>(context, connection, lanes, chunkBytes, gpuSlots);
-}
-
 PeerRoute::Start PeerRoute::startPiece(SourceFetch& source) {
-  Job job{.connection = connection_, .attempt = source.attempt, .checksum = context_.settings.checksum};
+  Job job{.connection = connection_,
+          .attempt = source.attempt,
+          .checksum = context_.settings.checksum,
+          .isEarly = source.state != SourceFetch::State::Granted};
   if (!reserve(job)) return Start::NoRoom;
   job.bytes = cut(source, job);
   if (job.bytes == 0) {
@@ -104,15 +71,21 @@ PeerRoute::Start PeerRoute::startPiece(SourceFetch& source) {
     return Start::NothingReady;
   }
   job.access = source.fetch.request.access;
-  job.tag = nextTag_++;
-  job.lane = static_cast<unsigned>(std::ranges::min_element(laneJobs_) - laneJobs_.begin());
+  job.left = source.uncut;
+  source.uncut -= job.bytes;
+  if (job.isEarly) ++source.earlyJobs;
+  admit(job, static_cast<unsigned>(std::ranges::min_element(laneJobs_) - laneJobs_.begin()));
   if (job.checksum) source.checksums[job.tag].boxes = job.boxes;
-  ++laneJobs_[job.lane];
+  launch(std::move(job));
+  return Start::Started;
+}
+
+void PeerRoute::admit(Job& job, unsigned lane) {
+  job.tag = nextTag_++;
+  job.lane = lane;
+  ++laneJobs_[lane];
   ++jobs_;
   jobBytes_ += job.bytes;
-  announce(job);
-  context_.actions.start(std::move(job));
-  return Start::Started;
 }
 
 void PeerRoute::onJobDone(Job const& job) {
@@ -123,6 +96,6 @@ void PeerRoute::onJobDone(Job const& job) {
   advanced_ = true;
 }
 
-bool PeerRoute::isStalled() { return !std::exchange(advanced_, false) && waitsForSender(); }
+bool PeerRoute::isStalled() { return !std::exchange(advanced_, false) && holdsSlots(); }
 
 }  // namespace kvferry::detail::transceiver

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "machine/fetch/fetch_state.hpp"
@@ -15,10 +16,6 @@ class PeerRoute {
   static std::unique_ptr<PeerRoute> direct(MachineContext& context, ConnectionId connection,
                                            std::shared_ptr<Mapping const> mapping);
 
-  /// Credits chunks of at most `chunkBytes`, which the sender packs and sends over a data channel.
-  static std::unique_ptr<PeerRoute> staged(MachineContext& context, ConnectionId connection, unsigned lanes,
-                                           Bytes chunkBytes, bool gpuSlots);
-
   virtual ~PeerRoute() = default;
 
   virtual void onGrant(SourceFetch& source, wire::Grant& grant) = 0;
@@ -28,7 +25,17 @@ class PeerRoute {
 
   /// Cuts the source's next piece, and hands it to the least busy lane.
   Start startPiece(SourceFetch& source);
-  void onJobDone(Job const& job);
+  virtual void onJobDone(Job const& job);
+
+  /// Work that comes before any new piece. The first tells what its transfer has left, if there is such work, and the
+  /// second starts some of it, if there is room.
+  virtual std::optional<Bytes> pending() const { return std::nullopt; }
+  virtual bool startPending() { return false; }
+
+  virtual bool holdsSlots() const { return false; }
+
+  /// Whether it holds no slot, and other peers hold all.
+  virtual bool isStarved() const { return false; }
 
   /// Whether pieces wait for the sender, and none has come back since the last call.
   bool isStalled();
@@ -37,7 +44,11 @@ class PeerRoute {
   PeerRoute(MachineContext& context, ConnectionId connection, unsigned lanes)
       : context_(context), connection_(connection), laneJobs_(lanes) {}
 
+  /// Gives a job its tag, and counts it in.
+  void admit(Job& job, unsigned lane);
+
   MachineContext& context_;
+  ConnectionId const connection_;
   unsigned jobs_ = 0;
   Bytes jobBytes_ = 0;
 
@@ -48,11 +59,9 @@ class PeerRoute {
   /// Gives the job its boxes, and returns their size: 0 if nothing is ready.
   virtual Bytes cut(SourceFetch& source, Job& job) = 0;
 
-  /// Tells the sender what it must do for the job, if anything.
-  virtual void announce(Job const& job) = 0;
-  virtual bool waitsForSender() const = 0;
+  /// Tells the sender what it must do for the job, if anything, and starts it.
+  virtual void launch(Job job) = 0;
 
-  ConnectionId connection_;
   std::vector<unsigned> laneJobs_;
   std::uint64_t nextTag_ = 0;
   bool advanced_ = false;

@@ -1,6 +1,7 @@
 // A SourceFetch   Event                                       Next
 // Unasked         its peer has a route                        Asked
 // Asked           grant                                       Granted
+// Unasked         its data channel fails, and one is slower   Unasked
 // Not Granted     its connection is lost, the first time      Unasked
 // Granted         segment, ready, a piece is done, confirm    Granted
 //
@@ -15,13 +16,22 @@
 #include "kvferry/detail/system.hpp"
 #include "kvferry/transceiver.hpp"
 #include "machine/request_check.hpp"
-#include "machine/turns.hpp"
 
 namespace kvferry::detail::transceiver {
 namespace {
 
 /// A direct read does not wait for the sender's checksum, so this keeps it within what a sender leaves unanswered.
 constexpr std::size_t kMaxChecksums = 1024;
+
+/// A fetch that is moving renews its offers this often.
+constexpr Duration kRenewalInterval = std::chrono::milliseconds(100);
+
+void requireSmallPayload(std::string const& payload) {
+  if (payload.size() > kMaxPayloadBytes) {
+    fail(ErrorCode::Protocol, "the sender's payload has {} bytes, and the limit is {}", payload.size(),
+         kMaxPayloadBytes);
+  }
+}
 
 Error blame(SourceFetch const& source, Error const& error) {
   return makeError(error.code(), "context rank {} at {}: {}", source.plan.sender.rank,
@@ -51,15 +61,22 @@ void Receiver::add(FetchRequest request) {
 }
 
 void Receiver::connect(SourceFetch& source) {
-  auto& remote = remotes_.reach(source.plan.sender.address);
+  auto& remote = remotes_.reach(source.plan.sender);
+  source.remote = &remote;
   remote.sources.insert(source.attempt);
-  if (remote.peer && remote.peer->isRouted()) ask(source, *remote.peer);
+  if (!remote.peer) return;
+  if (remote.peer->isRouted()) {
+    ask(source, *remote.peer);
+  } else {
+    unrouted_.insert(remote.peer->connection());
+  }
 }
 
-void Receiver::probe(std::string const& address, RouteCallback callback) {
-  auto& remote = remotes_.reach(address);
+void Receiver::probe(std::string const& address, bool measures, RouteCallback callback) {
+  auto& remote = remotes_.reach({.address = address});
   remote.probes.push_back(std::move(callback));
-  if (remote.peer && remote.peer->isRouted()) remotes_.onRouted(remote);
+  remote.wantsRate |= measures;
+  if (remote.peer) unrouted_.insert(remote.peer->connection());
 }
 
 void Receiver::update(ConnectionId connection, std::function<void(Peer&)> const& event) {
@@ -69,17 +86,27 @@ void Receiver::update(ConnectionId connection, std::function<void(Peer&)> const&
   event(peer);
   if (peer.isGreeted()) remotes_.onGreeted(remote);
   if (remote.needsRoute()) peer.findRoute();
+  if (peer.isRouted()) Remotes::onRouted(remote);
+  schedule(remote);
   if (wasRouted || !peer.isRouted()) return;
-  remotes_.onRouted(remote);
   for (auto const attempt : remote.sources) ask(*sources_.at(attempt), peer);
 }
 
 void Receiver::ask(SourceFetch& source, Peer const& peer) {
   KVFERRY_CHECK(source.state == SourceFetch::State::Unasked);
+  auto const& spec = context_.settings.layout->spec;
+  auto const& access = *source.fetch.request.access;
   source.state = SourceFetch::State::Asked;
+  source.asked = context_.now;
   keepSlower(source.fetch.route, peer.description());
   wire::Fetch message{.attempt = source.attempt, .sender = source.plan.sender, .route = peer.description()};
-  describeRequest(context_.settings.layout->spec, *source.fetch.request.access, message);
+  describeRequest(spec, access, message);
+  if (peer.takesEarlyCredits() && source.early == SourceFetch::Early::No) {
+    message.early = true;
+    source.early = SourceFetch::Early::Trying;
+    source.ready.assign(spec.layers, access.blocks.tokens);
+    enqueue(source);
+  }
   context_.actions.send(peer.connection(), std::move(message));
 }
 
@@ -117,8 +144,19 @@ void Receiver::handle(SourceFetch& source, Peer const& peer, wire::Grant& grant)
     end(source.fetch, blame(source, *error));
     return;
   }
+  if (source.early == SourceFetch::Early::Trying) {
+    if (grant.payload) {
+      requireSmallPayload(*grant.payload);
+      source.payload = std::move(*grant.payload);
+      source.early = SourceFetch::Early::Served;
+    } else if (source.moved != 0) {
+      fail(ErrorCode::Protocol, "the sender served early credits for '{}', and says that it did not", access.id);
+    } else {
+      undoEarlyCredits(source);
+    }
+  }
   source.vouched = grant.vouched.value_or(false);
-  peer.route().onGrant(source, grant);
+  peer.route()->onGrant(source, grant);
   source.ready = std::move(grant.ready);
   source.state = SourceFetch::State::Granted;
   enqueue(source);
@@ -126,7 +164,7 @@ void Receiver::handle(SourceFetch& source, Peer const& peer, wire::Grant& grant)
 }
 
 void Receiver::handle(SourceFetch& source, Peer const& peer, wire::Segment& segment) {
-  peer.route().onSegment(source, segment);
+  peer.route()->onSegment(source, segment);
   enqueue(source);
 }
 
@@ -148,10 +186,7 @@ void Receiver::handle(SourceFetch& source, Peer const&, wire::ChecksumReply& rep
 
 void Receiver::handle(SourceFetch& source, Peer const&, wire::Confirm& confirm) {
   if (!source.checking) fail(ErrorCode::Protocol, "a confirmation came unasked");
-  if (confirm.payload.size() > kMaxPayloadBytes) {
-    fail(ErrorCode::Protocol, "the sender's payload has {} bytes, and the limit is {}", confirm.payload.size(),
-         kMaxPayloadBytes);
-  }
+  requireSmallPayload(confirm.payload);
   source.checking = false;
   source.payload = std::move(confirm.payload);
   advance(source.fetch);
@@ -162,55 +197,99 @@ void Receiver::handle(SourceFetch& source, Peer const&, wire::Refuse& refuse) {
 }
 
 void Receiver::enqueue(SourceFetch& source) {
-  if (source.queued || source.state != SourceFetch::State::Granted || source.fetch.request.gate || source.cutter.done())
-    return;
-  auto& remote = remoteOf(source);
-  if (remote.runnable.empty()) backlog_.push_back(&remote);
-  remote.runnable.push_back(source.attempt);
-  source.queued = true;
+  using enum SourceFetch::Early;
+  bool const mayCut =
+      source.early == Trying || (source.state == SourceFetch::State::Granted && source.early != Undoing);
+  if (!mayCut || source.fetch.request.gate || source.cutter.done()) return;
+  source.remote->runnable.put(source.attempt, source.uncut);
+  schedule(*source.remote);
+}
+
+/// Gives the remote's connection its place in the backlog, or takes it out.
+void Receiver::schedule(Remote& remote) {
+  auto const* const route = remote.peer ? remote.peer->route() : nullptr;
+  if (route == nullptr) return;
+  auto left = route->pending();
+  if (!left && !remote.runnable.empty()) left = remote.runnable.leastLeft();
+  if (left) {
+    backlog_.put(remote.peer->connection(), *left);
+  } else {
+    backlog_.erase(remote.peer->connection());
+  }
 }
 
 bool Receiver::pump() {
-  takeTurns(backlog_, [&](Remote* remote) {
-    if (!startPiece(*remote)) return Turn::Blocked;
-    return remote->runnable.empty() ? Turn::Done : Turn::Again;
-  });
+  while (auto const served = backlog_.serve([&](ConnectionId id) { return startPiece(*remotes_.find(id)); })) {
+    schedule(*remotes_.find(*served));
+  }
   return !backlog_.empty();
+}
+
+bool Receiver::isStarved() {
+  return backlog_.any([&](ConnectionId id) { return remotes_.find(id)->peer->route()->isStarved(); });
+}
+
+bool Receiver::holdsSlots(ConnectionId connection) {
+  auto const* const route = remotes_.find(connection)->peer->route();
+  return route != nullptr && route->holdsSlots();
 }
 
 bool Receiver::startPiece(Remote& remote) {
   using enum PeerRoute::Start;
-  auto* source = findSource(remote.runnable.front());
-  if (source != nullptr) {
-    auto const start = remote.checksums < kMaxChecksums ? remote.peer->route().startPiece(*source) : NoRoom;
-    if (start == NoRoom) return false;
-    if (start == Started && context_.settings.checksum) ++remote.checksums;
-    if (start == Started && !source->fetch.started) source->fetch.started = context_.now;
-    source->queued = start == Started && !source->cutter.done();
-    if (source->queued) remote.runnable.push_back(source->attempt);
-  }
-  remote.runnable.pop_front();
+  auto& route = *remote.peer->route();
+  if (route.startPending()) return true;
+  if (remote.checksums >= kMaxChecksums) return false;
+
+  // Only the source whose turn it is may try, so that a long queue costs nothing while there is no room.
+  auto const attempt = remote.runnable.next();
+  if (!attempt) return false;
+  auto& source = *sources_.at(*attempt);
+  auto const start = route.startPiece(source);
+  if (start == NoRoom) return false;
+  remote.runnable.serve([](wire::Attempt) { return true; });
+  if (start == NothingReady) return true;
+  if (context_.settings.checksum) ++remote.checksums;
+  if (!source.fetch.started && source.state == SourceFetch::State::Granted) source.fetch.started = context_.now;
+  if (!source.cutter.done()) remote.runnable.put(*attempt, source.uncut);
   return true;
 }
 
+void Receiver::undoEarlyCredits(SourceFetch& source) {
+  source.early = SourceFetch::Early::Undoing;
+  source.remote->runnable.erase(source.attempt);
+  schedule(*source.remote);
+  source.remote->checksums -= std::exchange(source.checksums, {}).size();
+  if (source.earlyJobs != 0) return;
+  source.rewind(*context_.settings.layout);
+  enqueue(source);
+}
+
 void Receiver::onJobDone(Job const& job) {
-  if (auto* remote = remotes_.find(job.connection)) remote->peer->route().onJobDone(job);
-  auto* source = findSource(job.attempt);
+  if (auto* remote = remotes_.find(job.connection)) {
+    remote->peer->route()->onJobDone(job);
+    schedule(*remote);
+  }
+  auto* source = job.isProbe ? nullptr : findSource(job.attempt);
   if (source == nullptr) return;
+  if (job.isEarly) --source->earlyJobs;
   if (job.copyError) {
     end(source->fetch, job.copyError);
-    return;
-  }
-  if (!job.copied) return;  // The sender declined or the connection failed, and the reason is on its way.
-
-  source->moved += job.bytes;
-  if (job.checksum) {
+  } else if (job.isEarly && source->early == SourceFetch::Early::Undoing) {
+    if (!job.copied) return undoEarlyCredits(*source);
+    end(source->fetch,
+        blame(*source, {ErrorCode::PeerLost, "a chunk came from a sender that had given up its credit"}));
+  } else if (job.copied) {
+    if (!source->fetch.started) source->fetch.started = source->asked;
+    source->moved += job.bytes;
+    if (!job.checksum) return onArrived(source->fetch, job.boxes);
     source->checksums.at(job.tag).ours = job.copied;
     settle(*source, job.tag);
-  } else {
-    source->fetch.noteArrived(context_.settings.layout->spec, job.boxes);
-    advance(source->fetch);
+  } else if (source->early == SourceFetch::Early::Trying && source->moved == 0 && !job.wireError) {
+    // The offer is not there yet, so later early credits would be declined too.
+    source->remote->runnable.erase(source->attempt);
+    schedule(*source->remote);
   }
+  // Any other chunk that did not come was declined or lost its connection, and the reason is on its way.
 }
 
 void Receiver::settle(SourceFetch& source, std::uint64_t tag) {
@@ -222,17 +301,27 @@ void Receiver::settle(SourceFetch& source, std::uint64_t tag) {
                                 *checksum.ours, *checksum.theirs)));
     return;
   }
-  source.fetch.noteArrived(context_.settings.layout->spec, checksum.boxes);
-  source.checksums.erase(tag);
-  --remoteOf(source).checksums;
-  advance(source.fetch);
+  --source.remote->checksums;
+  onArrived(source.fetch, source.checksums.extract(tag).mapped().boxes);
+}
+
+void Receiver::onArrived(FetchState& fetch, std::span<Box const> boxes) {
+  fetch.noteArrived(context_.settings.layout->spec, boxes);
+  fetch.progressed = context_.now;
+  if (context_.now >= fetch.renewed + kRenewalInterval) {
+    fetch.renewed = context_.now;
+    for (auto const& sender : fetch.request.plan.senders()) {
+      remotes_.notify(sender, wire::Renew{fetch.request.access->id, sender.incarnation});
+    }
+  }
+  advance(fetch);
 }
 
 void Receiver::advance(FetchState& fetch) {
   for (;;) {
     if (fetch.beginRound()) {
       for (auto const& source : fetch.sources) {
-        if (source.checking) context_.actions.send(remoteOf(source).peer->connection(), wire::Check{source.attempt});
+        if (source.checking) context_.actions.send(source.remote->peer->connection(), wire::Check{source.attempt});
       }
     }
     if (!fetch.isRoundAnswered()) return;
@@ -274,17 +363,19 @@ std::size_t Receiver::pollGates() {
 
 void Receiver::onClosed(ConnectionId connection, Error const& error) {
   auto& remote = *remotes_.find(connection);
-  std::erase(backlog_, &remote);
-  remotes_.onClosed(remote, error);
+  backlog_.erase(connection);
+  if (remotes_.onClosed(remote, error)) return;
 
   for (auto const attempt : std::set(remote.sources)) {
     auto* source = findSource(attempt);
     if (source == nullptr) continue;
     // The connection may have been a dead process's, whose successor made the ticket. One new dial tells.
-    if (error.code() == ErrorCode::PeerLost && source->state != SourceFetch::State::Granted && !source->redialled) {
+    bool const untouched = source->state != SourceFetch::State::Granted && source->moved == 0;
+    if (error.code() == ErrorCode::PeerLost && untouched && !source->redialled) {
       source->redialled = true;
       source->state = SourceFetch::State::Unasked;
-      connect(*source);
+      if (source->early == SourceFetch::Early::Trying) undoEarlyCredits(*source);
+      remotes_.redial(remote);
     } else {
       end(source->fetch, blame(*source, error));
     }
@@ -294,8 +385,17 @@ void Receiver::onClosed(ConnectionId connection, Error const& error) {
 TimePoint Receiver::expire() {
   while (!deadlines_.empty() && deadlines_.begin()->first <= context_.now) {
     auto& fetch = *deadlines_.begin()->second;
-    end(fetch, makeError(ErrorCode::Timeout, "the fetch of '{}' timed out after {}: {}", fetch.request.access->id,
-                         formatDuration(fetch.request.timeout), fetch.whatIsMissing()));
+    auto const& request = fetch.request;
+    if (auto const later = deadlineAfter(fetch.progressed, request.timeout);
+        request.progressRestartsTimeout && later > context_.now) {
+      deadlines_.erase(fetch.deadline);
+      fetch.deadline = deadlines_.emplace(later, &fetch);
+      continue;
+    }
+    end(fetch,
+        makeError(ErrorCode::Timeout, "the fetch of '{}' timed out after {}{}: {}", request.access->id,
+                  formatDuration(request.timeout),
+                  request.progressRestartsTimeout && fetch.started ? " without progress" : "", fetch.whatIsMissing()));
   }
   return deadlines_.empty() ? TimePoint::max() : deadlines_.begin()->first;
 }
@@ -321,18 +421,20 @@ void Receiver::end(FetchState& fetch, std::optional<Error> const& error) {
 
   // Only now are the senders released, so that after a failure all of them can still serve a retry.
   for (auto& source : fetch.sources) {
-    auto& remote = remoteOf(source);
+    auto& remote = *source.remote;
     if (remote.peer && source.state != SourceFetch::State::Unasked) {
       context_.actions.send(remote.peer->connection(), wire::Finish{source.attempt, !error, source.moved});
     }
     KVFERRY_CHECK(source.checksums.size() <= remote.checksums);
     remote.checksums -= source.checksums.size();
     remote.sources.erase(source.attempt);
+    remote.runnable.erase(source.attempt);
+    schedule(remote);
     sources_.erase(source.attempt);
   }
   if (!error) {
     for (auto const& sender : fetch.request.plan.unread) {
-      remotes_.notify(sender.address, wire::Release{access->id, sender.incarnation, true});
+      remotes_.notify(sender, wire::Release{access->id, sender.incarnation, true});
     }
   }
 

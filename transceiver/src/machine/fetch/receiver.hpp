@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <string>
 #include <unordered_map>
@@ -22,18 +21,25 @@ class Receiver {
   void end(BlockAccess const& access, Error const& error);
   void endAll(Error const& error);
 
-  void probe(std::string const& address, RouteCallback callback);
+  void probe(std::string const& address, bool measures, RouteCallback callback);
   Remotes& remotes() { return remotes_; }
 
   /// Applies an event to a connection's Peer, and goes on with whatever was waiting for it.
   void update(ConnectionId connection, std::function<void(Peer&)> const& event);
 
+  /// The connections that have been given work since the last call, and have no route. Each needs an update().
+  std::set<ConnectionId> takeUnrouted() { return std::exchange(unrouted_, {}); }
+
   void onMessage(ConnectionId connection, wire::Message& message);
   void onJobDone(Job const& job);
   void onClosed(ConnectionId connection, Error const& error);
 
-  /// Starts what there is room for, a piece for each fetch of each sender in turn. Returns whether any is left waiting.
+  /// Starts what there is room for. Returns whether any piece is left waiting.
   bool pump();
+
+  /// Whether a sender that holds no slot waits for one, and there is none.
+  bool isStarved();
+  bool holdsSlots(ConnectionId connection);
 
   /// Returns how many fetches still wait for a gate.
   std::size_t pollGates();
@@ -53,12 +59,14 @@ class Receiver {
 
   FetchState* find(BlockAccess const& access);
   SourceFetch* findSource(wire::Attempt attempt);
-  Remote& remoteOf(SourceFetch const& source) { return remotes_.at(source.plan.sender.address); }
 
   void connect(SourceFetch& source);
   void ask(SourceFetch& source, Peer const& peer);
   void enqueue(SourceFetch& source);
+  void schedule(Remote& remote);
   bool startPiece(Remote& remote);
+  void undoEarlyCredits(SourceFetch& source);
+  void onArrived(FetchState& fetch, std::span<Box const> boxes);
   void pollGate(FetchState& fetch);
   void settle(SourceFetch& source, std::uint64_t tag);
   void advance(FetchState& fetch);
@@ -75,7 +83,8 @@ class Receiver {
   std::unordered_map<wire::Attempt, SourceFetch*> sources_;
   std::multimap<TimePoint, FetchState*> deadlines_;
   std::map<std::string, FetchState*> gated_;
-  std::deque<Remote*> backlog_;  ///< The remotes with runnable sources.
+  TurnQueue backlog_;  ///< The connections with something to start.
+  std::set<ConnectionId> unrouted_;
 };
 
 }  // namespace kvferry::detail::transceiver

@@ -12,15 +12,42 @@ constexpr Duration kFirstBackOff = 5ms;
 constexpr Duration kLongestBackOff = 500ms;
 constexpr Duration kForgetAfter = 10s;
 
+/// Tickets with made-up incarnations get no more connections than this.
+constexpr std::ptrdiff_t kMostAtOneAddress = 8;
+
+void tellProbes(Remote& remote, RouteFinding const& finding) {
+  remote.wantsRate = false;
+  for (auto const& probe : std::exchange(remote.probes, {})) probe(finding);
+}
+
 }  // namespace
 
-Remote& Remotes::reach(std::string const& address) {
-  auto& remote = remotes_[address];
-  if (!remote.peer) {
-    remote.address = address;
-    undialled_.insert(address);
+Remote& Remotes::reach(Descriptor const& sender) {
+  auto* remote = choose(sender);
+  if (remote == nullptr) remote = &remotes_.emplace(sender.address, Remote{++nextId_, sender.address})->second;
+  if (remote->greeted() == 0 && (remote->expected == 0 || (!remote->peer && remote->isIdle()))) {
+    remote->expected = sender.incarnation;
   }
-  return remote;
+  if (!remote->peer) redial(*remote);
+  return *remote;
+}
+
+/// The remote of that incarnation; or one that could be; or for any incarnation, the newest.
+Remote* Remotes::choose(Descriptor const& sender) {
+  auto const [first, end] = remotes_.equal_range(sender.address);
+  Remote* chosen = nullptr;
+  for (auto entry = first; entry != end; ++entry) {
+    auto& remote = entry->second;
+    if (sender.incarnation == 0) {
+      if (chosen == nullptr || remote.peer || !chosen->peer) chosen = &remote;
+    } else if (remote.greeted() == sender.incarnation || remote.expected == sender.incarnation) {
+      if (remote.peer || !remote.isIdle()) return &remote;
+      chosen = &remote;
+    } else if (remote.greeted() == 0 && (remote.expected == 0 || (!remote.peer && remote.isIdle()))) {
+      chosen = &remote;
+    }
+  }
+  return chosen == nullptr && std::distance(first, end) >= kMostAtOneAddress ? &std::prev(end)->second : chosen;
 }
 
 Remote* Remotes::find(ConnectionId connection) {
@@ -28,8 +55,8 @@ Remote* Remotes::find(ConnectionId connection) {
   return entry == connected_.end() ? nullptr : entry->second;
 }
 
-void Remotes::notify(std::string const& address, wire::Message note) {
-  auto& remote = reach(address);
+void Remotes::notify(Descriptor const& sender, wire::Message note) {
+  auto& remote = reach(sender);
   if (remote.peer && remote.peer->isGreeted()) {
     context_.actions.send(remote.peer->connection(), note);
   } else if (remote.notes.size() < context_.settings.maxTransfers) {
@@ -46,55 +73,70 @@ void Remotes::onGreeted(Remote& remote) {
 }
 
 void Remotes::onRouted(Remote& remote) {
+  auto& peer = *remote.peer;
   remote.backOff = {};
-  for (auto const& probe : std::exchange(remote.probes, {})) probe(remote.peer->description(), std::nullopt);
+  if (std::exchange(remote.wantsRate, false)) peer.measure();
+  if (!peer.isMeasuring()) tellProbes(remote, {peer.description(), peer.measuredRate()});
 }
 
-void Remotes::onClosed(Remote& remote, Error const& error) {
+bool Remotes::onClosed(Remote& remote, Error const& error) {
+  auto failed = remote.needsRoute() ? remote.peer->stepDown(error) : std::nullopt;
   connected_.erase(remote.peer->connection());
   remote.peer.reset();
-  remote.runnable.clear();
+  remote.runnable = {};
   remote.notes.clear();
+  remote.failed = failed.value_or(FailedChannels{});
+  if (failed) {
+    redial(remote);
+    return true;
+  }
   remote.nextDial = context_.now + remote.backOff;
   remote.backOff = std::clamp(2 * remote.backOff, kFirstBackOff, kLongestBackOff);
-  for (auto const& probe : std::exchange(remote.probes, {})) probe({}, error);
+  tellProbes(remote, {.error = error});
+  return false;
 }
 
 void Remotes::endProbes(Error const& error) {
-  for (auto& [address, remote] : remotes_) {
-    for (auto const& probe : std::exchange(remote.probes, {})) probe({}, error);
-  }
+  for (auto& [address, remote] : remotes_) tellProbes(remote, {.error = error});
 }
 
 TimePoint Remotes::tick() {
   auto next = TimePoint::max();
-  std::erase_if(undialled_, [&](std::string const& address) {
-    auto& remote = remotes_.at(address);
-    if (!remote.needsRoute() && remote.notes.empty()) return true;
+  std::erase_if(undialled_, [&](auto const& entry) {
+    auto& remote = *entry.second;
+    if (remote.isIdle()) return true;
     if (remote.nextDial > context_.now) {
       next = std::min(next, remote.nextDial);
       return false;
     }
-    auto const connection = context_.actions.dial(address);
-    remote.peer.emplace(context_, connection);
+    auto const connection = context_.actions.dial(remote.address);
+    remote.peer.emplace(context_, connection, remote.failed);
     connected_[connection] = &remote;
     return true;
   });
   return next;
 }
 
-void Remotes::beat() {
+std::vector<ConnectionId> Remotes::beat() {
   std::erase_if(remotes_, [&](auto const& entry) {
-    auto const& [address, remote] = entry;
-    return !remote.peer && !undialled_.contains(address) && remote.nextDial + kForgetAfter < context_.now;
+    auto const& remote = entry.second;
+    return !remote.peer && !undialled_.contains(remote.id) && remote.nextDial + kForgetAfter < context_.now;
   });
+  std::vector<ConnectionId> repeats;
+  std::set<std::pair<std::string_view, std::uint64_t>> seen;
+  for (auto const& [address, remote] : remotes_) {
+    if (remote.greeted() != 0 && !seen.emplace(address, remote.greeted()).second && remote.isIdle()) {
+      repeats.push_back(remote.peer->connection());
+    }
+  }
+  return repeats;
 }
 
 void Remotes::describe(Status& status) const {
   for (auto const& [connection, remote] : connected_) {
     auto const& peer = *remote->peer;
-    if (peer.isGreeted())
-      status.peers.push_back({remote->address, peer.rank(), TransferKind::Fetch, peer.description()});
+    if (!peer.isGreeted()) continue;
+    status.peers.push_back({remote->address, peer.identity().descriptor.rank, TransferKind::Fetch, peer.description()});
   }
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <map>
 #include <set>
@@ -9,27 +8,43 @@
 
 #include "kvferry/status.hpp"
 #include "machine/fetch/peer.hpp"
+#include "machine/turn_queue.hpp"
 
 namespace kvferry::detail::transceiver {
 
-/// Told the route to a peer, or why there is none.
-using RouteCallback = std::function<void(Route const&, std::optional<Error> const&)>;
+/// The route to a peer, or why there is none.
+struct RouteFinding {
+  Route route;
+  std::optional<double> rate;  ///< Of the latest test chunks.
+  std::optional<Error> error;
+};
 
-/// A sender's address, across the connections made to it.
+using RouteCallback = std::function<void(RouteFinding const&)>;
+
+/// One run of a sender, across the connections made to it. An address has several while a ticket names a run that the
+/// connection there does not lead to, since that connection may be to a machine that is gone.
 struct Remote {
+  std::uint64_t id = 0;
   std::string address;
+  std::uint64_t expected = 0;  ///< The incarnation that it was dialled for. 0 is any.
   std::optional<Peer> peer;
+  FailedChannels failed;
 
   std::set<wire::Attempt> sources;
-  std::deque<wire::Attempt> runnable;  ///< Sources that may have a piece to move. Some may have ended since.
-  std::vector<wire::Message> notes;    ///< Releases and renewals that wait for the greeting.
+  TurnQueue runnable;                ///< Sources that may have a piece to move.
+  std::vector<wire::Message> notes;  ///< Releases and renewals that wait for the greeting.
   std::vector<RouteCallback> probes;
+  bool wantsRate = false;
   std::size_t checksums = 0;  ///< Of its sources' pieces, those whose checksums have yet to be compared.
 
   TimePoint nextDial;
   Duration backOff{};
 
   bool needsRoute() const { return !sources.empty() || !probes.empty(); }
+  bool isIdle() const { return !needsRoute() && notes.empty(); }
+
+  /// The incarnation that has greeted, or 0.
+  std::uint64_t greeted() const { return peer && peer->isGreeted() ? peer->identity().descriptor.incarnation : 0; }
 };
 
 /// Dials senders when there is work for them, and backs off from those that fail.
@@ -37,39 +52,45 @@ class Remotes {
  public:
   explicit Remotes(MachineContext& context) : context_(context) {}
 
-  /// The remote, which will be connected as soon as its back-off allows. Give it work before the next tick().
-  Remote& reach(std::string const& address);
+  /// The remote, which will be connected as soon as its back-off allows. Give it work before the next call.
+  Remote& reach(Descriptor const& sender);
 
-  Remote& at(std::string const& address) { return remotes_.at(address); }
   Remote* find(ConnectionId connection);
 
   /// Sends a message that expects no answer, connecting first if need be.
-  void notify(std::string const& address, wire::Message note);
+  void notify(Descriptor const& sender, wire::Message note);
 
   /// Whether any such message still waits for its connection.
   bool hasNotes() const;
 
   void onGreeted(Remote& remote);
 
-  /// Tells the probes. The remote is dialled again if it is reached again.
-  void onRouted(Remote& remote);
-  void onClosed(Remote& remote, Error const& error);
+  /// Answers the probes, or starts the measurement that they wait for.
+  static void onRouted(Remote& remote);
+
+  /// Returns whether the remote is dialled again at once, with all its work, to try a slower channel. If not, the
+  /// probes have been told, and it is dialled again if redial() is called or it is reached again.
+  bool onClosed(Remote& remote, Error const& error);
+  void redial(Remote& remote) { undialled_.emplace(remote.id, &remote); }
 
   void endProbes(Error const& error);
 
   /// Dials those that are due, and returns when the next is.
   TimePoint tick();
 
-  /// Forgets addresses that have had no connection for a while.
-  void beat();
+  /// Forgets those that have had no connection for a while. Returns idle connections that only repeat another.
+  std::vector<ConnectionId> beat();
 
   void describe(Status& status) const;
 
  private:
+  Remote* choose(Descriptor const& sender);
+
   MachineContext& context_;
-  std::map<std::string, Remote> remotes_;
+  std::multimap<std::string, Remote> remotes_;  ///< By address, oldest first.
   std::map<ConnectionId, Remote*> connected_;
-  std::set<std::string> undialled_;
+  std::map<std::uint64_t, Remote*> undialled_;
+  std::uint64_t nextId_ = 0;
 };
 
 }  // namespace kvferry::detail::transceiver

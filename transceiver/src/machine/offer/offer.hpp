@@ -20,6 +20,7 @@ struct Read {
   wire::Fetch request;
   Offer* offer = nullptr;
   bool granted = false;
+  bool takesEarlyCredits = false;
   Tokens tablesSent = 0;  ///< The leading tokens whose block tables it has been sent, or needs none for.
 };
 

@@ -74,6 +74,8 @@ std::size_t Offers::pollGates() {
 
 void Offers::join(Read& read) {
   if (auto* offer = resolver_.find(read.request.id)) {
+    read.takesEarlyCredits =
+        read.request.early.value_or(false) && read.request.route.path != Path::Direct && offer->source.isAllReady();
     attach(*offer, read);
   } else if (auto const error = resolver_.whyNever(read.request.id)) {
     refuse(read, *error);
@@ -110,9 +112,13 @@ bool Offers::sendNext(Offer& offer, Read& read) {
   if (std::exchange(read.granted, true)) {
     context_.actions.send(read.connection, wire::Segment{read.request.attempt, end, std::move(tables)});
   } else {
-    context_.actions.send(read.connection, wire::Grant{read.request.attempt, source.ready(), std::move(tables),
-                                                       end == tokens ? std::nullopt : std::optional(end),
-                                                       vouchesFor(*source.access(), read.request)});
+    wire::Grant grant{.attempt = read.request.attempt,
+                      .ready = source.ready(),
+                      .tables = std::move(tables),
+                      .vouched = vouchesFor(*source.access(), read.request)};
+    if (end != tokens) grant.segmentEnd = end;
+    if (read.takesEarlyCredits) grant.payload = source.payload();
+    context_.actions.send(read.connection, std::move(grant));
   }
   return end != tokens;
 }

@@ -11,13 +11,18 @@ constexpr std::size_t kMaxUnanswered = 4096;
 
 }  // namespace
 
-void SendQueue::open(unsigned lanes) {
+void SendQueue::open(wire::Open const& open) {
   auto const ours = context_.settings.self.identity.lanes;
-  if (isOpen() || context_.settings.self.identity.paths.empty() || lanes == 0 || lanes > ours) {
-    fail(ErrorCode::Protocol, "the peer asked for a data channel of {} lanes, which was not on offer", lanes);
+  if (isOpen() || context_.settings.self.identity.paths.empty() || open.lanes == 0 || open.lanes > ours) {
+    fail(ErrorCode::Protocol, "the peer asked for a data channel of {} lanes, which was not on offer", open.lanes);
   }
-  lanes_ = lanes;
-  context_.actions.openChannel(connection_, Channel::End::Sending, lanes);
+  choice_ = choiceIn(context_.settings, open);
+  lanes_ = open.lanes;
+  context_.actions.openChannel(connection_, choice_.carrier, Channel::End::Sending, lanes_);
+}
+
+void SendQueue::onReady(std::optional<wire::Network> const& peer, Channel::Ready const& ready) {
+  terms_ = termsOf(context_.settings, peer, choice_, ready);
 }
 
 void SendQueue::add(Job job) {
@@ -29,6 +34,9 @@ void SendQueue::add(Job job) {
     ++running_;
     context_.actions.start(std::move(job));
     return;
+  }
+  if (auto const limit = context_.settings.self.identity.chunkBytes; job.bytes > limit) {
+    fail(ErrorCode::Protocol, "the peer asked for a chunk of {} bytes, where a slot has {}", job.bytes, limit);
   }
   if (job.lane >= lanes_) fail(ErrorCode::Protocol, "the peer asked for a chunk on lane {} of {}", job.lane, lanes_);
   if (job.tag != nextTag_) fail(ErrorCode::Protocol, "the peer asked for chunk {} before {}", job.tag, nextTag_);
@@ -43,10 +51,14 @@ void SendQueue::withdraw(wire::Attempt attempt) {
 }
 
 bool SendQueue::startNext() {
-  if (queue_.empty() || !gpuSlots_) return false;
+  if (queue_.empty() || !terms_) return false;
   auto& job = queue_.front();
-  if (job.access) {
-    job.slot = context_.slotFor(slots_, Direction::Send, *gpuSlots_);
+  job.encrypted = terms_->encrypted;
+  if (auto const limit = context_.settings.self.identity.chunkBytes; job.wholeWireBytes() > limit) {
+    job.abort(makeError(ErrorCode::Protocol, "a slot of {} bytes has no room to encrypt {}", limit, job.bytes));
+    job.access.reset();
+  } else if (job.access || job.isProbe) {
+    job.slot = context_.slotFor(slots_, Direction::Send, terms_->gpuSlots);
     if (!job.slot) return false;
     ++slots_;
   }
@@ -63,8 +75,12 @@ void SendQueue::onJobDone(Job const& job) {
   advanced_ = true;
 }
 
+bool SendQueue::isStarved() const {
+  return terms_ && slots_ == 0 && context_.actions.freeSlots(Direction::Send, terms_->gpuSlots) == 0;
+}
+
 Flow SendQueue::beat() {
-  if (isOpen() && !gpuSlots_) return Flow::SettingUp;
+  if (isOpen() && !terms_) return Flow::SettingUp;
   return std::exchange(advanced_, false) || running_ == 0 ? Flow::Moving : Flow::Stalled;
 }
 

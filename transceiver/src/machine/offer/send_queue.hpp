@@ -3,7 +3,7 @@
 #include <deque>
 #include <optional>
 
-#include "machine/actions.hpp"
+#include "machine/channel_choice.hpp"
 
 namespace kvferry::detail::transceiver {
 
@@ -12,11 +12,11 @@ class SendQueue {
  public:
   SendQueue(MachineContext& context, ConnectionId connection) : context_(context), connection_(connection) {}
 
-  /// These throw Protocol for a peer that breaks the order or the limits.
-  void open(unsigned lanes);
+  /// These throw Protocol for a peer that breaks the order or the limits, and LinkRefused.
+  void open(wire::Open const& open);
+  void onReady(std::optional<wire::Network> const& peer, Channel::Ready const& ready);
   void add(Job job);
 
-  void onReady(Channel::Ready const& ready) { gpuSlots_ = ready.gpuSlots; }
   void onJobDone(Job const& job);
 
   /// Turns an attempt's queued chunks into declines.
@@ -27,13 +27,23 @@ class SendQueue {
 
   bool isOpen() const { return lanes_ != 0; }
   bool hasQueue() const { return !queue_.empty(); }
+  bool isEncrypted() const { return terms_ && terms_->encrypted; }
+  bool holdsSlots() const { return slots_ != 0; }
+
+  /// Whether it holds no slot, and other peers hold all.
+  bool isStarved() const;
+
+  /// What the transfer of the next chunk has left.
+  Bytes left() const { return queue_.front().left; }
+
   Flow beat();
 
  private:
   MachineContext& context_;
   ConnectionId connection_;
   unsigned lanes_ = 0;
-  std::optional<bool> gpuSlots_;  ///< Set once the channel is ready.
+  ChannelChoice choice_;
+  std::optional<ChannelTerms> terms_;  ///< Set once the channel is ready.
   std::deque<Job> queue_;
   std::uint64_t nextTag_ = 0;
   unsigned running_ = 0;

@@ -4,7 +4,6 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "machine/handshake.hpp"
-#include "machine/turns.hpp"
 
 namespace kvferry::detail::transceiver {
 namespace {
@@ -57,14 +56,31 @@ void Sender::handle(Inbound& session, wire::Hello& hello) {
   auto const& who = hello.identity->descriptor;
   session.reader = std::make_shared<Reader const>(
       Reader{who, readersOf(layout.spec, layout.topology, layout.rank, who.topology, who.rank)});
+  session.network = std::move(hello.identity->network);
   context_.actions.send(session.connection, std::move(welcome));
 }
 
-void Sender::handle(Inbound& session, wire::Open& open) { session.queue.open(open.lanes); }
+void Sender::handle(Inbound& session, wire::Open& open) {
+  if (open.path && !session.network) fail(ErrorCode::Protocol, "the peer chose a path without describing its network");
+  session.queue.open(open);
+}
 
 void Sender::handle(Inbound& session, wire::Signal& signal) {
   if (!session.queue.isOpen()) fail(ErrorCode::Protocol, "a signal came before the data channel was opened");
   context_.actions.signalChannel(session.connection, signal.bytes);
+}
+
+void Sender::handle(Inbound& session, wire::Probe& probe) {
+  if (probe.bytes == 0 || probe.bytes % sizeof(std::uint64_t) != 0) {
+    fail(ErrorCode::Protocol, "the peer asked for a test chunk of {} bytes, which is not whole words", probe.bytes);
+  }
+  enqueue(session, {.kind = TransferKind::Offer,
+                    .stages = kProbeSendingStages,
+                    .connection = session.connection,
+                    .tag = probe.tag,
+                    .lane = probe.lane,
+                    .bytes = probe.bytes,
+                    .isProbe = true});
 }
 
 void Sender::handle(Inbound& session, wire::Fetch& fetch) {
@@ -77,6 +93,7 @@ void Sender::handle(Inbound& session, wire::Fetch& fetch) {
     fail(ErrorCode::Protocol, "the fetch of '{}' is oversized", fetch.id);
   }
   fetch.route.reason = printable(fetch.route.reason, 1000);
+  fetch.route.encrypted = session.queue.isEncrypted();
   session.route = fetch.route;
 
   if (auto const error = whyNotServed(session, fetch)) {
@@ -122,18 +139,23 @@ void Sender::handle(Inbound& session, wire::Credit& credit) {
           .attempt = credit.attempt,
           .tag = credit.tag,
           .lane = credit.lane};
-  if (auto const* offer = offerOf(session, credit.attempt)) {
+  auto const read = session.reads.find(credit.attempt);
+  bool const tooEarly = credit.early.value_or(false) && read != session.reads.end() && !read->second.takesEarlyCredits;
+  if (auto const* offer = tooEarly ? nullptr : offerOf(session, credit.attempt)) {
+    auto const& layout = *context_.settings.layout;
     job.access = offer->source.access();
     job.bytes = checkedBytes(*offer, credit.boxes);
+    job.left = credit.left ? *credit.left : bytesOf(layout.spec, heldBoxes(layout, offer->source.blocks()));
     job.boxes = std::move(credit.boxes);
     job.checksum = credit.checksum;
-    if (auto const limit = context_.settings.self.identity.chunkBytes; job.bytes > limit) {
-      fail(ErrorCode::Protocol, "the peer asked for a chunk of {} bytes, where a slot has {}", job.bytes, limit);
-    }
   }
+  enqueue(session, std::move(job));
+}
+
+void Sender::enqueue(Inbound& session, Job job) {
   bool const wasIdle = !session.queue.hasQueue();
   session.queue.add(std::move(job));
-  if (wasIdle) backlog_.push_back(session.connection);
+  if (wasIdle) backlog_.put(session.connection, session.queue.left());
 }
 
 void Sender::handle(Inbound& session, wire::ChecksumRequest& request) {
@@ -212,11 +234,12 @@ void Sender::forget(Inbound& session, wire::Attempt attempt) {
 }
 
 void Sender::onChannelReady(ConnectionId connection, Channel::Ready const& ready) {
-  sessions_.at(connection).queue.onReady(ready);
+  auto& session = sessions_.at(connection);
+  session.queue.onReady(session.network, ready);
 }
 
 void Sender::onJobDone(Job const& job) {
-  if (job.copyError) offers_.end(*job.access, *job.copyError);
+  if (job.copyError && job.access) offers_.end(*job.access, *job.copyError);
   auto const session = sessions_.find(job.connection);
   if (session == sessions_.end()) return;
   session->second.queue.onJobDone(job);
@@ -228,17 +251,19 @@ void Sender::onClosed(ConnectionId connection) {
   auto& reads = sessions_.at(connection).reads;
   for (auto& [attempt, read] : reads) offers_.withdraw(read, false, 0);
   reads_ -= reads.size();
-  std::erase(backlog_, connection);
+  backlog_.erase(connection);
   sessions_.erase(connection);
 }
 
 bool Sender::pump() {
-  takeTurns(backlog_, [&](ConnectionId connection) {
-    auto& queue = sessions_.at(connection).queue;
-    if (!queue.startNext()) return Turn::Blocked;
-    return queue.hasQueue() ? Turn::Again : Turn::Done;
-  });
+  while (auto const served = backlog_.serve([&](ConnectionId id) { return sessions_.at(id).queue.startNext(); })) {
+    if (auto const& queue = sessions_.at(*served).queue; queue.hasQueue()) backlog_.put(*served, queue.left());
+  }
   return !backlog_.empty();
+}
+
+bool Sender::isStarved() const {
+  return backlog_.any([&](ConnectionId id) { return sessions_.at(id).queue.isStarved(); });
 }
 
 std::optional<std::string> Sender::addressOf(ConnectionId connection) const {

@@ -5,6 +5,7 @@
 
 #include "machine/offer/offers.hpp"
 #include "machine/offer/send_queue.hpp"
+#include "machine/turn_queue.hpp"
 
 namespace kvferry::detail::transceiver {
 
@@ -25,8 +26,12 @@ class Sender : private Offers::Listener {
   void onJobDone(Job const& job);
   void onClosed(ConnectionId connection);
 
-  /// Starts what there are slots for, a chunk for each receiver in turn. Returns whether any is left waiting.
+  /// Starts what there are slots for. Returns whether any chunk is left waiting.
   bool pump();
+
+  /// Whether a receiver that holds no slot waits for one, and there is none.
+  bool isStarved() const;
+  bool holdsSlots(ConnectionId connection) const { return sessions_.at(connection).queue.holdsSlots(); }
 
   /// The advertised address of a receiver that has greeted.
   std::optional<std::string> addressOf(ConnectionId connection) const;
@@ -40,6 +45,7 @@ class Sender : private Offers::Listener {
     ConnectionId connection;
     SendQueue queue;
     std::shared_ptr<Reader const> reader;  ///< Set by the greeting.
+    std::optional<wire::Network> network;
     Route route;
     std::map<wire::Attempt, Read> reads;
   };
@@ -47,6 +53,7 @@ class Sender : private Offers::Listener {
   void handle(Inbound& session, wire::Hello& hello);
   void handle(Inbound& session, wire::Open& open);
   void handle(Inbound& session, wire::Signal& signal);
+  void handle(Inbound& session, wire::Probe& probe);
   void handle(Inbound& session, wire::Fetch& fetch);
   void handle(Inbound& session, wire::Credit& credit);
   void handle(Inbound& session, wire::ChecksumRequest& request);
@@ -61,12 +68,13 @@ class Sender : private Offers::Listener {
   std::optional<Error> whyNotServed(Inbound const& session, wire::Fetch const& fetch) const;
   bool isMeant(std::uint64_t incarnation) const;
   Bytes checkedBytes(Offer const& offer, std::vector<Box> const& boxes) const;
+  void enqueue(Inbound& session, Job job);
   void forget(Inbound& session, wire::Attempt attempt);
 
   MachineContext& context_;
   Offers offers_;
   std::map<ConnectionId, Inbound> sessions_;
-  std::deque<ConnectionId> backlog_;  ///< The sessions with queued chunks.
+  TurnQueue backlog_;  ///< The sessions with queued chunks.
   std::size_t reads_ = 0;
 };
 

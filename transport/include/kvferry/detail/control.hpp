@@ -9,6 +9,9 @@
 #include <vector>
 
 #include "kvferry/detail/address.hpp"
+#include "kvferry/detail/chunk_cipher.hpp"
+#include "kvferry/detail/data_preface.hpp"
+#include "kvferry/detail/system.hpp"
 #include "kvferry/error.hpp"
 #include "kvferry/units.hpp"
 
@@ -61,6 +64,9 @@ class ControlPlane {
     virtual void onDialled(ConnectionId connection) = 0;
     virtual void onFrame(ConnectionId connection, std::span<std::uint8_t const> frame) = 0;
 
+    /// A connection to this port is for chunks. Nothing has been checked but the preface's magic.
+    virtual void onDataConnection(DataPreface const& /*preface*/, FileDescriptor /*socket*/) {}
+
     /// The last call for a connection or a failed dial: Unreachable, Unauthenticated, Busy, Protocol or PeerLost.
     virtual void onClosed(ConnectionId connection, Error const& error) = 0;
 
@@ -95,6 +101,15 @@ class ControlPlane {
   virtual void stayAwake(TimePoint until) = 0;
 
   virtual ConnectionId dial(Address const& address) = 0;
+
+  /// What a data channel takes from its control connection.
+  struct Session {
+    Address reached;                            ///< Numeric, if this side dialled.
+    std::shared_ptr<ChunkCipher const> cipher;  ///< Keyed by the TLS session, if there is one.
+  };
+
+  /// Throws PeerLost unless the connection is open.
+  virtual Session session(ConnectionId connection) const = 0;
 
   /// Does nothing on a closed connection. A peer that lets too much queue up is closed with PeerLost.
   /// Throws InvalidArgument for a frame above kMaxFrameBytes.

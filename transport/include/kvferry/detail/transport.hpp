@@ -8,6 +8,9 @@
 #include <span>
 #include <string>
 
+#include "kvferry/detail/address.hpp"
+#include "kvferry/detail/data_preface.hpp"
+#include "kvferry/detail/system.hpp"
 #include "kvferry/error.hpp"
 #include "kvferry/link.hpp"
 #include "kvferry/memory.hpp"
@@ -47,8 +50,8 @@ class WireCompletion {
 /// Chunks in one direction between two nodes. Lane i of one end talks to lane i of the other.
 ///
 /// Each receive is answered by exactly one send with its tag, in either order, unless the channel closes. A send of no
-/// bytes is how a sender declines, so single operations are never cancelled. Tags count up from 0 on each channel, and
-/// a chunk can only ever arrive on the channel that it was sent on.
+/// bytes is how a sender declines, so single operations are never cancelled. Tags count up from 0 on each channel, a
+/// lane posts its receives in their order, and a chunk can only ever arrive on the channel that it was sent on.
 class Channel {
  public:
   enum class End { Sending, Receiving };
@@ -61,6 +64,9 @@ class Channel {
 
     /// Why the link is not a faster one. Empty if it is the best there is.
     std::string reason;
+
+    /// A chunk that has no receive yet waits in the link and costs no memory here. It holds up those behind it.
+    bool holdsEarlyChunks = false;
   };
 
   /// Called from any thread, even inside a call to the channel, and not after close() has returned.
@@ -78,6 +84,12 @@ class Channel {
 
   /// From any one thread at a time. Malformed bytes fail the channel.
   virtual void onSignal(std::string const& bytes) = 0;
+
+  /// Tells a receiving end, straight after open(), the numeric address at which the peer's control port was reached.
+  virtual void dial(Address const& /*peer*/) {}
+
+  /// Grows while a chunk is on its way, if the back end can tell. From any thread.
+  virtual Bytes bytesMoved() const { return 0; }
 
   /// After `ready`. With no bytes, `buffer` may be empty.
   virtual void send(unsigned lane, std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) = 0;
@@ -102,8 +114,12 @@ class Transport {
   /// this process afterwards. Channels may outlive the transport, closed.
   virtual ~Transport() = default;
 
-  /// Whether any channel could ask for GPU slots.
-  virtual bool mayUseGpuSlots() const = 0;
+  struct Abilities {
+    bool gpuSlots = false;  ///< Some channel could ask for them.
+    bool sharedMemory = false;
+    bool rdma = false;
+  };
+  virtual Abilities abilities() const = 0;
 
   /// Registers a slot until the transport is destroyed. From one thread at a time, which may be any, while the other
   /// calls go on. It can take milliseconds.
@@ -112,6 +128,10 @@ class Transport {
   /// Starts one end of a channel over the first `lanes` lanes, without blocking. From one thread at a time.
   /// The two ends compare versions, and one that cannot work fails with Mismatch, naming both.
   virtual std::shared_ptr<Channel> open(Channel::End end, unsigned lanes, Channel::Events events) = 0;
+
+  /// Offers a data connection that the control port has accepted. It is closed unless a sending end awaits it.
+  /// From the thread that calls open().
+  virtual void adopt(DataPreface const& /*preface*/, FileDescriptor /*socket*/) {}
 
   /// Returns whether anything happened.
   virtual bool progress(unsigned lane) = 0;
@@ -126,14 +146,20 @@ class Transport {
 
 struct UcxOptions {
   bool tcpOnly = false;
+  bool withoutTcp = false;               ///< It then listens on no port, and fails a channel that would need one.
   bool hostCache = false;                ///< Its chunks then travel over TCP in one piece, which takeInPlace() can use.
   std::string listenHost = "127.0.0.1";  ///< Numeric. TCP uses its interface, or all of them for a wildcard.
   std::string dataInterface;             ///< Overrides that: interface names, separated by commas.
   std::string dataPorts;                 ///< "FIRST-LAST". Any port if empty.
 };
 
-/// Both throw Unsupported, InvalidArgument or System, with the cause.
+/// These throw Unsupported, InvalidArgument or System, with the cause.
+std::unique_ptr<Transport> makeTcpTransport(Transport::Options const& options);
 std::unique_ptr<Transport> makeUcxTransport(Transport::Options const& options, UcxOptions const& ucxOptions);
 std::unique_ptr<Transport> makeNcclTransport(Transport::Options const& options);
+
+/// Equal in two processes if UCX could share memory between them: they have one kernel, user, and PID and IPC
+/// namespace.
+std::string sharedMemoryDomain();
 
 }  // namespace kvferry::detail

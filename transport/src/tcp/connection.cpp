@@ -1,0 +1,153 @@
+#include "tcp/connection.hpp"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <system_error>
+
+#include "kvferry/detail/check.hpp"
+#include "kvferry/detail/fail.hpp"
+
+namespace kvferry::detail::transport::tcp {
+namespace {
+
+/// A peer that closes says why on the control connection, which gets this long to be heard first.
+constexpr Duration kWaitForTheCause = std::chrono::milliseconds(200);
+
+iovec vectorOf(std::span<std::byte const> bytes) { return {const_cast<std::byte*>(bytes.data()), bytes.size()}; }
+
+}  // namespace
+
+void DataConnection::send(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) {
+  KVFERRY_CHECK(bytes <= buffer.capacity && !buffer.memory.isCuda());
+  if (session_->ended()) return completions_.fail(done, session_->error());
+  sends_.push_back({ChunkHeader::of(tag, bytes), buffer.data, &done});
+  advance();  // The chunk was just packed, so it is still in this core's cache.
+}
+
+void DataConnection::receive(std::uint64_t tag, WireBuffer const& buffer, WireCompletion& done) {
+  KVFERRY_CHECK(!buffer.memory.isCuda());
+  if (session_->ended()) return completions_.fail(done, session_->error());
+  try {
+    reader_.post(tag, buffer, done);
+  } catch (Error const& error) {
+    session_->fail(error);
+  }
+}
+
+void DataConnection::onEvents(std::uint32_t events) {
+  constexpr std::uint32_t kEnded = EPOLLERR | EPOLLHUP;
+  readable_ |= (events & (EPOLLIN | kEnded)) != 0;
+  writable_ |= (events & (EPOLLOUT | kEnded)) != 0;
+}
+
+bool DataConnection::advance() {
+  if (finished_) return false;
+  try {
+    if (!session_->ended()) return work();
+  } catch (Error const& error) {
+    session_->fail(error);
+  }
+  closeSocket();
+  reader_.failReceives(session_->error());
+  for (; !sends_.empty(); sends_.pop_front()) completions_.fail(*sends_.front().done, session_->error());
+  finished_ = true;
+  return true;
+}
+
+bool DataConnection::work() {
+  if (loss_ && Clock::now() >= loss_->reportAt) throw Error(loss_->error);
+  if (loss_ || (!socket_ && !takeSocket())) return false;
+  if (!connected_) return writePreface();
+  // A sending end reads too, to notice the end of the connection.
+  bool const wrote = write();
+  return (!loss_ && read()) || wrote;
+}
+
+bool DataConnection::takeSocket() {
+  socket_ = session_->takeSocket(lane_);
+  if (!socket_) return false;
+  epoll_event event{.events = EPOLLIN | EPOLLOUT | EPOLLET, .data = {.ptr = this}};
+  if (::epoll_ctl(epoll_, EPOLL_CTL_ADD, socket_.get(), &event) != 0) failSystem("cannot watch a data connection");
+  connected_ = session_->end() == Channel::End::Sending;
+  return true;
+}
+
+bool DataConnection::writePreface() {
+  auto const* const token = session_->token();
+  if (token == nullptr || !writable_) return false;
+  DataPreface const preface{.token = *token, .lane = lane_};
+  auto const count = ::send(socket_.get(), &preface, sizeof preface, MSG_NOSIGNAL);
+  if (!succeeded(count, writable_)) return false;
+  if (count != sizeof preface) fail(ErrorCode::Unreachable, "a new data connection has no room for its preface");
+  connected_ = true;
+  session_->laneWrotePreface();
+  return true;
+}
+
+bool DataConnection::write() {
+  if (sends_.empty() || !writable_) return false;
+  auto const& send = sends_.front();
+  auto const ofHeader = std::min<Bytes>(written_, sizeof send.header);
+  std::array vectors{vectorOf(std::as_bytes(std::span(&send.header, 1)).subspan(ofHeader)),
+                     vectorOf(std::span(send.data, send.header.bytes).subspan(written_ - ofHeader))};
+  msghdr const message{.msg_iov = vectors.data(), .msg_iovlen = vectors.size()};
+  auto const count = ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+  if (!succeeded(count, writable_)) return false;
+  written_ += static_cast<Bytes>(count);
+  if (written_ == sizeof send.header + send.header.bytes) {
+    completions_.succeed(*send.done, send.header.bytes);
+    sends_.pop_front();
+    written_ = 0;
+  }
+  return true;
+}
+
+bool DataConnection::read() {
+  auto const [chunk, header] = reader_.space();
+  if (!readable_ || header.empty()) return false;
+  std::array vectors{vectorOf(chunk), vectorOf(header)};
+  msghdr message{.msg_iov = vectors.data(), .msg_iovlen = vectors.size()};
+  auto const count = ::recvmsg(socket_.get(), &message, 0);
+  if (count == 0) lose("the peer closed it");
+  if (count == 0 || !succeeded(count, readable_)) return false;
+  if (session_->end() == Channel::End::Sending) fail(ErrorCode::Protocol, "the receiver wrote to a data connection");
+  reader_.received(static_cast<std::size_t>(count));
+  return true;
+}
+
+bool DataConnection::succeeded(ssize_t result, bool& ready) {
+  if (result >= 0) {
+    session_->bytesMoved.fetch_add(static_cast<Bytes>(result), std::memory_order_relaxed);
+  } else if (errno == EAGAIN) {
+    ready = false;
+  } else {
+    lose(std::generic_category().message(errno));
+  }
+  return result >= 0;
+}
+
+void DataConnection::lose(std::string_view why) {
+  loss_ = {connected_ ? makeError(ErrorCode::PeerLost, "lost a data connection: {}", why)
+                      : makeError(ErrorCode::Unreachable, "cannot open a data connection: {}", why),
+           Clock::now() + kWaitForTheCause};
+}
+
+void DataConnection::abandon() {
+  session_->abandon();
+  closeSocket();
+}
+
+/// With a reset, so that chunks which nobody wants any more do not take up the link. A forked child may hold a copy of
+/// the descriptor, so closing it is not enough to end either the connection or its events.
+void DataConnection::closeSocket() {
+  if (!socket_) return;
+  ::epoll_ctl(epoll_, EPOLL_CTL_DEL, socket_.get(), nullptr);
+  linger const reset{.l_onoff = 1, .l_linger = 0};
+  ::setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+  ::shutdown(socket_.get(), SHUT_RDWR);
+  socket_ = {};
+}
+
+}  // namespace kvferry::detail::transport::tcp

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+
+#include "tcp/framing.hpp"
+#include "tcp/session.hpp"
+
+namespace kvferry::detail::transport::tcp {
+
+/// One end of a channel on one lane, whose thread alone uses it. Each call on its socket copies and returns, so the
+/// kernel never holds a slot.
+class DataConnection {
+ public:
+  /// The socket's events go to `epoll`, edge-triggered, with this object's address.
+  DataConnection(std::shared_ptr<TcpSession> session, unsigned lane, int epoll, Completions& completions)
+      : session_(std::move(session)), lane_(lane), epoll_(epoll), completions_(completions) {}
+  DataConnection(DataConnection const&) = delete;
+  DataConnection& operator=(DataConnection const&) = delete;
+
+  void send(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done);
+  void receive(std::uint64_t tag, WireBuffer const& buffer, WireCompletion& done);
+
+  void onEvents(std::uint32_t events);
+
+  /// Makes at most one read or write, so that connections take turns. Returns whether anything happened.
+  bool advance();
+
+  /// When advance() must be called, if no event comes first.
+  std::optional<TimePoint> due() const { return loss_ ? std::optional(loss_->reportAt) : std::nullopt; }
+
+  /// Once the channel has ended and every operation has been failed.
+  bool finished() const { return finished_; }
+
+  /// For a transport that is being destroyed.
+  void abandon();
+
+ private:
+  struct Send {
+    ChunkHeader header;
+    std::byte const* data = nullptr;
+    WireCompletion* done = nullptr;
+  };
+
+  struct Loss {
+    Error error;
+    TimePoint reportAt;
+  };
+
+  bool work();
+  bool takeSocket();
+  bool writePreface();
+  bool write();
+  bool read();
+
+  /// For what a call on the socket returned. It clears `ready` if that would have blocked.
+  bool succeeded(ssize_t result, bool& ready);
+  void lose(std::string_view why);
+  void closeSocket();
+
+  std::shared_ptr<TcpSession> const session_;
+  unsigned const lane_;
+  int const epoll_;
+  Completions& completions_;
+
+  FileDescriptor socket_;
+  bool readable_ = true;
+  bool writable_ = true;
+  bool connected_ = false;  ///< The preface has been written, or read.
+  std::optional<Loss> loss_;
+  bool finished_ = false;
+
+  std::deque<Send> sends_;
+  Bytes written_ = 0;  ///< Of the first, with its header.
+  ChunkReader reader_{completions_};
+};
+
+}  // namespace kvferry::detail::transport::tcp

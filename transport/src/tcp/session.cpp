@@ -1,0 +1,103 @@
+#include "tcp/session.hpp"
+
+#include <algorithm>
+#include <system_error>
+
+#include "control/socket_address.hpp"
+#include "kvferry/detail/check.hpp"
+#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/socket.hpp"
+
+namespace kvferry::detail::transport::tcp {
+namespace {
+
+FileDescriptor beginConnecting(Address const& peer) {
+  auto const endpoint = SocketAddress::numeric(peer);
+  KVFERRY_CHECK(endpoint.has_value());
+  FileDescriptor socket(::socket(endpoint->family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!socket) failSystem("cannot open a data connection: raise the limit on open files (ulimit -n), or lower lanes");
+  tuneConnection(socket.get());
+  if (::connect(socket.get(), endpoint->data(), endpoint->size) != 0 && errno != EINPROGRESS) {
+    fail(ErrorCode::Unreachable, "cannot open a data connection to {}: {}", peer.toString(),
+         std::generic_category().message(errno));
+  }
+  return socket;
+}
+
+}  // namespace
+
+TcpSession::TcpSession(Channel::End end, unsigned lanes, Channel::Events events, std::function<void(unsigned)> wake)
+    : ChannelSession("tcp", end, lanes, std::move(events)),
+      wake_(std::move(wake)),
+      awaited_(end == Channel::End::Sending ? Awaited::Welcome : Awaited::Hello),
+      sockets_(lanes) {}
+
+void TcpSession::start() {
+  if (end() == Channel::End::Receiving) return;
+  token_ = {randomWord(), randomWord()};
+  hasToken_.store(true, std::memory_order_release);
+  sendSignal(greeting("hello").setNumber("token0", token_[0]).setNumber("token1", token_[1]));
+}
+
+void TcpSession::handle(ChannelSignal const& signal) {
+  auto const arrived = [&](char const* type, Awaited step, Awaited next) KVFERRY_REQUIRES(mutex_) {
+    if (signal.type() != type) return false;
+    if (awaited_ != step) refuseOutOfTurn(signal);
+    awaited_ = next;
+    return true;
+  };
+  if (arrived("hello", Awaited::Hello, Awaited::Working)) {
+    checkGreeting(signal);
+    token_ = {signal.number("token0"), signal.number("token1")};
+    sendSignal(greeting("welcome"));
+    hasToken_.store(true, std::memory_order_release);
+    wakeLanes();
+  } else if (arrived("welcome", Awaited::Welcome, Awaited::Dialled)) {
+    checkGreeting(signal);
+  } else if (arrived("dialled", Awaited::Dialled, Awaited::Working)) {
+    reportIfAttached();
+  }
+}
+
+void TcpSession::dial(Address const& peer) {
+  try {
+    for (unsigned lane = 0; lane < lanes(); ++lane) attach(lane, beginConnecting(peer));
+  } catch (Error const& error) {
+    fail(error);
+  }
+}
+
+void TcpSession::attach(std::uint64_t lane, FileDescriptor socket) {
+  SessionLock const lock(mutex_);
+  if (ended() || lane >= lanes() || sockets_[lane].attached) return;
+  sockets_[lane] = {true, std::move(socket)};
+  wake_(static_cast<unsigned>(lane));
+  if (end() == Channel::End::Sending) reportIfAttached();
+}
+
+void TcpSession::reportIfAttached() {
+  if (awaited_ == Awaited::Working && std::ranges::all_of(sockets_, &LaneSocket::attached)) becomeReady();
+}
+
+FileDescriptor TcpSession::takeSocket(unsigned lane) {
+  SessionLock const lock(mutex_);
+  return std::move(sockets_[lane].socket);
+}
+
+void TcpSession::laneWrotePreface() {
+  SessionLock const lock(mutex_);
+  if (++prefaces_ < lanes()) return;
+  sendSignal(ChannelSignal("dialled"));
+  becomeReady();
+}
+
+void TcpSession::onEnded() {
+  for (auto& lane : sockets_) lane.socket = {};
+  wakeLanes();
+}
+
+void TcpSession::wakeLanes() const {
+  for (unsigned lane = 0; lane < lanes(); ++lane) wake_(lane);
+}
+
+}  // namespace kvferry::detail::transport::tcp
