@@ -31,7 +31,7 @@ TEST(Doctor, MovesBytesOverEachLocalPathWhateverAServersVariablesSay) {
   for (auto const& pair : report.at("local_pairs")) {
     routes.push_back(pair.at("path").get<std::string>() + " " + pair.at("link").get<std::string>());
   }
-  EXPECT_EQ(routes, (Words{"direct shared-memory", "ucx shared-memory", "ucx-tcp tcp"}));
+  EXPECT_EQ(routes, (Words{"direct shared-memory", "tcp tcp", "ucx shared-memory", "ucx-tcp tcp"}));
   EXPECT_TRUE(mentions(report.at("ucx").at("devices").dump(), "tcp/lo"));
   EXPECT_FALSE(report.contains("peer"));
 }
@@ -344,7 +344,7 @@ TEST_F(Containers, ASharedNamespaceIsDirectForOneUserAndOutlivesEitherServer) {
   }
 
   Finished const stranger(beside(holder, as(10002, doctorOf(*context))));
-  EXPECT_EQ(stranger.parsed().at("peer").at("path"), "ucx");
+  EXPECT_EQ(stranger.parsed().at("peer").at("path"), "tcp");
   EXPECT_TRUE(mentions(adviceOf(stranger), "same user"));
 }
 

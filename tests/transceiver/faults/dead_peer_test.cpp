@@ -199,6 +199,39 @@ TEST_P(StalledPeer, AReceiverDelaysNobodyElseAndCannotKeepTheBlocks) {
   EXPECT_TRUE(generation.isClean());
 }
 
+TEST(StalledPeers, SendersThatStopOneAfterAnotherCannotKeepEverySlot) {
+  test::Setup const setup{.path = Path::Tcp, .stagingBytes = 6 * 32_KiB, .fallbackBytes = 0};
+  Peer generation(setup);
+  Peer healthy(setup);
+  Peer first(setup);
+  Peer second(setup);
+  ASSERT_TRUE(moves(second, generation));
+  suspendMidTransfer("first", first, generation, {.tokens = 400});
+  suspendMidTransfer("second", second, generation, {.tokens = 400});
+  until("they hold every slot", [&] { return generation.vitals().usedStaging == 3 * 32_KiB; });
+
+  EXPECT_TRUE(moves(healthy, generation));
+  EXPECT_TRUE(failedWith(generation.await("first"), {Timeout}, "holds slots that other peers need"));
+  first.resume();
+  second.resume();
+  EXPECT_TRUE(moves(first, generation));
+}
+
+TEST(StalledPeers, ReceiversThatStopCannotKeepEverySlot) {
+  // The chunk is more than the sockets take.
+  test::Setup const setup{
+      .path = Path::Tcp, .blocks = 1100, .lanes = 1, .chunkBytes = 32_MiB, .stagingBytes = 64_MiB, .fallbackBytes = 0};
+  Peer context(setup);
+  Peer stalled(setup);
+  Peer healthy(setup);
+  suspendMidTransfer("stalled", context, stalled, {.tokens = 16'000});
+  stalled.suspend();
+  context.resume();
+  until("it holds the slot", [&] { return context.vitals().usedStaging == 32_MiB; });
+  EXPECT_TRUE(moves(context, healthy));
+  stalled.resume();
+}
+
 TEST_P(StalledPeer, IsGivenUpWithATimeoutAndWelcomeWhenItWakes) {
   receiving.peerTimeout = 1s;
   Peer stalled(sending);

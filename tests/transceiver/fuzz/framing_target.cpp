@@ -72,7 +72,7 @@ bool runFraming(std::string_view input) {
   reader.failReceives({ErrorCode::PeerLost, "the input has ended"});
   completions.deliver();
   require(std::ranges::all_of(receives, &Receive::done), "a receive never ended");
-  return std::ranges::all_of(receives, &Receive::succeeded);
+  return !receives.empty() && std::ranges::all_of(receives, &Receive::succeeded);
 }
 
 std::vector<std::string> framingSeeds() {

@@ -195,6 +195,10 @@ bool Referee::isIdle() const {
   return std::ranges::all_of(transfers_, [](Transfer const& each) { return each.ended || !each.process.isAlive(); });
 }
 
+bool Referee::hasEnded(Request const& request) const {
+  return std::ranges::all_of(transfers_, [&](Transfer const& each) { return each.ended || &each.request != &request; });
+}
+
 void Referee::requireNothingHeld() const {
   for (auto const& transfer : transfers_) {
     if (!transfer.process.isAlive() || (transfer.access.use_count() == 1 && transfer.gate.expired())) continue;

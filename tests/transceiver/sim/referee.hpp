@@ -89,6 +89,7 @@ class Referee final : public Caller {
 
   /// Whether every transfer has ended or died with its process.
   bool isIdle() const;
+  bool hasEnded(Request const& request) const;
   void requireNothingHeld() const;
 
   std::deque<Transfer>& transfers() { return transfers_; }

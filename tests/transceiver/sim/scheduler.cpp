@@ -26,12 +26,12 @@ void Scheduler::plan(Host& host, Duration delay, std::function<void(Process&)> c
   });
 }
 
-void Scheduler::submit(std::vector<Host*> const& node) {
-  auto& request = requests_.emplace_back(
-      Request{.ticket = {fmt::format("request{}", requests_.size()), dice_.between(1, Pool::kMaxTokens)},
-              .crossTokens = dice_.between(1, 4),
-              .pattern = dice_.next(),
-              .offerers = Deployment::place(deployment_.context, dice_)});
+Request& Scheduler::submit(std::vector<Host*> const& node, std::optional<Tokens> tokens) {
+  auto& request = requests_.emplace_back(Request{
+      .ticket = {fmt::format("request{}", requests_.size()), tokens.value_or(dice_.between(1, Pool::kMaxTokens))},
+      .crossTokens = dice_.between(1, 4),
+      .pattern = dice_.next(),
+      .offerers = Deployment::place(deployment_.context, dice_)});
   request.held = dice_.oneIn(3);
   bool const anyIncarnation = dice_.oneIn(5);
   auto const offerDelay = dice_.upTo(3ms);
@@ -44,6 +44,7 @@ void Scheduler::submit(std::vector<Host*> const& node) {
     });
   }
   fetchOn(request, node);
+  return request;
 }
 
 void Scheduler::reuseIds(Process& process) {

@@ -14,7 +14,7 @@ class Scheduler {
 
   /// Offers a new request and fetches it on a generation node, in either order. While the world is stormy, some of its
   /// transfers are set up to fail.
-  void submit(std::vector<Host*> const& node);
+  Request& submit(std::vector<Host*> const& node, std::optional<Tokens> tokens = std::nullopt);
 
   /// Offers other bytes under the ids of earlier requests, as a restarted engine that counts from 0 does.
   void reuseIds(Process& process);

@@ -56,6 +56,14 @@ TEST_F(Sim, KeepsThePromises) {
   // clang-format on
 }
 
+TEST_F(Sim, NoTransferStarvesOnAFullLink) {
+  auto const count = setting("KVFERRY_TEST_SEEDS").value_or(kQuickShare) / 20;
+  for (std::uint64_t seed = 1; seed <= count; ++seed) {
+    EXPECT_NO_THROW(Simulation(seed, tally, false).runOverloaded()) << "seed " << seed;
+  }
+  EXPECT_GT(tally["short request went first"], count);
+}
+
 TEST_F(Sim, ASeedReplaysExactly) {
   std::uint64_t previous = 0;
   for (std::uint64_t seed = 1; seed <= 20; ++seed) {

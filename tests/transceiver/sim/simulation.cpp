@@ -43,6 +43,28 @@ std::uint64_t Simulation::run() {
   return world_.fingerprint();
 }
 
+void Simulation::runOverloaded() {
+  constexpr std::size_t kShortAtOnce = 6;
+  constexpr unsigned kMostShortRequests = 300;
+  deployment_.byteTime = 10us;
+  auto const& node = deployment_.generation.front();
+  std::vector<Request const*> shorts;
+  while (shorts.size() < kShortAtOnce) shorts.push_back(&scheduler_.submit(node, 1));
+  world_.runFor(5ms);
+  auto const& longest = scheduler_.submit(node, Pool::kMaxTokens);
+  for (unsigned overtakers = 0; longest.fetchesLeft != 0;) {
+    world_.runFor(200us);
+    for (auto& request : shorts) {
+      if (request->fetchesLeft != 0 || !referee_.hasEnded(*request)) continue;
+      require(++overtakers < kMostShortRequests, "a long request starves");
+      world_.note("short request went first");
+      request = &scheduler_.submit(node, 1);
+    }
+  }
+  settle();
+  referee_.requireNothingHeld();
+}
+
 void Simulation::storm() {
   auto& dice = world_.dice;
   world_.stormy = true;

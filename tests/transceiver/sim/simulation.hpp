@@ -15,6 +15,10 @@ class Simulation {
   /// Throws Violation, and otherwise returns the run's fingerprint.
   std::uint64_t run();
 
+  /// Instead, with no faults: short requests keep a slow link full for as long as one long request has not arrived.
+  /// Every one must succeed.
+  void runOverloaded();
+
  private:
   void storm();
   void strike();

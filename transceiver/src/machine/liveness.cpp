@@ -33,7 +33,7 @@ void Machine::beat() {
   auto const patience = std::max<unsigned>(kBeatsPerTimeout, kLeastPatience / interval);
   nextBeat_ = deadlineAfter(context_.now, interval);
   draining_.beat(patience);
-  for (auto const id : receiver_.remotes().beat()) drop(id, {ErrorCode::PeerLost, "another connection serves instead"});
+  receiver_.remotes().beat();
 
   for (auto next = connections_.begin(); next != connections_.end();) {
     auto const id = (next++)->first;

@@ -41,6 +41,8 @@ TimePoint Machine::tick() {
   for (auto const id : receiver_.takeUnrouted()) {
     guarded(id, [&](Liveness&) { receiver_.update(id, [](Peer&) {}); });
   }
+  for (auto const id : receiver_.remotes().takeRepeats())
+    drop(id, {ErrorCode::PeerLost, "another connection serves instead"});
   if (now >= nextGatePoll_) pollGates();
   if (sender_.offers().sendSegments()) next = std::min(next, now + kSegmentInterval);
   bool const sendsWait = sender_.pump();

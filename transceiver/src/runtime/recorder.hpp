@@ -25,7 +25,8 @@ class Recorder {
     auto const end = Clock::now();
     auto const begin = std::exchange(since, end);
     nanoseconds_[static_cast<std::size_t>(stage)].fetch_add((end - begin).count(), std::memory_order_relaxed);
-    if (capacity_ == 0) return;
+    // A chunk has one event for each public stage.
+    if (capacity_ == 0 || ended == JobStage::Encrypt || ended == JobStage::Decrypt) return;
     Lock const lock(mutex_);
     if (events_.size() == capacity_) events_.pop_front();
     events_.push_back({job.access->id, job.access->kind, stage, job.lane, job.bytes, begin, end});

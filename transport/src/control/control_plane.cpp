@@ -253,6 +253,8 @@ class AsioControlPlane final : public ControlPlane {
     setState(*c, State::Connecting);
     auto const& endpoints = c->dial->endpoints;
     FileDescriptor socket(::socket(endpoints.front().family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    if (!socket && errno == EMFILE)
+      return lose(c, ErrorCode::System, "this process has no descriptor left: raise ulimit -n");
     if (!socket ||
         (::connect(socket.get(), endpoints.front().data(), endpoints.front().size) != 0 && errno != EINPROGRESS)) {
       return connectFailed(c, errno);

@@ -53,7 +53,9 @@ class TcpSession final : public ChannelSession {
   void handle(ChannelSignal const& signal) override KVFERRY_REQUIRES(mutex_);
   void onEnded() override KVFERRY_REQUIRES(mutex_);
   void reportIfAttached() KVFERRY_REQUIRES(mutex_);
-  void becomeReady() { reportReady({.link = Link::Tcp, .holdsEarlyChunks = true}); }
+  void becomeReady() {
+    reportReady({.link = Link::Tcp, .reason = "this transport has only TCP", .holdsEarlyChunks = true});
+  }
   void wakeLanes() const;
 
   std::function<void(unsigned)> const wake_;

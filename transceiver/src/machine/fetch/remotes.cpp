@@ -69,6 +69,7 @@ bool Remotes::hasNotes() const {
 }
 
 void Remotes::onGreeted(Remote& remote) {
+  if (remotes_.count(remote.address) > 1) mayRepeat_.insert(remote.address);
   for (auto const& note : std::exchange(remote.notes, {})) context_.actions.send(remote.peer->connection(), note);
 }
 
@@ -117,18 +118,31 @@ TimePoint Remotes::tick() {
   return next;
 }
 
-std::vector<ConnectionId> Remotes::beat() {
+void Remotes::beat() {
   std::erase_if(remotes_, [&](auto const& entry) {
     auto const& remote = entry.second;
     return !remote.peer && !undialled_.contains(remote.id) && remote.nextDial + kForgetAfter < context_.now;
   });
+}
+
+std::vector<ConnectionId> Remotes::takeRepeats() {
   std::vector<ConnectionId> repeats;
-  std::set<std::pair<std::string_view, std::uint64_t>> seen;
-  for (auto const& [address, remote] : remotes_) {
-    if (remote.greeted() != 0 && !seen.emplace(address, remote.greeted()).second && remote.isIdle()) {
+  std::erase_if(mayRepeat_, [&](std::string const& address) {
+    bool isBusy = false;
+    std::map<std::uint64_t, Remote*> oldest;
+    for (auto [entry, end] = remotes_.equal_range(address); entry != end; ++entry) {
+      auto& remote = entry->second;
+      if (remote.greeted() == 0) continue;
+      auto& kept = *oldest.try_emplace(remote.greeted(), &remote).first->second;
+      if (&kept == &remote) continue;
+      isBusy |= !remote.isIdle();
+      if (!remote.isIdle()) continue;
+      // Later tickets of the run that this one was dialled for are stale too, and need no connection of their own.
+      if (remote.expected != 0 && remote.expected != remote.greeted()) kept.expected = remote.expected;
       repeats.push_back(remote.peer->connection());
     }
-  }
+    return !isBusy;
+  });
   return repeats;
 }
 

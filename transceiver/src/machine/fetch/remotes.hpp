@@ -78,8 +78,11 @@ class Remotes {
   /// Dials those that are due, and returns when the next is.
   TimePoint tick();
 
-  /// Forgets those that have had no connection for a while. Returns idle connections that only repeat another.
-  std::vector<ConnectionId> beat();
+  /// The idle connections that lead where an older one does, which the caller must close.
+  std::vector<ConnectionId> takeRepeats();
+
+  /// Forgets those that have had no connection for a while.
+  void beat();
 
   void describe(Status& status) const;
 
@@ -90,6 +93,7 @@ class Remotes {
   std::multimap<std::string, Remote> remotes_;  ///< By address, oldest first.
   std::map<ConnectionId, Remote*> connected_;
   std::map<std::uint64_t, Remote*> undialled_;
+  std::set<std::string> mayRepeat_;  ///< Addresses.
   std::uint64_t nextId_ = 0;
 };
 

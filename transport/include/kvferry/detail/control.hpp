@@ -67,7 +67,8 @@ class ControlPlane {
     /// A connection to this port is for chunks. Nothing has been checked but the preface's magic.
     virtual void onDataConnection(DataPreface const& /*preface*/, FileDescriptor /*socket*/) {}
 
-    /// The last call for a connection or a failed dial: Unreachable, Unauthenticated, Busy, Protocol or PeerLost.
+    /// The last call for a connection or a failed dial: Unreachable, Unauthenticated, Busy, Protocol, PeerLost or
+    /// System.
     virtual void onClosed(ConnectionId connection, Error const& error) = 0;
 
     /// Follows each burst of calls, posted tasks included, and also runs at the time that it last returned.

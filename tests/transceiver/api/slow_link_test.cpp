@@ -1,0 +1,105 @@
+// Links that are long, slow or full.
+
+#include <deque>
+
+#include "machine/fetch/path_window.hpp"
+#include "transceiver/api/relayed_pair.hpp"
+
+namespace kvferry::test {
+namespace {
+
+class SlowLink : public RelayedPair {
+ protected:
+  /// 4,000 tokens are then about 700 chunks, which take 3.5 s or more.
+  void limitRate() {
+    relay.onChunk([](Relay::Chunk&) { std::this_thread::sleep_for(5ms); });
+  }
+};
+
+TEST_F(SlowLink, AWarmFetchTakesOneRoundTrip) {
+  start();
+  auto const offered = offer(16, {.payload = "first token"});
+  relay.allowOneRoundTrip();
+  auto const fetched = fetch(offered);
+  EXPECT_TRUE(arrives(fetched));
+  EXPECT_EQ(outcomeOf(fetched).payload, "first token");
+}
+
+TEST_F(SlowLink, BytesThatMoveRenewTheLeaseAndTheDefaultTimeout) {
+  generationOptions.timeout = 2s;
+  start();
+  limitRate();
+  auto const offered = offer(4000, {.lease = 2s});
+  auto const fetched = fetch(offered);
+  EXPECT_TRUE(arrives(fetched));
+  EXPECT_GT(outcomeOf(fetched).elapsed, 2s);
+  EXPECT_TRUE(succeeds(offered));
+}
+
+TEST_F(SlowLink, TheCallersTimeoutIsAHardDeadline) {
+  start();
+  limitRate();
+  EXPECT_TRUE(failsWith(fetch(offer(4000), {.timeout = 300ms}), ErrorCode::Timeout, {"timed out after 300 ms:"}));
+}
+
+TEST_F(SlowLink, TheDefaultTimeoutEndsAFetchThatHasStopped) {
+  generationOptions.timeout = 500ms;
+  start();
+  relay.onChunk([count = 0](Relay::Chunk& chunk) mutable {
+    if (++count > 20) chunk = {};
+  });
+  EXPECT_TRUE(failsWith(fetch(offer(4000)), ErrorCode::Timeout, {"500 ms without progress"}));
+}
+
+TEST_F(SlowLink, ABurstEndsOneTransferAfterAnother) {
+  generationOptions.traceEvents = 10'000;
+  start();
+  std::vector<Transfer> offers;
+  for (Tokens const tokens : {1600, 800, 800, 800, 400}) offers.push_back(offer(tokens));
+  Latch latch;
+  std::vector<Transfer> fetches;
+  fetches.reserve(offers.size());
+  for (auto const& offered : offers) fetches.push_back(fetch(offered, {.after = latch.after()}));
+  for (auto const& offered : offers) ASSERT_TRUE(reachesPhase(context->node, offered.ticket().id, "sending"));
+  relay.onChunk([](Relay::Chunk&) { std::this_thread::sleep_for(1ms); });
+  latch.open();
+  for (auto const& fetched : fetches) EXPECT_TRUE(succeeds(fetched));
+
+  Bytes arrived = 0;
+  std::map<std::string, Bytes> arrivedByItsEnd;
+  for (auto const& event : generation->node.takeTrace()) {
+    if (event.stage == Stage::Unpack) arrivedByItsEnd[event.id] = arrived += event.bytes;
+  }
+  std::vector<Tokens> ends;
+  ends.reserve(offers.size());
+  for (auto const& offered : offers) ends.push_back(arrivedByItsEnd.at(offered.ticket().id) / 2_KiB);
+  std::sort(ends.begin() + 1, ends.end() - 1);
+  // With equal shares, the shortest would end after 2,000 tokens in all, and the three others after 3,600.
+  EXPECT_LT(ends[4], 1000U);
+  EXPECT_LT(ends[1], 2000U);
+  EXPECT_LT(ends[2], 2800U);
+  EXPECT_EQ(ends[0], 4400U);
+}
+
+TEST(PathWindow, GrowsToTwiceWhatThePathHoldsAndNoFurther) {
+  constexpr Bytes kChunk = 100'000;
+  constexpr Duration kOnTheLink = 100us;  // 1 GB/s, so that 20 ms hold 20 MB.
+  detail::transceiver::PathWindow window;
+  std::deque<TimePoint> arrivals;
+  TimePoint now;
+  TimePoint lastArrival;
+  for (std::uint64_t asked = 0, arrived = 0; arrived < 5000; ++arrived) {
+    while (arrivals.size() < 4 || arrivals.size() * kChunk < window.bytes()) {
+      window.onAsked(asked++, now);
+      arrivals.push_back(lastArrival = std::max(now + 20ms, lastArrival + kOnTheLink));
+    }
+    now = arrivals.front();
+    arrivals.pop_front();
+    window.onArrived(arrived, kChunk, now);
+  }
+  EXPECT_NEAR(static_cast<double>(window.bytes()), 40e6, 1e6);
+  EXPECT_LT(now - TimePoint(), 5000 * kOnTheLink + 8 * 20ms);
+}
+
+}  // namespace
+}  // namespace kvferry::test
