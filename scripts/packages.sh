@@ -23,7 +23,7 @@ for set in "$@"; do
     build) wanted+=(g++ cmake ninja-build ccache "$boost" libucx-dev libssl-dev libfmt-dev libspdlog-dev libcli11-dev
                     nlohmann-json3-dev rapidjson-dev libminizip-dev zlib1g-dev libyaml-cpp-dev) ;;
     runtime) wanted+=(libucx0 libfmt9 "${libraries[@]}" curl) ;;
-    test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 curl openssl jq python3) ;;
+    test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 nftables curl openssl jq python3) ;;
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
     clang) wanted+=(clang-19 libclang-rt-19-dev) ;;
     python) wanted+=(git python3-venv python3-dev patchelf) ;;

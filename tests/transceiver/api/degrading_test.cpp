@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "kvferry/detail/address.hpp"
+#include "support/files.hpp"
 #include "support/raw_socket.hpp"
 #include "transceiver/api/relayed_pair.hpp"
 
@@ -68,6 +69,12 @@ class WithoutDirect : public testing::Test {
     generation.emplace(smallSpec(), PoolOptions{}, options);
   }
 
+  void startAndLoseSharedMemory(TransceiverOptions const& options = {}) {
+    ScratchFolder const folder;
+    set("UCX_POSIX_DIR", folder.path().c_str());
+    start(options);
+  }
+
   Outcome move() {
     auto const destination = generation->pool.allocate(100);
     auto const ticket = context->node.offer(newTransferId(), context->filled(100, 1)).ticket();
@@ -97,15 +104,19 @@ TEST_F(WithoutDirect, AUcxThatDoesNotStartLeavesTcp) {
   EXPECT_TRUE(takesTcpBecause("UCX did not start"));
 }
 
-TEST_F(WithoutDirect, SharedMemoryWithNoRoomStepsDownToTcp) {
+TEST_F(WithoutDirect, SharedMemoryWithNoRoomLeavesTcp) {
   set("UCX_POSIX_DIR", "/nonexistent");
   start();
+  EXPECT_TRUE(takesTcpBecause("shared memory is off"));
+}
+
+TEST_F(WithoutDirect, SharedMemoryThatFailsLaterStepsDownToTcp) {
+  startAndLoseSharedMemory();
   EXPECT_TRUE(takesTcpBecause("UCX failed"));
 }
 
 TEST_F(WithoutDirect, ARequiredLinkIsNeverSteppedBelow) {
-  set("UCX_POSIX_DIR", "/nonexistent");
-  start({.requireLinks = {Link::SharedMemory}});
+  startAndLoseSharedMemory({.requireLinks = {Link::SharedMemory}});
   EXPECT_TRUE(isError(move().error.value(), ErrorCode::LinkRefused, {"shared-memory is required", "UCX failed"}));
 }
 
