@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kvferry/detail/chunk_cipher.hpp"
+#include "tcp/framing.hpp"
 #include "transceiver/api/relayed_pair.hpp"
 
 namespace kvferry::test {
@@ -84,6 +85,14 @@ TEST_F(Encryption, AFlippedBitOfTheHeaderIsCorrupt) {
 
 TEST_F(Encryption, AChunkUnderAnothersHeaderIsCorrupt) {
   expectCorrupt([](auto& chunk, auto const& earlier) { chunk.bytes = earlier.bytes; }, "altered or replaced");
+}
+
+TEST_F(Encryption, AChunkThatIsEmptiedIsCorrupt) {
+  auto const empty = [](Relay::Chunk& chunk, auto const&) {
+    auto const header = detail::transport::tcp::ChunkHeader::of(chunk.tag, 0);
+    chunk = {chunk.tag, std::string(reinterpret_cast<char const*>(&header), sizeof header)};
+  };
+  expectCorrupt(empty, "arrived empty");
 }
 
 TEST_F(Encryption, AReplayedChunkIsCorrupt) {

@@ -25,6 +25,18 @@ TEST_F(SlowLink, AWarmFetchTakesOneRoundTrip) {
   EXPECT_EQ(outcomeOf(fetched).payload, "first token");
 }
 
+TEST_F(SlowLink, FetchesThatWaitForTheirOffersHoldUpNoOther) {
+  generationOptions.checksum = true;
+  generationOptions.timeout = 1h;
+  contextOptions.chunkBytes = generationOptions.chunkBytes = 4_KiB;
+  start();
+  for (int i = 0; i < 400; ++i) {
+    generation->node.fetch(context->ticketFor(newTransferId(), 16), generation->pool.allocate(16));
+    std::this_thread::sleep_for(1ms);  // Its early credits are declined before the next fetch comes.
+  }
+  EXPECT_TRUE(arrives(fetch(offer(100))));
+}
+
 TEST_F(SlowLink, BytesThatMoveRenewTheLeaseAndTheDefaultTimeout) {
   generationOptions.timeout = 2s;
   start();

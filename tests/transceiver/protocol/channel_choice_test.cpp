@@ -29,9 +29,10 @@ class Choosing : public testing::Test {
   }
 
   ChannelTerms over(Link link, ChannelChoice choice = {Carrier::UcxWithoutTcp}) {
-    return termsOf(settings, peer.network, choice, {.link = link, .gpuSlots = true});
+    return termsOf(settings, peer.network, choice, {.link = link, .gpuSlots = true, .sameHost = sameHost});
   }
 
+  bool sameHost = false;
   Settings settings;
   Identity peer{.paths = {"ucx", "tcp"},
                 .network = Network{.host = "there", .links = {Link::SharedMemory, Link::Rdma}, .gpuSlots = true}};
@@ -62,7 +63,7 @@ TEST_F(Choosing, GpuDirectNeedsTheTrustOfBothAndTheReasonSaysSo) {
 
 TEST_F(Choosing, NothingIsEncryptedOnOneHostOverNcclOrWithNoSecret) {
   EXPECT_FALSE(over(Link::Nccl, {Carrier::Nccl}).encrypted);
-  own().host = "there";
+  sameHost = true;
   for (auto const link : {Link::SharedMemory, Link::CudaIpc}) EXPECT_FALSE(over(link).encrypted) << toString(link);
   settings.hasSecret = false;
   EXPECT_FALSE(over(Link::Tcp).encrypted);
@@ -70,7 +71,7 @@ TEST_F(Choosing, NothingIsEncryptedOnOneHostOverNcclOrWithNoSecret) {
 
 TEST_F(Choosing, AnOldPeerIsRefusedByNameUnlessItsLinkIsTrusted) {
   makePeerOld();
-  EXPECT_TRUE(throws(ErrorCode::LinkRefused, {"0.1.0", "--trusted-links rdma"}, [&] { tries(); }));
+  EXPECT_TRUE(throws(ErrorCode::LinkRefused, {"0.1.0", "--trusted-links rdma,tcp"}, [&] { tries(); }));
   own().links.clear();
   EXPECT_TRUE(throws(ErrorCode::LinkRefused, {"0.1.0", "--trusted-links tcp"}, [&] { tries(); }));
   EXPECT_TRUE(throws(ErrorCode::LinkRefused, {"0.1.0"}, [&] { choiceIn(settings, {2}); }));
@@ -80,6 +81,7 @@ TEST_F(Choosing, AnOldPeerIsRefusedByNameUnlessItsLinkIsTrusted) {
   EXPECT_EQ(choiceIn(settings, {2}).carrier, Carrier::Ucx);
   EXPECT_FALSE(over(Link::Tcp).encrypted);
   EXPECT_TRUE(throws(ErrorCode::LinkRefused, {"0.1.0", "--trusted-links rdma"}, [&] { over(Link::Rdma); }));
+  EXPECT_TRUE(throws(ErrorCode::LinkRefused, {"0.1.0"}, [&] { over(Link::CudaIpc); }));
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ Carrier carrierForOldPeer(Settings const& settings) {
   auto const& own = ownNetwork(settings);
   if (settings.path != Path::Auto || !settings.hasSecret || trusts(own, Link::Tcp)) return Carrier::Ucx;
   if (!has(own.links, Link::Rdma)) refuseInClear(Link::Tcp);
-  if (!trusts(own, Link::Rdma)) refuseInClear(Link::Rdma);
+  if (!trusts(own, Link::Rdma)) refuseInClear(Link::None);
   return Carrier::UcxWithoutTcp;
 }
 
@@ -96,7 +96,7 @@ ChannelTerms termsOf(Settings const& settings, std::optional<wire::Network> cons
                      Channel::Ready const& ready) {
   auto const& own = ownNetwork(settings);
   // Between containers, UCX has CUDA IPC only beside a network link, which carries whatever is not in a GPU slot.
-  bool const usesNetwork = ready.link == Link::CudaIpc ? isElsewhere(settings, peer) : ready.link != Link::SharedMemory;
+  bool const usesNetwork = ready.link == Link::CudaIpc ? !ready.sameHost : ready.link != Link::SharedMemory;
   ChannelTerms terms{.link = ready.link, .reason = ready.reason};
   terms.encrypted = settings.hasSecret && usesNetwork && choice.carrier != Carrier::Nccl &&
                     !(trusts(own, ready.link) && (!peer || trusts(*peer, ready.link)));
@@ -105,7 +105,7 @@ ChannelTerms termsOf(Settings const& settings, std::optional<wire::Network> cons
   bool const onHost = terms.encrypted || choice.hostSlots;
   terms.gpuSlots = ready.gpuSlots && !onHost;
   if (ready.link == Link::CudaIpc && onHost) {
-    terms.link = !usesNetwork ? Link::SharedMemory : bothHave(own, *peer, Link::Rdma) ? Link::Rdma : Link::Tcp;
+    terms.link = !usesNetwork ? Link::SharedMemory : peer && bothHave(own, *peer, Link::Rdma) ? Link::Rdma : Link::Tcp;
   }
   if (terms.encrypted && (ready.link == Link::Rdma || ready.link == Link::CudaIpc)) {
     terms.reason += fmt::format("{}the CPU encrypts each chunk, which --trusted-links {} at both ends would spare",

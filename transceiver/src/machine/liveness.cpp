@@ -46,7 +46,7 @@ void Machine::beat() {
       auto flow = connection.inbound ? sender_.beat(id) : receiver_.remotes().find(id)->peer->beat();
       auto const moved = context_.actions.bytesMoved(id);
       if (std::exchange(connection.movedAtBeat, moved) != moved && flow == Flow::Stalled) flow = Flow::Moving;
-      connection.stuckBeats = flow == Flow::Moving ? 0 : connection.stuckBeats + 1;
+      connection.stuckBeats = std::exchange(connection.flow, flow) == flow ? connection.stuckBeats + 1 : 1;
       if ((flow == Flow::SettingUp && connection.stuckBeats > 2 * patience) ||
           (flow == Flow::Trying && connection.stuckBeats > patience / 2)) {
         fail(ErrorCode::Timeout, "the peer answers, but the data channel did not come up and carry a test chunk");

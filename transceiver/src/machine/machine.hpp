@@ -64,7 +64,8 @@ class Machine {
   struct Liveness {
     bool inbound = false;
     unsigned silentBeats = 0;
-    unsigned stuckBeats = 0;
+    Flow flow = Flow::Moving;
+    unsigned stuckBeats = 0;  ///< For how many it has had that flow.
     std::uint64_t pings = 0;
     std::uint64_t pongs = 0;
     std::optional<MapFailure> mapFailure;

@@ -33,6 +33,15 @@ DataPlane::DataPlane(Layout const& layout, TransceiverOptions const& options, st
 
 DataPlane::~DataPlane() { stop(); }
 
+bool DataPlane::canStopBy(TimePoint deadline) {
+  for (auto const& lane : lanes_) {
+    for (; !lane->canStop(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+      if (Clock::now() >= deadline) return false;
+    }
+  }
+  return true;
+}
+
 void DataPlane::stop() {
   if (transports_) transports_->stopStarting();
   for (auto const& lane : lanes_) lane->stop();
@@ -59,9 +68,16 @@ void DataPlane::startTransports(TransceiverOptions const& options, std::string c
         "the data interface is for UCX: the path tcp follows the advertised address, so advertise one on {}",
         printable(options.dataInterface));
   }
-  auto& primary = transports_->primary();
-  tuning_ = Tuning::choose(layout.spec, layout.memory, options, primary.abilities().gpuSlots);
-  staging_.emplace(tuning_, layout.memory, events.slotsAdded, events.failed).registerWith(primary);
+  for (;;) {
+    auto& primary = transports_->primary();
+    tuning_ = Tuning::choose(layout.spec, layout.memory, options, primary.abilities().gpuSlots);
+    staging_.emplace(tuning_, layout.memory, events.slotsAdded, events.failed);
+    try {
+      return staging_->registerWith(primary);
+    } catch (Error const& error) {
+      transports_->giveUpPrimary(error);  // As when RDMA may not lock enough memory.
+    }
+  }
 }
 
 void DataPlane::introduce(wire::Welcome& self) const {

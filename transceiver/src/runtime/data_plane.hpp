@@ -63,6 +63,9 @@ class DataPlane {
   /// Keeps the lane that makes a GPU's direct copies from sleeping.
   void stayAwake(TimePoint until) { lanes_.front()->stayAwake(until); }
 
+  /// Tells the lanes to stop. Returns false if one is still waiting for the GPU at `deadline`.
+  bool canStopBy(TimePoint deadline);
+
   void describe(StagingStatus& status) const;
 
  private:

@@ -47,6 +47,11 @@ void Lane::start(Transports const* transports, std::optional<cpu_set_t> const& c
   });
 }
 
+bool Lane::canStop() {
+  stopping_ = true;
+  return !waitsForGpu_;
+}
+
 void Lane::stop() {
   stopping_ = true;
   wake();
@@ -138,7 +143,9 @@ void Lane::runOnHost(Task& task) {
   auto const stage = job.stage();
   if (slot.memory.isCuda()) {
     std::vector<std::byte> bytes(job.bytes);
+    waitsForGpu_ = true;
     try {
+      if (stopping_) fail(ErrorCode::Closed, "the transceiver was closed");
       cuda::Stream const stream(slot.memory);
       if (stage == JobStage::Fill) {
         job.runOnHost(bytes, nullptr);
@@ -149,9 +156,9 @@ void Lane::runOnHost(Task& task) {
       stream.synchronize();
       if (stage != JobStage::Fill) job.runOnHost(bytes, nullptr);
     } catch (Error const& error) {
-      if (error.code() == ErrorCode::Internal) throw;
       job.abort(error);
     }
+    waitsForGpu_ = false;
   } else {
     job.runOnHost({slot.data, slot.capacity}, task.cipher.get());
     shared_.recorder.record(job, stage, task.since);

@@ -50,6 +50,9 @@ class Lane {
   /// `transports` may be null, and must stay until stop() has returned.
   void start(Transports const* transports, std::optional<cpu_set_t> const& cores);
 
+  /// Tells the lane to stop, and returns whether stop() will return: not while a probe waits for the GPU.
+  bool canStop();
+
   /// Jobs are abandoned, and destroyed with the lane.
   void stop();
 
@@ -122,6 +125,7 @@ class Lane {
   std::atomic<TimePoint> awakeUntil_;
   std::atomic<bool> signalled_ = false;
   std::atomic<bool> sleeping_ = false;
+  std::atomic<bool> waitsForGpu_ = false;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

@@ -101,6 +101,9 @@ bool Runtime::close() noexcept {
     return false;
   }
   if (table_.hasLostBlocks()) return false;
+  Lock lock(mutex_);
+  if (data_ && !data_->canStopBy(deadlineAfter(Clock::now(), copyPatience_))) return false;
+  lock.unlock();
   shutDown();
   return true;
 }

@@ -18,13 +18,21 @@ Transports::Transports(Path option, Transport::Options options, UcxOptions ucx,
     try {
       if (rows_[row].start != StagedPath::Start::OnDemand) create(row);
     } catch (Error const& error) {
-      bool const isMistake = error.code() == ErrorCode::InvalidArgument || error.code() == ErrorCode::Internal;
-      if (rows_[row].start == StagedPath::Start::Always || isMistake) throw;
-      problem_ = error.what();
-      log(LogLevel::Warning, "going on without RDMA and UCX's shared memory: {}", problem_);
+      giveUp(row, error);
     }
-    if (primary_ == nullptr) primary_ = owned_[row].get();
   }
+}
+
+void Transports::giveUpPrimary(Error const& error) { giveUp(primaryRow_, error); }
+
+void Transports::giveUp(std::size_t row, Error const& error) {
+  bool const isMistake = error.code() == ErrorCode::InvalidArgument || error.code() == ErrorCode::Internal;
+  if (rows_[row].start != StagedPath::Start::IfPossible || isMistake) throw Error(error);
+  running_[row] = nullptr;
+  owned_[row].reset();
+  if (primaryRow_ == row) ++primaryRow_;
+  problem_ = error.what();
+  log(LogLevel::Warning, "going on without RDMA and UCX's shared memory: {}", problem_);
 }
 
 void Transports::create(std::size_t row) {
@@ -59,8 +67,8 @@ void Transports::introduce(wire::Identity& self) const {
     if (running_[row] != nullptr) self.paths.emplace_back(rows_[row].protocol);
   }
   auto& network = self.network.value();
-  if (primary_->abilities().sharedMemory) network.links.push_back(Link::SharedMemory);
-  if (primary_->abilities().rdma) network.links.push_back(Link::Rdma);
+  if (primary().abilities().sharedMemory) network.links.push_back(Link::SharedMemory);
+  if (primary().abilities().rdma) network.links.push_back(Link::Rdma);
   network.problem = problem_;
 }
 

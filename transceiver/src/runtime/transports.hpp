@@ -19,7 +19,10 @@ class Transports {
   Transports(Path option, Transport::Options options, UcxOptions ucx, std::function<void(std::exception_ptr)> onError);
 
   /// The first that started. The slots are registered with it alone, and only it may use those on a GPU.
-  Transport& primary() const { return *primary_; }
+  Transport& primary() const { return *running_[primaryRow_].load(); }
+
+  /// Goes on without the primary, or throws `error` if that is not allowed. Only before the lanes have started.
+  void giveUpPrimary(Error const& error);
 
   bool has(Carrier carrier) const { return std::ranges::count(rows_, carrier, &StagedPath::carrier) != 0; }
 
@@ -42,6 +45,7 @@ class Transports {
  private:
   std::size_t rowOf(Carrier carrier) const;
   void create(std::size_t row);
+  void giveUp(std::size_t row, Error const& error);
 
   std::span<StagedPath const> const rows_;
   Transport::Options const options_;
@@ -49,7 +53,7 @@ class Transports {
   std::string problem_;  ///< Why the row that may fail did.
   std::array<std::unique_ptr<Transport>, kMostTransports> owned_;
   std::array<std::atomic<Transport*>, kMostTransports> running_{};
-  Transport* primary_ = nullptr;
+  std::size_t primaryRow_ = 0;
   WorkQueue starter_;
 };
 

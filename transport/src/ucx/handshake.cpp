@@ -166,7 +166,10 @@ void Handshake::onWelcome(ChannelSignal const& signal) {
 void Handshake::agree(bool onlyTcpFound) {
   KVFERRY_CHECK(!agreed_);
   plainTcp_ = !terms_.sameHost && (onlyTcpFound || !own_.rdma || !peer_.rdma);
-  if (plainTcp_ && own_.withoutTcp) detail::fail(ErrorCode::Unreachable, "UCX has neither shared memory nor RDMA here");
+  if (plainTcp_ && own_.withoutTcp)
+    detail::fail(
+        ErrorCode::LinkRefused,
+        "UCX has neither shared memory nor RDMA between the two (for TCP, a peer of 0.1.0 needs --trusted-links tcp)");
   agreed_.store(true, std::memory_order_release);
   wakeLanes();
 }
@@ -209,7 +212,10 @@ void Handshake::onReady(ChannelSignal const& signal) {
 
 void Handshake::becomeReady(Link link, std::string reason) {
   bool const gains = link == Link::CudaIpc || (rdmaReads_ && own_.gpuDirectRdma);
-  reportReady({.link = link, .gpuSlots = gains && own_.cuda && peer_.cuda, .reason = std::move(reason)});
+  reportReady({.link = link,
+               .gpuSlots = gains && own_.cuda && peer_.cuda,
+               .reason = std::move(reason),
+               .sameHost = terms_.sameHost});
 }
 
 /// The slowest of the lanes' links, or None if that of any is unknown.

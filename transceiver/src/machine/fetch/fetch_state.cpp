@@ -45,6 +45,7 @@ void SourceFetch::rewind(Layout const& layout) {
   uncut = bytesOf(layout.spec, plan.boxes);
   checksums.clear();
   early = Early::No;
+  declined = false;
 }
 
 FetchState::FetchState(Layout const& layout, FetchRequest fetchRequest, wire::Attempt& nextAttempt)

@@ -74,6 +74,7 @@ struct SourceFetch {
   };
   Early early = Early::No;
   unsigned earlyJobs = 0;
+  bool declined = false;  ///< A chunk that was cut will not come.
 
   std::vector<Tokens> ready;
   std::optional<TableSegments> segments;  ///< The direct route's.
@@ -108,6 +109,7 @@ struct FetchState {
   FetchRequest request;
   std::deque<SourceFetch> sources;
   std::multimap<TimePoint, FetchState*>::iterator deadline;
+  std::optional<Error> doom;  ///< What it fails with at its deadline, if not a timeout.
   Route route;
   std::optional<TimePoint> started;
   TimePoint progressed;  ///< When a piece last arrived, or it was made.

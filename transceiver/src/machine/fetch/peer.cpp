@@ -173,6 +173,8 @@ Bytes Peer::chunkBytes() const {
 }
 
 Flow Peer::beat() {
+  // A wait for a slot here says nothing of the link.
+  if (state_ == State::Testing && !route_->holdsSlots()) return Flow::Moving;
   if (isOpening() && hasSlowerChoice()) return Flow::Trying;
   if (state_ == State::Greeting || isOpening()) return Flow::SettingUp;
   return route_ && route_->isStalled() ? Flow::Stalled : Flow::Moving;

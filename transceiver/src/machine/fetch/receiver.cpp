@@ -26,6 +26,8 @@ constexpr std::size_t kMaxChecksums = 1024;
 /// A fetch that is moving renews its offers this often.
 constexpr Duration kRenewalInterval = std::chrono::milliseconds(100);
 
+constexpr Duration kWaitForRefusal = std::chrono::seconds(2);
+
 void requireSmallPayload(std::string const& payload) {
   if (payload.size() > kMaxPayloadBytes) {
     fail(ErrorCode::Protocol, "the sender's payload has {} bytes, and the limit is {}", payload.size(),
@@ -149,6 +151,7 @@ void Receiver::handle(SourceFetch& source, Peer const& peer, wire::Grant& grant)
       requireSmallPayload(*grant.payload);
       source.payload = std::move(*grant.payload);
       source.early = SourceFetch::Early::Served;
+      if (source.declined) awaitRefusal(source);
     } else if (source.moved != 0) {
       fail(ErrorCode::Protocol, "the sender served early credits for '{}', and says that it did not", access.id);
     } else {
@@ -284,12 +287,27 @@ void Receiver::onJobDone(Job const& job) {
     if (!job.checksum) return onArrived(source->fetch, job.boxes);
     source->checksums.at(job.tag).ours = job.copied;
     settle(*source, job.tag);
-  } else if (source->early == SourceFetch::Early::Trying && source->moved == 0 && !job.wireError) {
-    // The offer is not there yet, so later early credits would be declined too.
-    source->remote->runnable.erase(source->attempt);
-    schedule(*source->remote);
+  } else if (!job.wireError) {
+    onDeclined(*source, job.tag);
   }
-  // Any other chunk that did not come was declined or lost its connection, and the reason is on its way.
+}
+
+void Receiver::onDeclined(SourceFetch& source, std::uint64_t tag) {
+  source.remote->checksums -= source.checksums.erase(tag);
+  source.declined = true;
+  if (source.state == SourceFetch::State::Granted) return awaitRefusal(source);
+  // The offer is not there yet, so later early credits would be declined too.
+  source.remote->runnable.erase(source.attempt);
+  schedule(*source.remote);
+}
+
+/// A sender that declines a granted chunk says why. The decline itself is not authenticated, and could be anyone's.
+void Receiver::awaitRefusal(SourceFetch& source) {
+  auto& fetch = source.fetch;
+  if (fetch.doom || fetch.deadline->first < context_.now + kWaitForRefusal) return;
+  fetch.doom = blame(source, {ErrorCode::Corrupt, "a chunk arrived empty, and the sender has not said why"});
+  deadlines_.erase(fetch.deadline);
+  fetch.deadline = deadlines_.emplace(context_.now + kWaitForRefusal, &fetch);
 }
 
 void Receiver::settle(SourceFetch& source, std::uint64_t tag) {
@@ -386,6 +404,10 @@ TimePoint Receiver::expire() {
   while (!deadlines_.empty() && deadlines_.begin()->first <= context_.now) {
     auto& fetch = *deadlines_.begin()->second;
     auto const& request = fetch.request;
+    if (fetch.doom) {
+      end(fetch, Error(*fetch.doom));
+      continue;
+    }
     if (auto const later = deadlineAfter(fetch.progressed, request.timeout);
         request.progressRestartsTimeout && later > context_.now) {
       deadlines_.erase(fetch.deadline);

@@ -66,6 +66,8 @@ class Receiver {
   void schedule(Remote& remote);
   bool startPiece(Remote& remote);
   void undoEarlyCredits(SourceFetch& source);
+  void onDeclined(SourceFetch& source, std::uint64_t tag);
+  void awaitRefusal(SourceFetch& source);
   void onArrived(FetchState& fetch, std::span<Box const> boxes);
   void pollGate(FetchState& fetch);
   void settle(SourceFetch& source, std::uint64_t tag);

@@ -12,6 +12,9 @@ constexpr Duration kFirstBackOff = 5ms;
 constexpr Duration kLongestBackOff = 500ms;
 constexpr Duration kForgetAfter = 10s;
 
+/// Callers whose timeouts are shorter than a try get down the steps over several fetches.
+constexpr Duration kForgetFailuresAfter = 10min;
+
 /// Tickets with made-up incarnations get no more connections than this.
 constexpr std::ptrdiff_t kMostAtOneAddress = 8;
 
@@ -81,13 +84,14 @@ void Remotes::onRouted(Remote& remote) {
 }
 
 bool Remotes::onClosed(Remote& remote, Error const& error) {
-  auto failed = remote.needsRoute() ? remote.peer->stepDown(error) : std::nullopt;
+  auto failed = remote.peer->stepDown(error);
   connected_.erase(remote.peer->connection());
   remote.peer.reset();
   remote.runnable = {};
   remote.notes.clear();
   remote.failed = failed.value_or(FailedChannels{});
   if (failed) {
+    remote.nextDial = context_.now;
     redial(remote);
     return true;
   }
@@ -121,7 +125,8 @@ TimePoint Remotes::tick() {
 void Remotes::beat() {
   std::erase_if(remotes_, [&](auto const& entry) {
     auto const& remote = entry.second;
-    return !remote.peer && !undialled_.contains(remote.id) && remote.nextDial + kForgetAfter < context_.now;
+    auto const kept = remote.failed.count != 0 ? kForgetFailuresAfter : kForgetAfter;
+    return !remote.peer && !undialled_.contains(remote.id) && remote.nextDial + kept < context_.now;
   });
 }
 

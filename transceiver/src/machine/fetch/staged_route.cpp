@@ -36,15 +36,7 @@ std::optional<Bytes> StagedRoute::pending() const {
 }
 
 bool StagedRoute::startPending() {
-  if (!withoutSlot_.empty()) {
-    auto& job = withoutSlot_.front();
-    job.slot = context_.slotFor(slots_, Direction::Recv, options_.gpuSlots);
-    if (job.slot) {
-      start(std::move(job));
-      withoutSlot_.pop_front();
-      return true;
-    }
-  }
+  if (!withoutSlot_.empty() && startOldest(context_.slotFor(slots_, Direction::Recv, options_.gpuSlots))) return true;
   Job probe{.connection = connection_, .bytes = test_.chunkBytes, .isProbe = true};
   if (!wantsProbe() || !reserve(probe)) return false;
   admit(probe, test_.started++ % options_.lanes);
@@ -53,13 +45,24 @@ bool StagedRoute::startPending() {
   return true;
 }
 
+bool StagedRoute::startOldest(std::optional<SlotId> slot) {
+  if (!slot) return false;
+  withoutSlot_.front().slot = slot;
+  start(std::move(withoutSlot_.front()));
+  withoutSlot_.pop_front();
+  return true;
+}
+
 bool StagedRoute::reserve(Job& job) {
   job.stages = job.isProbe ? kProbeReceivingStages : kReceivingStages;
   job.encrypted = options_.encrypted;
   if (withoutSlot_.empty()) job.slot = context_.slotFor(slots_, Direction::Recv, options_.gpuSlots);
+  if (job.slot) return true;
   // A job without a slot is dropped with its connection, and the source of an early one waits for it to come back.
-  return job.slot ||
-         (options_.creditsAhead && !job.isEarly && slots_ != 0 && jobs_ < kMostCredits && jobBytes_ < window_.bytes());
+  // And going ahead keeps a slot with this peer, which must not be its last while others may be waiting for one.
+  bool const hasSlotToKeep =
+      slots_ > 1 || (slots_ == 1 && context_.actions.freeSlots(Direction::Recv, options_.gpuSlots) != 0);
+  return options_.creditsAhead && !job.isEarly && hasSlotToKeep && jobs_ < kMostCredits && jobBytes_ < window_.bytes();
 }
 
 Bytes StagedRoute::cut(SourceFetch& source, Job& job) {
@@ -90,6 +93,8 @@ void StagedRoute::onJobDone(Job const& job) {
   PeerRoute::onJobDone(job);
   KVFERRY_CHECK(slots_ != 0);
   --slots_;
+  // Chunks that are on their way hold the sender's slots. Nodes that left each other's unread could wait in a circle.
+  if (slots_ == 0 && !withoutSlot_.empty()) startOldest(context_.actions.takeSlot(Direction::Recv, options_.gpuSlots));
   window_.onArrived(job.tag, job.wireBytes, context_.now);
   if (!job.isProbe) return;
   --test_.running;

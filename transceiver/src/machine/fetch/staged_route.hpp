@@ -53,6 +53,7 @@ class StagedRoute final : public PeerRoute {
   Bytes cut(SourceFetch& source, Job& job) override;
   void launch(Job job) override;
   void start(Job job);
+  bool startOldest(std::optional<SlotId> slot);
 
   Options const options_;
   PathWindow window_;

@@ -67,6 +67,9 @@ class Channel {
 
     /// A chunk that has no receive yet waits in the link and costs no memory here. It holds up those behind it.
     bool holdsEarlyChunks = false;
+
+    /// It uses no network device, whatever the slots' memory.
+    bool sameHost = false;
   };
 
   /// Called from any thread, even inside a call to the channel, and not after close() has returned.
