@@ -55,10 +55,10 @@ std::set<std::string> stagesIn(ScratchFile const& trace) {
 }
 
 TEST(Bench, ReportsEachPathWithItsCeilingAndBaselines) {
-  for (std::string const path : {"direct", "ucx", "ucx-tcp"}) {
+  for (std::string const path : {"direct", "tcp", "ucx", "ucx-tcp"}) {
     auto json = bench("--baselines --path " + path);
     EXPECT_EQ(json["path"], path);
-    EXPECT_EQ(json["link"] == "tcp", path == "ucx-tcp");
+    EXPECT_EQ(json["link"] == "tcp", path.ends_with("tcp"));
     EXPECT_EQ(json["bytes"], 333 * kBytesPerToken);
     EXPECT_EQ(json["samples_us"].size(), 2);
     EXPECT_NEAR(json["gb_per_s"].get<double>() * json["latency_us"].get<double>(), 0.333 * kBytesPerToken, 1e-3);
@@ -101,6 +101,7 @@ TEST(Bench, FailsOverALinkThatWasNotAskedFor) {
   EXPECT_EQ(bench("--path ucx-tcp --require-links rdma,tcp --servers")["link"], "tcp");
   expectRefusal("bench --tokens 16 --path ucx-tcp --require-links rdma", "the link would be tcp, but rdma is required");
   expectRefusal("bench --require-links rdma,pigeon", "pigeon");
+  expectRefusal("bench --beside prefill", "needs a cache on a GPU");
 }
 
 TEST(Bench, RefusesBadInputOnce) {
@@ -252,7 +253,7 @@ TEST(Replay, RefusesBadInputOnce) {
 
 TEST(BenchGpu, VerifiesEveryPathWithItsCeilingAndBaselines) {
   KVFERRY_NEEDS_GPU();
-  for (std::string const path : {"direct", "ucx", "ucx-tcp", "nccl"}) {
+  for (std::string const path : {"direct", "tcp", "ucx", "ucx-tcp", "nccl"}) {
     auto json = bench("--memory cuda --baselines --stream --path " + path);
     EXPECT_EQ(json["path"], path);
     EXPECT_GT(json["ceiling_gb_per_s"].get<double>(), 0);
@@ -264,6 +265,14 @@ TEST(BenchGpu, VerifiesBetweenHostAndGpu) {
   KVFERRY_NEEDS_GPU();
   EXPECT_EQ(bench("--context-memory cuda")["bytes"], 333 * kBytesPerToken);
   EXPECT_GT(bench("--generation-memory cuda --interference")["interference"]["step_alone_us"].get<double>(), 0);
+}
+
+TEST(BenchGpu, VerifiesBesideAnEngine) {
+  KVFERRY_NEEDS_GPU();
+  auto const beside = bench("--context-memory cuda --path tcp --beside decode")["beside"];
+  EXPECT_EQ(beside["engine"], "decode");
+  EXPECT_GT(beside["gb_per_s"].get<double>(), 0);
+  EXPECT_GT(beside["product_alone_us"].get<double>(), 0);
 }
 
 TEST(ReplayGpu, PlaysTheBuiltInWorkload) {

@@ -16,7 +16,7 @@ if not torch.cuda.is_available():
 from gpu_nodes import DEVICE  # noqa: E402
 from model_nodes import BLOCK_SIZE, reshard, spec_of  # noqa: E402
 
-PATHS = ["direct", "ucx", "ucx-tcp", "nccl"]
+PATHS = ["direct", "tcp", "ucx", "ucx-tcp", "nccl"]
 PROMPT = prompt_of(150)
 
 

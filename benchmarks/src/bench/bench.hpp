@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "bench/engine_loop.hpp"
 #include "harness/pair_options.hpp"
 #include "harness/report.hpp"
 
@@ -17,6 +18,7 @@ struct BenchOptions {
   bool baselines = false;
   std::optional<Tokens> shortTokens;
   bool interference = false;
+  std::optional<EnginePhase> beside;
   bool servers = false;
 };
 
@@ -54,6 +56,11 @@ struct InterferenceResult {
   Duration transfer{};
 };
 
+struct BesideResult {
+  EnginePhase phase{};
+  InterferenceResult times;  ///< Its steps are the engine's products.
+};
+
 struct BenchResult {
   RunSetup setup;
   Tokens tokens = 0;
@@ -65,6 +72,7 @@ struct BenchResult {
   std::optional<StreamResult> stream;
   std::optional<ShortRequestResult> shortRequest;
   std::optional<InterferenceResult> interference;
+  std::optional<BesideResult> beside;
   std::optional<TransferResult> servers;
 };
 

@@ -19,6 +19,7 @@ BenchResult measureAll(BenchmarkRank const& self, CacheSpec const& spec, BenchOp
   if (options.pair.stream) result.stream = transfers.measureStream(usual);
   if (options.shortTokens) result.shortRequest = transfers.measureShortRequest(usual);
   if (options.interference) result.interference = transfers.measureInterference(usual);
+  if (options.beside) result.beside = transfers.measureBeside(*options.beside);
   if (!options.pair.traceFile.empty()) writeTrace(self, transfers.node().takeTrace(), options.pair.traceFile);
 
   // The transceiver's threads must not take CPU time from the ceiling and the baselines.
@@ -38,6 +39,9 @@ int runBench(BenchOptions const& options) {
   checkBeforeLaunch([&] {
     spec = options.pair.model.spec();
     options.pair.validate(spec);
+    if (options.beside && !options.pair.context().memory.isCuda() && !options.pair.generation().memory.isCuda()) {
+      detail::fail(ErrorCode::InvalidArgument, "--beside needs a cache on a GPU: give --memory cuda");
+    }
   });
 
   std::optional<BenchResult> result;
@@ -62,7 +66,7 @@ void declareBench(tools::Command& command) {
   command.footer =
       "Examples:\n"
       "  kvferry bench --model llama-3.1-8b --tokens 8192 --memory cuda --baselines\n"
-      "  kvferry bench --context tp=4 --generation tp=2,pp=2 --path ucx-tcp --stream --json\n"
+      "  kvferry bench --context tp=4 --generation tp=2,pp=2 --path tcp --stream --json\n"
       "  mpirun -n 2 -H a,b -x KVFERRY_SECRET kvferry bench --memory cuda --rendezvous a:7390";
 
   auto& options = command.keep<BenchOptions>();
@@ -78,6 +82,8 @@ void declareBench(tools::Command& command) {
   command.option("--short-tokens", options.shortTokens, "Also times a request of this length during the long one",
                  tokens);
   command.flag("--interference", options.interference, "Also times a memory-bound loop in the receiver meanwhile");
+  command.option("--beside", options.beside, "Also times it beside an engine's matrix products in each GPU process",
+                 tools::nameSyntax("prefill|decode", parseEnginePhase));
   command.flag("--servers", options.servers, "Also times the transfer through a pair of real servers");
   command.run = [&options] { return runBench(options); };
 }

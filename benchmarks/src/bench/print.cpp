@@ -49,6 +49,13 @@ void describeScenarios(Json& json, BenchResult const& result) {
                              {"long_us", inMicroseconds(brief->longOne)},
                              {"overtook", brief->overtook}};
   }
+  if (result.beside) {
+    auto const& [phase, times] = *result.beside;
+    json["beside"] = {{"engine", toString(phase)},
+                      {"gb_per_s", gbPerSecond(result.bytes, times.transfer)},
+                      {"engine_slowdown", ratio(times.stepDuring, times.stepAlone) - 1},
+                      {"product_alone_us", inMicroseconds(times.stepAlone)}};
+  }
   if (auto const& load = result.interference) {
     json["interference"] = {{"slowdown", ratio(load->stepDuring, load->stepAlone) - 1},
                             {"step_alone_us", inMicroseconds(load->stepAlone)},
@@ -92,6 +99,13 @@ void addScenarios(tools::Table& table, BenchResult const& result) {
     table.add({"Short request", fmt::format("{} in {} alone, and in {} during a long one of {}",
                                             formatBytes(brief->bytes), formatDuration(brief->alone),
                                             formatDuration(brief->during), formatDuration(brief->longOne))});
+  }
+  if (result.beside) {
+    auto const& [phase, times] = *result.beside;
+    table.add(
+        {fmt::format("Beside {}", toString(phase)),
+         fmt::format("{:.2f} GB/s, and the engine's products take {:+.1f}%", gbPerSecond(result.bytes, times.transfer),
+                     100 * (ratio(times.stepDuring, times.stepAlone) - 1))});
   }
   if (auto const& load = result.interference) {
     table.add({"Interference", fmt::format("a memory-bound loop takes {:+.1f}% during a transfer at {:.2f} GB/s",

@@ -215,4 +215,32 @@ InterferenceResult TransferBench::measureInterference(Duration usual) {
           .transfer = transfer};
 }
 
+BesideResult TransferBench::measureBeside(EnginePhase phase) {
+  auto& world = bed_.world();
+  std::optional<EngineLoop> engine;
+  if (bed_.layout().memory.isCuda()) engine.emplace(bed_.layout().memory, phase);
+  auto const productTimeWhile = [&](auto const& work) {
+    world.barrier();
+    auto const begin = Clock::now();
+    work();
+    world.barrier();
+    return engine ? engine->productTime(begin, Clock::now()) : Duration::zero();
+  };
+
+  std::vector<Duration> alone;
+  std::vector<Duration> during;
+  auto const transfer = median(bed_.sample([&] {
+    auto run = offer(bed_.request());
+    alone.push_back(productTimeWhile([] { std::this_thread::sleep_for(30ms); }));
+    during.push_back(productTimeWhile([&] {
+      fetch(run);
+      await(run);
+    }));
+    auto const time = bed_.span(run.interval);
+    check(run, "beside");
+    return time;
+  }));
+  return {phase, {world.max(warmMedian(alone)), world.max(warmMedian(during)), transfer}};
+}
+
 }  // namespace kvferry::benchmarks

@@ -19,6 +19,7 @@ class TransferBench {
   StreamResult measureStream(Duration usual);
   ShortRequestResult measureShortRequest(Duration usual);
   InterferenceResult measureInterference(Duration usual);
+  BesideResult measureBeside(EnginePhase phase);
 
  private:
   /// One transfer of a request, from this rank's side.
