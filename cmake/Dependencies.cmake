@@ -39,3 +39,10 @@ find_library(KVFERRY_MINIZIP_LIBRARY minizip)
 if(NOT KVFERRY_MINIZIP_DIR OR NOT KVFERRY_MINIZIP_LIBRARY)
   message(FATAL_ERROR "kvferry needs minizip. Install libminizip-dev (Debian, Ubuntu) or minizip (conda-forge).")
 endif()
+
+# Tells which RDMA ports are next to a GPU. It has no CMake package either.
+find_path(KVFERRY_HWLOC_DIR hwloc.h)
+find_library(KVFERRY_HWLOC_LIBRARY hwloc)
+if(NOT KVFERRY_HWLOC_DIR OR NOT KVFERRY_HWLOC_LIBRARY)
+  message(FATAL_ERROR "kvferry needs hwloc 2.1 or later. Install libhwloc-dev (Debian, Ubuntu) or libhwloc (conda-forge).")
+endif()

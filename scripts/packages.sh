@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian 12 or Ubuntu 24.04 packages that are missing from the given sets.
-# Usage: scripts/packages.sh build|runtime|test|lint|clang|python|engines|compare ...
+# Usage: scripts/packages.sh build|runtime|test|lint|clang|python|engines|compare|rdma ...
 set -euo pipefail
 
 if ! command -v apt-get >/dev/null; then
@@ -21,14 +21,15 @@ wanted=()
 for set in "$@"; do
   case $set in
     build) wanted+=(g++ cmake ninja-build ccache "$boost" libucx-dev libssl-dev libfmt-dev libspdlog-dev libcli11-dev
-                    nlohmann-json3-dev rapidjson-dev libminizip-dev zlib1g-dev libyaml-cpp-dev) ;;
-    runtime) wanted+=(libucx0 libfmt9 "${libraries[@]}" curl) ;;
+                    nlohmann-json3-dev rapidjson-dev libminizip-dev zlib1g-dev libyaml-cpp-dev libhwloc-dev) ;;
+    runtime) wanted+=(libucx0 libhwloc15 libfmt9 "${libraries[@]}" curl) ;;
     test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 nftables curl openssl jq python3) ;;
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
     clang) wanted+=(clang-19 libclang-rt-19-dev) ;;
     python) wanted+=(git python3-venv python3-dev patchelf) ;;
     engines) wanted+=(util-linux) ;;
     compare) wanted+=(util-linux ibverbs-providers libnuma1 curl) ;;
+    rdma) wanted+=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd ibverbs-providers iproute2 util-linux) ;;
     *) echo "kvferry: '$set' is not a set of packages" >&2; exit 2 ;;
   esac
 done

@@ -56,7 +56,9 @@ bool UcpContext::canRegisterForRdma(Memory memory) {
 }
 
 ucp_mem_h UcpContext::registerBuffer(std::byte* data, Bytes size, Memory memory) {
-  return registrations_.emplace_back(map(data, size, memory));
+  auto* const registration = registrations_.emplace_back(map(data, size, memory));
+  if (hasRdma()) makeKeys(get(), registration);
+  return registration;
 }
 
 ucp_mem_h UcpContext::map(std::byte* data, Bytes size, Memory memory) {

@@ -4,10 +4,12 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/in.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <sstream>
 #include <vector>
 
@@ -49,31 +51,74 @@ std::string interfaceWith(std::string const& address) {
   fail(ErrorCode::InvalidArgument, "no network interface has the listen address {}", address);
 }
 
-/// Such as "mlx5_0:1". EFA devices are left out: they raise no events, so a lane would sleep through their chunks.
-std::vector<std::string> rdmaPorts() {
-  std::vector<std::string> ports;
-  std::error_code absent;
-  for (auto const& device : fs::directory_iterator("/sys/class/infiniband", absent)) {
-    if (fs::read_symlink(device.path() / "device" / "driver", absent).filename() == "efa") continue;
-    for (auto const& port : fs::directory_iterator(device.path() / "ports", absent)) {
-      ports.push_back(device.path().filename().string() + ":" + port.path().filename().string());
-    }
-  }
-  return ports;
+std::vector<std::string> everyInterface() {
+  Owner<struct if_nameindex, if_freenameindex> const first(if_nameindex());
+  if (!first) failSystem("cannot list the network interfaces");
+  std::vector<std::string> names;
+  for (auto const* entry = first.get(); entry->if_index != 0; ++entry) names.emplace_back(entry->if_name);
+  return names;
 }
 
-/// Returns those of `names` that are RDMA ports.
-std::vector<std::string> checkInterfaces(std::string const& names, std::vector<std::string> const& rdma) {
-  std::vector<std::string> chosen;
+/// A container sees every device of its host in sysfs, and only its own in /dev.
+bool canOpen(fs::path const& root, fs::path const& device) {
+  std::error_code absent;
+  for (auto const& verbs : fs::directory_iterator(device / "device" / "infiniband_verbs", absent)) {
+    if (access((root / "dev/infiniband" / verbs.path().filename()).c_str(), R_OK | W_OK) == 0) return true;
+  }
+  return static_cast<bool>(absent);  // A software device has no such folder.
+}
+
+bool isActive(fs::path const& port) {
+  std::string number;
+  std::string state;
+  std::ifstream(port / "state") >> number >> state;
+  return state == "ACTIVE";
+}
+
+struct NamedDevices {
+  std::vector<std::string> interfaces;
+  std::vector<std::string> ports;
+};
+
+NamedDevices parseDataInterface(std::string const& names, std::vector<RdmaPort> const& ports) {
+  NamedDevices named;
   std::istringstream list(names);
   for (std::string name; std::getline(list, name, ',');) {
-    if (std::find(rdma.begin(), rdma.end(), name) != rdma.end()) {
-      chosen.push_back(name);
-    } else if (if_nametoindex(name.c_str()) == 0) {
+    auto const port = std::ranges::find(ports, name, &RdmaPort::name);
+    if (port == ports.end() && if_nametoindex(name.c_str()) == 0) {
       fail(ErrorCode::InvalidArgument, "the data interface '{}' does not exist", printable(name));
     }
+    if (port != ports.end() && port->efa) {
+      fail(ErrorCode::InvalidArgument, "the data interface '{}' is an EFA device, which kvferry cannot use", name);
+    }
+    (port == ports.end() ? named.interfaces : named.ports).push_back(name);
   }
-  return chosen;
+  return named;
+}
+
+/// Whether a value of UCX_NET_DEVICES lets UCX use an interface or a port.
+bool permits(std::string_view userDevices, std::string const& device) {
+  bool const excludes = userDevices.starts_with('^');
+  auto const list = fmt::format(",{},", userDevices.substr(excludes ? 1 : 0));
+  auto const lists = [&](std::string const& name) { return list.find("," + name + ",") != std::string::npos; };
+  return (lists("all") || lists(device) || lists(device.substr(0, device.find(':')))) != excludes;
+}
+
+std::vector<std::string> defaultPorts(Surroundings const& surroundings) {
+  char const* const user = surroundings.userDevices;
+  std::vector<std::string> allowed;
+  std::vector<std::string> usable;
+  for (auto const& port : surroundings.ports) {
+    if (port.efa || (user != nullptr && !permits(user, port.name))) continue;
+    allowed.push_back(port.name);
+    if (port.usable) usable.push_back(port.name);
+  }
+  return user == nullptr && surroundings.nearGpu && usable.size() > 1 ? surroundings.nearGpu(usable) : allowed;
+}
+
+std::string listOf(std::vector<std::string> interfaces, std::vector<std::string> const& ports) {
+  interfaces.insert(interfaces.end(), ports.begin(), ports.end());
+  return interfaces.empty() ? "none" : fmt::format("{}", fmt::join(interfaces, ","));
 }
 
 /// On every address, without listening.
@@ -109,38 +154,42 @@ void PortRange::requireFree(unsigned count) const {
   }
 }
 
-std::string rdmaDevices(std::string const& dataInterface, char const* allowed) {
-  auto ports = rdmaPorts();
-  if (auto chosen = checkInterfaces(dataInterface, ports); !chosen.empty()) {
-    ports = std::move(chosen);
-  } else if (allowed != nullptr && std::string_view(allowed) != "all") {
-    bool const excludes = allowed[0] == '^';
-    auto const list = fmt::format(",{},", allowed + (excludes ? 1 : 0));
-    std::erase_if(ports, [&](std::string const& port) {
-      auto const lists = [&](std::string const& name) { return list.find("," + name + ",") != std::string::npos; };
-      return (lists(port) || lists(port.substr(0, port.find(':')))) == excludes;
-    });
+std::vector<RdmaPort> findRdmaPorts(fs::path const& root) {
+  std::vector<RdmaPort> ports;
+  std::error_code absent;
+  for (auto const& device : fs::directory_iterator(root / "sys/class/infiniband", absent)) {
+    bool const efa = fs::read_symlink(device.path() / "device" / "driver", absent).filename() == "efa";
+    for (auto const& port : fs::directory_iterator(device.path() / "ports", absent)) {
+      ports.push_back({.name = device.path().filename().string() + ":" + port.path().filename().string(),
+                       .efa = efa,
+                       .usable = isActive(port) && canOpen(root, device)});
+    }
   }
-  return ports.empty() ? "none" : fmt::format("{}", fmt::join(ports, ","));
+  std::ranges::sort(ports, {}, &RdmaPort::name);
+  return ports;
 }
 
-NetDevices netDevices(UcxOptions const& options) {
-  auto const address = canonical(options.listenHost);
-  auto const rdma = rdmaPorts();
-  bool const wildcard = address == "0.0.0.0" || address == "::";
+NetDevices netDevices(UcxOptions const& options, Surroundings const& surroundings) {
+  auto [interfaces, ports] = parseDataInterface(options.dataInterface, surroundings.ports);
+  if (ports.empty()) ports = defaultPorts(surroundings);
+  if (options.withoutTcp) return {.names = listOf({}, ports)};
 
+  auto const address = canonical(options.listenHost);
+  bool const wildcard = address == "0.0.0.0" || address == "::";
   NetDevices devices;
   // Peers on loopback share this machine, and so can both use IPv4 whatever each listens on.
   if (address.find(':') != std::string::npos && !wildcard && address != "::1") devices.families = "inet6,inet";
-  if (!options.dataInterface.empty()) {
-    devices.names = options.dataInterface;
-    if (!checkInterfaces(devices.names, rdma).empty()) return devices;
-  } else if (wildcard) {
-    return devices;
-  } else {
-    devices.names = interfaceWith(address);
+  if (options.dataInterface.empty()) {
+    interfaces = wildcard ? everyInterface() : std::vector{interfaceWith(address)};
+    if (char const* const user = surroundings.userDevices) {
+      if (std::ranges::none_of(surroundings.ports, &RdmaPort::efa)) return devices;
+      interfaces = everyInterface();
+      std::erase_if(interfaces, [&](std::string const& name) { return !permits(user, name); });
+    } else if (wildcard && ports.size() == surroundings.ports.size()) {
+      return devices;
+    }
   }
-  for (auto const& port : rdma) devices.names += "," + port;
+  devices.names = listOf(std::move(interfaces), ports);
   return devices;
 }
 

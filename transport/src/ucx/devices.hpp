@@ -1,22 +1,41 @@
 #pragma once
 
+#include <filesystem>
+#include <functional>
 #include <string>
+#include <vector>
 
 #include "kvferry/detail/transport.hpp"
 
 namespace kvferry::detail::transport::ucx {
 
+struct RdmaPort {
+  std::string name;  ///< Such as "mlx5_0:1".
+  bool efa = false;
+  bool usable = true;  ///< It is up, and this process may open its device.
+};
+
+/// In the order of their names. `root` is where /sys and /dev lie.
+std::vector<RdmaPort> findRdmaPorts(std::filesystem::path const& root = "/");
+
+/// What a choice of devices depends on, besides the options.
+struct Surroundings {
+  std::vector<RdmaPort> ports;
+  char const* userDevices = nullptr;  ///< UCX_NET_DEVICES, if it is set.
+
+  /// Keeps the ports next to the cache's GPU. Empty for a cache on the host.
+  std::function<std::vector<std::string>(std::vector<std::string> const&)> nearGpu;
+};
+
 struct NetDevices {
-  std::string names;     ///< For UCX_NET_DEVICES. Empty for all of them.
+  std::string names;     ///< For UCX_NET_DEVICES. Empty if that is right as it is.
   std::string families;  ///< For UCX_TCP_AF_PRIO. Empty for UCX's own order.
 };
 
-/// The interfaces that `options` allows TCP on, and every RDMA port. Throws InvalidArgument.
-NetDevices netDevices(UcxOptions const& options);
-
-/// For UCX_NET_DEVICES: the RDMA ports that `dataInterface` names, or else those that the user's own value of that
-/// variable allows, if it is not null. Throws InvalidArgument.
-std::string rdmaDevices(std::string const& dataInterface, char const* allowed);
+/// The interfaces that `options` allows TCP on, and the RDMA ports: those that the data interface names, or else those
+/// that the user's variable allows, or else those next to the GPU. Never an EFA device: it raises no events, so a lane
+/// would sleep through its chunks. Throws InvalidArgument.
+NetDevices netDevices(UcxOptions const& options, Surroundings const& surroundings);
 
 struct PortRange {
   unsigned first = 0;

@@ -23,6 +23,9 @@ constexpr Duration kPeerCopyGrace = 500ms;
 /// A worker's flush can also wait for room in the queue of a dead peer, which never comes.
 constexpr Duration kLongestOwnCopy = 30s;
 
+/// Linux's timer slack adds 50 µs to any nap, which is longer than a chunk takes over a fast link.
+constexpr Duration kGpuReadSpin = 200us;
+
 void copyIn(WireBuffer const& buffer, Bytes offset, std::byte const* data, Bytes size) {
   if (size == 0) return;
   if (buffer.memory.isCuda()) return copyBytes(buffer.data + offset, buffer.memory, data, Memory::host(), size);
@@ -45,7 +48,8 @@ class ReceivingEndpoint final : public LaneEndpoint, MessageSink {
     // Not every release raises an event when a GPU copy ends.
     auto const onGpu = [](Chunk const& chunk) { return chunk.fetch && chunk.buffer.memory.isCuda(); };
     if (needsWork_) return Duration::zero();
-    return std::any_of(chunks_.begin(), chunks_.end(), onGpu) ? std::optional<Duration>(kGpuReadPoll) : std::nullopt;
+    if (std::none_of(chunks_.begin(), chunks_.end(), onGpu)) return std::nullopt;
+    return Clock::now() < lastFetchAt_ + kGpuReadSpin ? Duration::zero() : kGpuReadPoll;
   }
 
  private:
@@ -238,6 +242,7 @@ class ReceivingEndpoint final : public LaneEndpoint, MessageSink {
                                                          chunk.buffer.data, *chunk.size, &parameters);
     if (UCS_PTR_IS_ERR(result)) failFetch(UCS_PTR_STATUS(result));
     chunk.fetch.reset(result);
+    lastFetchAt_ = Clock::now();
     if (!chunk.fetch) chunk.arrived = *chunk.size;
   }
 
@@ -310,6 +315,7 @@ class ReceivingEndpoint final : public LaneEndpoint, MessageSink {
   UcpRequest flush_;
   bool heard_ = false;
   bool needsWork_ = false;
+  TimePoint lastFetchAt_;
   std::optional<Error> badMessage_;
   std::optional<TimePoint> peerGoneAt_;
 };

@@ -4,9 +4,11 @@
 #include <cstdlib>
 #include <optional>
 
+#include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "ucx/devices.hpp"
+#include "ucx/topology.hpp"
 #include "ucx/workarounds.hpp"
 
 namespace kvferry::detail {
@@ -43,18 +45,18 @@ void addPlacement(UcxSettings& settings, Memory gpu, UcxOptions const& options) 
   if (options.tcpOnly) {
     settings.emplace_back("TLS", gpu.isCuda() ? "tcp,cuda_copy" : "tcp");
   } else {
-    addDefault(settings, "TLS", gpu.isCuda() ? "^sysv" : "^sysv,cuda_copy,cuda_ipc,gdr_copy");
+    // DC has UCX make a slot's keys when it is first sent, without the lock that lanes would need.
+    addDefault(settings, "TLS", gpu.isCuda() ? "^sysv,dc_mlx5" : "^sysv,dc_mlx5,cuda_copy,cuda_ipc,gdr_copy");
   }
-  if (options.withoutTcp) {
-    settings.emplace_back("NET_DEVICES", rdmaDevices(options.dataInterface, userValue("NET_DEVICES")));
-    return;
+  Surroundings surroundings{.ports = findRdmaPorts(), .userDevices = userValue("NET_DEVICES")};
+  if (gpu.isCuda() && !options.tcpOnly) {
+    surroundings.nearGpu = [gpu](std::vector<std::string> const& ports) {
+      return PciTopology::ofThisMachine().nearest(ports, cuda::deviceInfo(gpu).pciBusId);
+    };
   }
-  auto const devices = netDevices(options);
-  if (!options.dataInterface.empty()) {
-    settings.emplace_back("NET_DEVICES", devices.names);
-  } else if (!devices.names.empty()) {
-    addDefault(settings, "NET_DEVICES", devices.names);
-  }
+  auto const devices = netDevices(options, surroundings);
+  if (!devices.names.empty()) settings.emplace_back("NET_DEVICES", devices.names);
+  if (options.withoutTcp) return;
   if (!devices.families.empty()) addDefault(settings, "TCP_AF_PRIO", devices.families);
   if (options.dataPorts.empty()) return;
   auto const ports = PortRange::parse(options.dataPorts);
@@ -99,6 +101,8 @@ UcxSettings ucxSettings(Memory gpu, UcxOptions const& options) {
   if (gpu.isCuda()) {
     defaults.emplace_back("CUDA_IPC_ENABLE_GET_ZCOPY", "on");
     defaults.emplace_back("RNDV_PIPELINE_ERROR_HANDLING", "y");
+    // What a direct NIC has written to a GPU is not ordered before a kernel that the CPU launches afterwards.
+    defaults.emplace_back("IB_DIRECT_NIC", "n");
   }
 
   UcxSettings settings;

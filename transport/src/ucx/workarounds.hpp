@@ -55,6 +55,10 @@ bool isRdma(std::string_view transport);
 /// All: no call tells which memory domains hold a registration, but its packed key starts with a bit for each.
 std::uint64_t domainsOf(ucp_context_h context, ucp_mem_h registration);
 
+/// All: on mlx5, packing a registration's key for the first time can create more keys. A rendezvous does that without
+/// the context's lock, and lanes' slots share a registration, so this packs it beforehand, under the lock.
+inline void makeKeys(ucp_context_h context, ucp_mem_h registration) { domainsOf(context, registration); }
+
 /// All: UCX warns of settings for a transport or a release that is absent, and of requests after a forced close.
 bool isHarmlessWarning(std::string_view logLine);
 
