@@ -4,6 +4,7 @@
 #   kubectl apply -f docker/kubernetes-vllm.yaml
 #   kubectl port-forward service/vllm 8000
 # A ticket names the pod that issued it, so either Deployment can have more replicas.
+# :: takes both IPv4 and IPv6. On nodes that were booted with ipv6.disable=1, write 0.0.0.0 in place of it and of [::].
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: vllm-context}
@@ -18,12 +19,12 @@ spec:
       containers:
         - name: vllm
           image: vllm-kvferry
-          command: [vllm, serve, HuggingFaceTB/SmolLM2-135M-Instruct]
+          command: [vllm, serve, HuggingFaceTB/SmolLM2-135M-Instruct, "--host=::"]
           args:
             - >-
               --kv-transfer-config={"kv_connector": "KvferryConnector", "kv_connector_module_path": "kvferry.vllm",
               "kv_role": "kv_producer",
-              "kv_connector_extra_config": {"listen": "$(POD_IP):7400"}}
+              "kv_connector_extra_config": {"listen": "[::]:7400", "advertise": "$(POD_IP)"}}
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: KVFERRY_SECRET_FILE, value: /run/kvferry/secret}
@@ -64,12 +65,12 @@ spec:
       containers:
         - name: vllm
           image: vllm-kvferry
-          command: [vllm, serve, HuggingFaceTB/SmolLM2-135M-Instruct]
+          command: [vllm, serve, HuggingFaceTB/SmolLM2-135M-Instruct, "--host=::"]
           args:
             - >-
               --kv-transfer-config={"kv_connector": "KvferryConnector", "kv_connector_module_path": "kvferry.vllm",
               "kv_role": "kv_consumer", "kv_load_failure_policy": "recompute",
-              "kv_connector_extra_config": {"listen": "$(POD_IP):7400"}}
+              "kv_connector_extra_config": {"listen": "[::]:7400", "advertise": "$(POD_IP)"}}
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: KVFERRY_SECRET_FILE, value: /run/kvferry/secret}
@@ -110,7 +111,7 @@ spec:
       containers:
         - name: router
           image: vllm-kvferry
-          command: [vllm-router, --vllm-pd-disaggregation, --host=0.0.0.0, --port=8000]
+          command: [vllm-router, --vllm-pd-disaggregation, "--host=::", --port=8000]
           args: [--prefill, "http://vllm-context:8000", --decode, "http://vllm-generation:8000"]
           ports:
             - {name: http, containerPort: 8000}

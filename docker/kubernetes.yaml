@@ -3,6 +3,7 @@
 #   kubectl apply -f docker/kubernetes.yaml
 # The API takes HTTPS, and only the probes are plain. kvferry's clients need only the secret. For curl and Prometheus:
 #   kubectl exec deploy/kvferry-context -- kvferry certificate > kvferry.pem
+# [::] takes both IPv4 and IPv6. On nodes that were booted with ipv6.disable=1, write 0.0.0.0 in its place.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: kvferry}
@@ -31,7 +32,7 @@ spec:
         - name: kvferry
           image: kvferry:cuda
           # Tickets name the pod itself. A Service could send a fetch to another replica.
-          args: [serve, --role=context, "--listen=$(POD_IP):7400", "--http=0.0.0.0:8400"]
+          args: [serve, --role=context, "--listen=[::]:7400", "--advertise=$(POD_IP)", "--http=[::]:8400"]
           envFrom:
             - configMapRef: {name: kvferry}
           env:
@@ -70,7 +71,7 @@ spec:
         - name: kvferry
           image: kvferry:cuda
           # Tickets name the pod itself. A Service could send a fetch to another replica.
-          args: [serve, --role=generation, "--listen=$(POD_IP):7400", "--http=0.0.0.0:8400"]
+          args: [serve, --role=generation, "--listen=[::]:7400", "--advertise=$(POD_IP)", "--http=[::]:8400"]
           envFrom:
             - configMapRef: {name: kvferry}
           env:

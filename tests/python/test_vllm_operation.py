@@ -206,7 +206,7 @@ def test_only_one_module_imports_vllm():
 @pytest.mark.parametrize("page", ["docs/vllm.md", "docker/kubernetes-vllm.yaml"])
 def test_the_documented_commands_configure_a_working_pair(make_pair, page):
     found = re.findall(r"--kv-transfer-config[ =]'?(\{.*?\}\})", (ROOT / page).read_text(), re.DOTALL)
-    configs = [KVTransferConfig(**json.loads(text)) for text in found]
+    configs = [KVTransferConfig(**json.loads(text.replace("$(POD_IP)", "127.0.0.1"))) for text in found]
     assert [config.kv_role for config in configs[:2]] == ["kv_producer", "kv_consumer"]
     assert {KVConnectorFactory.get_connector_class(config) for config in configs} == {KvferryConnector}
     pair = make_pair("FF", *({**config.kv_connector_extra_config, "listen": "127.0.0.1:0"} for config in configs[:2]))

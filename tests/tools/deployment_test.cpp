@@ -6,6 +6,7 @@
 
 #include "commands.hpp"
 #include "kvferry/detail/server.hpp"
+#include "server/private_network.hpp"
 #include "tools/program.hpp"
 
 namespace kvferry::test {
@@ -92,21 +93,89 @@ TEST(Deployment, ComposeStartsServersInNamespacesThatNeitherOwns) {
   }
 }
 
+/// What Kubernetes does with $(NAME), for the container's first variable, which is the pod's address.
+Words argumentsInPod(YAML::Node const& container, std::string const& address) {
+  auto arguments = container["args"].as<Words>();
+  auto const placeholder = "$(" + container["env"][0]["name"].Scalar() + ")";
+  for (auto& word : arguments) {
+    if (auto const at = word.find(placeholder); at != std::string::npos) word.replace(at, placeholder.size(), address);
+  }
+  return arguments;
+}
+
 TEST(Deployment, KubernetesStartsServers) {
   auto const documents = YAML::LoadAllFromFile(sourceFile("docker/kubernetes.yaml"));
   ASSERT_EQ(documents.size(), 3U);
   for (auto const& deployment : {documents[1], documents[2]}) {
     auto const pod = deployment["spec"]["template"];
     auto const container = pod["spec"]["containers"][0];
-    Launch launch{container["args"].as<Words>()};
-    auto const placeholder = "$(" + container["env"][0]["name"].Scalar() + ")";
-    for (auto& word : launch.arguments) {
-      if (auto const at = word.find(placeholder); at != std::string::npos)
-        word.replace(at, placeholder.size(), "127.0.0.1");
-    }
+    Launch launch{argumentsInPod(container, "127.0.0.1")};
     launch.addVariables(documents[0]["data"]);
     EXPECT_TRUE(launch.settings().at("--secret-file").starts_with(container["volumeMounts"][0]["mountPath"].Scalar()));
     expectToServe(launch, pod["metadata"]["labels"]["role"].Scalar(), container["ports"][1]["containerPort"].Scalar());
+  }
+}
+
+/// The manifests' own addresses and ports, in a pod with an address of either family.
+class InAPod : public InPrivateNetwork, public testing::WithParamInterface<bool> {
+ protected:
+  void SetUp() override {
+    InPrivateNetwork::SetUp();
+    if (IsSkipped() || HasFatalFailure()) return;
+    if (!addIpv6()) GTEST_SKIP() << "this machine has no IPv6";
+  }
+
+  /// Whether a test chunk comes from the pod's port, and its tickets name that.
+  void expectToBeReachedAt(std::string const& port) const {
+    Finished const doctor(kvferry({"doctor", "--json", "--memory=host", "--path=tcp", "--peer", host + ":" + port}),
+                          {secretFile});
+    ASSERT_EQ(doctor.exitCode, 0) << doctor.out << doctor.err;
+    EXPECT_EQ(doctor.parsed().at("peer").at("advertised"), host + ":" + port);
+    EXPECT_EQ(doctor.parsed().at("peer").at("link"), "tcp");
+  }
+
+  std::string const address = GetParam() ? kOuterIpv6 : kOuterIpv4;
+  std::string const host = GetParam() ? "[" + address + "]" : address;
+  ScratchFile const secret{kSecret};
+  std::string const secretFile = "KVFERRY_SECRET_FILE=" + secret.path();
+};
+
+INSTANTIATE_TEST_SUITE_P(, InAPod, testing::Bool(), [](auto const& ipv6) { return ipv6.param ? "Ipv6" : "Ipv4"; });
+
+TEST_P(InAPod, AServerAnswersTheKubeletTheSchedulerAndItsPeers) {
+  auto const documents = YAML::LoadAllFromFile(sourceFile("docker/kubernetes.yaml"));
+  ScratchFile const certificate(Finished(kvferry({"certificate"}), {secretFile}).out);
+  for (auto const& deployment : {documents.at(1), documents.at(2)}) {
+    auto const container = deployment["spec"]["template"]["spec"]["containers"][0];
+    Launch launch{argumentsInPod(container, address)};
+    launch.addVariables(documents[0]["data"]);
+    Server server(
+        kvferry(launch.arguments) + Words{"--memory=host", "--cache-size=32MiB", "--secret-file=" + secret.path()},
+        launch.variables);
+    auto const port = ":" + container["ports"][1]["containerPort"].Scalar();
+    Words const curl{"curl", "-fsSg", "--noproxy", "*"};
+    EXPECT_EQ(Finished(curl + Words{"http://" + host + port + "/readyz"}).exitCode, 0);
+    Finished const scrape(curl + Words{"--cacert", certificate.path(), "--oauth2-bearer", detail::bearerToken(kSecret),
+                                       "https://" + host + port + "/metrics"});
+    EXPECT_EQ(scrape.exitCode, 0) << scrape.err;
+    // An engine in the pod, and kubectl exec, come over loopback.
+    EXPECT_EQ(Finished(kvferry({"status", "127.0.0.1" + port}), {secretFile}).exitCode, 0);
+    expectToBeReachedAt(container["ports"][0]["containerPort"].Scalar());
+    EXPECT_EQ(server.stop(), 0);
+  }
+}
+
+TEST_P(InAPod, TheAddressesThatVllmIsGivenReachATransceiver) {
+  auto const documents = YAML::LoadAllFromFile(sourceFile("docker/kubernetes-vllm.yaml"));
+  for (auto const& deployment : {documents.at(0), documents.at(2)}) {
+    auto const container = deployment["spec"]["template"]["spec"]["containers"][0];
+    auto const argument = argumentsInPod(container, address).at(0);
+    auto const options = json::parse(argument.substr(argument.find('{'))).at("kv_connector_extra_config");
+    Words flags;
+    for (auto const& [name, value] : options.items()) flags.push_back("--" + name + "=" + value.get<std::string>());
+    Server server(serveCommand(flags), {secretFile});
+    expectToBeReachedAt(container["ports"][1]["containerPort"].Scalar());
+    EXPECT_EQ(server.stop(), 0);
   }
 }
 
