@@ -62,7 +62,8 @@ std::shared_ptr<Allocation> Allocation::exportable(Memory memory, Bytes size) {
 std::shared_ptr<Allocation> Allocation::plain(Memory memory, Bytes size, Memory pinnedFor) {
   if (!memory.isCuda()) return KnownAllocation::adopt(privateHost(padded(size, pageSize()), pinnedFor), size, memory);
   cuda::require(memory);
-  return KnownAllocation::adopt({.bytes = cuda::allocateDevice(memory, padded(size, 1))}, size, memory);
+  // UCX registers GPU memory through dma-buf in whole pages of the host, which can be 64 KiB.
+  return KnownAllocation::adopt({.bytes = cuda::allocateDevice(memory, padded(size, pageSize()))}, size, memory);
 }
 
 Bytes freeBytes(Memory memory) {

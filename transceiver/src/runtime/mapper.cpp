@@ -53,7 +53,7 @@ std::shared_ptr<Mapping const> Mapper::open(wire::Welcome const& welcome) {
     mapping.lanes = tuning_.lanes;
   } else if (ownGpu && claimed.gpu) {
     mapping.pieceBytes = imported.onAnotherGpu ? kPeerGpuPiece : kSameGpuPiece;
-    mapping.maxSms = tuning_.directSms;
+    mapping.maxSms = imported.onAnotherGpu ? tuning_.peerGpuSms : tuning_.directSms;
   } else {
     mapping.pieceBytes = kPciePiece;
     mapping.maxSms = tuning_.pcieSms;

@@ -94,7 +94,11 @@ void chooseStaging(Tuning& tuning, Bytes cell, Memory memory, TransceiverOptions
     return;
   }
   // A quarter goes to the GPU, unless that is too few to overlap anything.
-  if (both && all.total() / 4 >= 2) tuning.gpuSlots = {all.preallocated / 4, all.total() / 4 - all.preallocated / 4};
+  if (auto const quarter = all.total() / 4; both && quarter >= 2) {
+    // Rounded up, so that a lone peer's first transfer allocates nothing, unless that takes the host's only slot.
+    auto const preallocated = std::min({(all.preallocated + 3) / 4, all.preallocated / 2, quarter});
+    tuning.gpuSlots = {preallocated, quarter - preallocated};
+  }
   tuning.hostSlots = {all.preallocated - tuning.gpuSlots.preallocated, all.fallback - tuning.gpuSlots.fallback};
 }
 
@@ -117,6 +121,8 @@ Tuning Tuning::choose(CacheSpec const& spec, Memory memory, TransceiverOptions c
   tuning.gpuSlotSms = capped(16);
   tuning.pcieSms = capped(8);
   tuning.directSms = options.maxSms.value_or(0);
+  // Across a link SMs mostly wait, and the engine's kernels behind them. These keep 1.5 MiB of reads in flight.
+  tuning.peerGpuSms = options.maxSms.value_or(24);
 
   // On few cores threads wait longer for each other's turns, and yielding to one costs less than waking it.
   bool const manyCores = usableCores() >= kManyCores;

@@ -37,6 +37,7 @@ struct Tuning {
   unsigned hostSlotSms = 0;
   unsigned gpuSlotSms = 0;
   unsigned pcieSms = 0;
+  unsigned peerGpuSms = 0;
   unsigned directSms = 0;
 
   /// How long a thread polls for more work before it sleeps.

@@ -1,0 +1,44 @@
+#include "runtime/tuning.hpp"
+
+#include "support/nodes.hpp"
+
+namespace kvferry::test {
+namespace {
+
+using detail::transceiver::Tuning;
+
+Tuning tuningOnAGpu(TransceiverOptions const& options) {
+  return Tuning::choose(smallSpec(), Memory::cuda(0), options, /*gpuSlotsHelp=*/true);
+}
+
+TEST(Defaults, TheTwoThirdsOfTheSlotsThatALonePeerMayTakeArePreallocated) {
+  for (unsigned lanes = 1; lanes <= 64; ++lanes) {
+    auto const tuning = tuningOnAGpu({.lanes = lanes});
+    for (auto const& slots : {tuning.gpuSlots, tuning.hostSlots}) {
+      EXPECT_GE(slots.total(), 4U) << lanes;
+      EXPECT_GE(3 * slots.preallocated, 2 * slots.total()) << lanes;
+    }
+  }
+}
+
+TEST(Defaults, SlotsOnTheGpuAndTheHostAddUpToWhatWasAskedFor) {
+  for (Bytes preallocated = 0; preallocated <= 20; ++preallocated) {
+    for (Bytes fallback = 1; fallback <= 20; ++fallback) {
+      auto const tuning =
+          tuningOnAGpu({.chunkBytes = 1_MiB, .stagingBytes = preallocated * 2_MiB, .fallbackBytes = fallback * 2_MiB});
+      EXPECT_EQ(tuning.gpuSlots.preallocated + tuning.hostSlots.preallocated, preallocated);
+      EXPECT_EQ(tuning.gpuSlots.fallback + tuning.hostSlots.fallback, fallback);
+      EXPECT_LE(tuning.gpuSlots.preallocated, tuning.hostSlots.preallocated);
+      EXPECT_LE(tuning.gpuSlots.fallback, fallback);
+    }
+  }
+}
+
+TEST(Defaults, ADirectCopyFromAnotherGpuLeavesMostSmsToTheEngine) {
+  EXPECT_EQ(tuningOnAGpu({}).peerGpuSms, 24U);
+  EXPECT_EQ(tuningOnAGpu({}).directSms, 0U);
+  for (unsigned const sms : {4, 48}) EXPECT_EQ(tuningOnAGpu({.maxSms = sms}).peerGpuSms, sms);
+}
+
+}  // namespace
+}  // namespace kvferry::test
