@@ -27,14 +27,19 @@ else()
 endif()
 
 if(KVFERRY_HAS_CUDA)
-  if(NOT CMAKE_CUDA_ARCHITECTURES)
-    # Newer GPUs compile the PTX when the program starts.
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  set(default_architectures OFF)
+  if(NOT CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+    set(default_architectures ON)
+    # Any newer GPU compiles the PTX when the program starts, which fails if the toolkit is newer than the driver.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
   endif()
   set(CMAKE_CUDA_STANDARD 20)
   # The static runtime lets a CUDA build start on a host with no driver.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  if(default_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+  endif()
   if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
     # Debian 12 has CMake 3.25.1, which does not know that nvcc takes C++20.
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
