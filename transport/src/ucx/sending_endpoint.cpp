@@ -162,7 +162,9 @@ class SendingEndpoint final : public LaneEndpoint {
     if (status == UCS_OK) return;
     if (pieceBytes_ > 0)
       fail(ErrorCode::PeerLost, "the UCX connection to the peer broke: {}", ucs_status_string(status));
-    fail(ErrorCode::Unreachable, "UCX could not connect to the peer's data port: {}", ucs_status_string(status));
+    bool const overRdma = !terms().sameHost && !handshake().plainTcp();
+    fail(ErrorCode::Unreachable, "UCX could not connect to the peer{}: {}", overRdma ? " over RDMA" : "'s data port",
+         ucs_status_string(status));
   }
 
   bool drain() override {
