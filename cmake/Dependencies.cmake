@@ -44,5 +44,6 @@ endif()
 find_path(KVFERRY_HWLOC_DIR hwloc.h)
 find_library(KVFERRY_HWLOC_LIBRARY hwloc)
 if(NOT KVFERRY_HWLOC_DIR OR NOT KVFERRY_HWLOC_LIBRARY)
-  message(FATAL_ERROR "kvferry needs hwloc 2.1 or later. Install libhwloc-dev (Debian, Ubuntu) or libhwloc (conda-forge).")
+  message(FATAL_ERROR "kvferry needs hwloc 2.1 or later. Install libhwloc-dev (Debian, Ubuntu) or libhwloc "
+                      "(conda-forge).")
 endif()

@@ -54,7 +54,7 @@ def install(folder, *arguments, **variables):
 
 def test_the_wheel_installs_and_uses_only_its_own_libraries(wheel, tmp_path):
     mapped = install(tmp_path, "--no-index", wheel)
-    ours = [path for path in mapped if re.search(r"/lib(uc[mpst]|spdlog|fmt)[._]", path)]
+    ours = [path for path in mapped if re.search(r"/lib(uc[mpst]|spdlog|fmt|hwloc)[._]", path)]
     assert any("/libuct_" in path for path in ours), "UCX loaded none of its modules"
     assert all(path.startswith(str(tmp_path)) for path in ours), ours
 

@@ -36,8 +36,8 @@ case $part in
   transport | transfers) "$part" "$@" ;;
   all)
     status=0
-    transport || status=1
-    transfers || status=1
+    transport "$@" || status=1
+    transfers "$@" || status=1
     exit $status
     ;;
   *) echo "'$part' is neither transport nor transfers." >&2; exit 2 ;;
