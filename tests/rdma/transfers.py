@@ -7,6 +7,7 @@ import random
 import secrets
 import signal
 import subprocess
+import sys
 import unittest
 import urllib.request
 from pathlib import Path
@@ -155,4 +156,5 @@ class Transfers(unittest.TestCase):
 
 
 if __name__ == "__main__":
-    unittest.main()
+    result = unittest.main(exit=False).result
+    sys.exit(0 if result.wasSuccessful() and result.testsRun > 0 else 1)
