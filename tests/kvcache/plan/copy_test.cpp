@@ -162,6 +162,37 @@ TEST(Copy, MatchesTheReferenceBetweenRandomSides) {
   for (std::uint32_t i = 0; i < sets.size(); ++i) checkSeeds({i * each, (i + 1) * each}, *makeCpuCopier(sets[i]));
 }
 
+/// After each copy to or from a chunk, compares the chunk with the pool's runs.
+struct RunChecker final : Copier {
+  bool hasRoom() override { return true; }
+  void flush() override {}
+  std::optional<Done> poll() override { return copier->poll(); }
+
+  void add(Copy const& copy, std::uint64_t cookie, unsigned maxSms) override {
+    copier->add(copy, cookie, maxSms);
+    bool const packs = std::holds_alternative<Dense>(copy.destination);
+    if (!packs && !std::holds_alternative<Dense>(copy.source)) return;
+    auto const pool = std::get<Paged>(packs ? copy.source : copy.destination);
+    auto const* const chunk = std::get<Dense>(packs ? copy.destination : copy.source).data;
+    auto const runs = listRuns(pool, copy.boxes, SIZE_MAX);
+    if (runs.empty()) return;
+    std::vector<std::byte> joined;
+    for (auto const run : runs) joined.insert(joined.end(), run.begin(), run.end());
+    EXPECT_TRUE(joined == std::vector(chunk, chunk + bytesOf(pool.layout->spec, copy.boxes)));
+    EXPECT_TRUE(listRuns(pool, copy.boxes, runs.size() - 1).empty());
+    ++checked;
+  }
+
+  std::unique_ptr<Copier> copier = Copier::create({});
+  unsigned checked = 0;
+};
+
+TEST(Copy, RunsHoldAChunksBytesInItsOrder) {
+  RunChecker checker;
+  checkSeeds({0, 400}, checker);
+  EXPECT_GT(checker.checked, 400U);
+}
+
 TEST(Copy, LargeOnesAreRightWithEachInstructionSet) {
   for (auto const set : instructionSets()) checkLargeCopies(*makeCpuCopier(set), {}, {}, {});
 }

@@ -1,6 +1,8 @@
 // Links that are long, slow or full.
 
+#include <cstring>
 #include <deque>
+#include <future>
 
 #include "machine/fetch/path_window.hpp"
 #include "transceiver/api/relayed_pair.hpp"
@@ -46,6 +48,38 @@ TEST_F(SlowLink, BytesThatMoveRenewTheLeaseAndTheDefaultTimeout) {
   EXPECT_TRUE(arrives(fetched));
   EXPECT_GT(outcomeOf(fetched).elapsed, 2s);
   EXPECT_TRUE(succeeds(offered));
+}
+
+TEST_F(SlowLink, BlocksThatAreTakenBackInTheMiddleOfAChunkAreNotSent) {
+  // In clear the socket takes chunks straight from the blocks, and this one is more than it takes at once.
+  contextOptions.trustedLinks = generationOptions.trustedLinks = {Link::Tcp};
+  contextOptions.lanes = 1;
+  contextOptions.chunkBytes = generationOptions.chunkBytes = 3900_KiB;
+  start();
+  std::promise<void> reached;
+  std::promise<void> overwritten;
+  std::vector<std::string> chunks;
+  relay.onChunk([&](Relay::Chunk& chunk) {
+    chunks.push_back(chunk.bytes);
+    if (chunks.size() != 1) return;
+    reached.set_value();
+    overwritten.get_future().wait();
+  });
+  auto const source = context->filled(8000, kPattern);
+  auto const offered = context->node.offer("taken", source);
+  auto const fetched = fetch(offered);
+  reached.get_future().wait();
+  offered.cancel();
+  EXPECT_TRUE(failsWith(offered, ErrorCode::Cancelled));
+  for (auto const& region : context->pool.layout().groups[0].regions) {
+    for (auto const id : source.tables[0].ids)
+      std::memset(static_cast<char*>(region.base) + id * region.blockStride, 'x', 4_KiB);
+  }
+  overwritten.set_value();
+  EXPECT_TRUE(failsWith(fetched, ErrorCode::Cancelled));
+  EXPECT_TRUE(settles(generation->node));
+  relay.onChunk({});
+  for (auto const& chunk : chunks) EXPECT_EQ(chunk.find(std::string(64, 'x')), std::string::npos);
 }
 
 TEST_F(SlowLink, TheCallersTimeoutIsAHardDeadline) {

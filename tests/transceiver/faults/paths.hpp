@@ -9,12 +9,13 @@ struct PathCase {
   std::string name;
   Path path;
   Memory memory;
+  bool encrypted = false;
 
   friend std::ostream& operator<<(std::ostream& out, PathCase const& each) { return out << each.name; }
 };
 
-/// The two sides differ in memory order, chunk size and lanes. No timeout is set that a test could reach, so whatever
-/// ends a transfer is what the test did to it.
+/// The two sides differ in chunk size, lanes and, mostly, memory order. No timeout is set that a test could reach, so
+/// whatever ends a transfer is what the test did to it.
 class OnEveryPath : public testing::TestWithParam<PathCase> {
  protected:
   void SetUp() override {
@@ -23,7 +24,9 @@ class OnEveryPath : public testing::TestWithParam<PathCase> {
     }
     sending.path = receiving.path = GetParam().path;
     sending.memory = receiving.memory = GetParam().memory;
-    if (GetParam().path == Path::Tcp) sending.secret = receiving.secret = newTransferId();
+    if (GetParam().encrypted) sending.secret = receiving.secret = newTransferId();
+    // In this order, chunks go straight from the blocks to the socket.
+    if (GetParam().path == Path::Tcp) sending.order = detail::MemoryOrder::TokenMajor;
     if (GetParam().path == Path::Nccl) sending.lanes = receiving.lanes = 1;
   }
 
@@ -39,10 +42,10 @@ class OnEveryPath : public testing::TestWithParam<PathCase> {
 inline auto everyPath() {
   auto const gpu = Memory::cuda(0);
   return testing::Values(PathCase{"Direct", Path::Direct, {}}, PathCase{"Tcp", Path::Tcp, {}},
-                         PathCase{"GpuTcp", Path::Tcp, gpu}, PathCase{"Ucx", Path::Ucx, {}},
-                         PathCase{"UcxTcp", Path::UcxTcp, {}}, PathCase{"GpuDirect", Path::Direct, gpu},
-                         PathCase{"GpuUcx", Path::Ucx, gpu}, PathCase{"GpuUcxTcp", Path::UcxTcp, gpu},
-                         PathCase{"GpuNccl", Path::Nccl, gpu});
+                         PathCase{"EncryptedTcp", Path::Tcp, {}, true}, PathCase{"GpuTcp", Path::Tcp, gpu, true},
+                         PathCase{"Ucx", Path::Ucx, {}}, PathCase{"UcxTcp", Path::UcxTcp, {}},
+                         PathCase{"GpuDirect", Path::Direct, gpu}, PathCase{"GpuUcx", Path::Ucx, gpu},
+                         PathCase{"GpuUcxTcp", Path::UcxTcp, gpu}, PathCase{"GpuNccl", Path::Nccl, gpu});
 }
 
 }  // namespace kvferry::test

@@ -22,6 +22,9 @@ constexpr Bytes kSharedLaunchBytes = 32_MiB;
 /// The same for staged chunks, which cross PCIe on a few SMs while the wire or the next chunk waits for their slot.
 constexpr Bytes kSharedChunkBytes = 1_MiB;
 
+/// The kernel copies shorter runs of a pool more slowly than we pack them.
+constexpr Bytes kShortestLentRun = 4_KiB;
+
 }  // namespace
 
 Lane::Lane(unsigned index, Shared const& shared) : index_(index), shared_(shared) {
@@ -119,18 +122,23 @@ bool Lane::admit() {
 }
 
 void Lane::startStage(Task& task) {
-  auto const& job = task.job;
+  auto& job = task.job;
   KVFERRY_CHECK(job.isDone() || task.channel || (job.stage() != JobStage::Send && job.stage() != JobStage::Receive));
   if (job.isDone()) {
     finished_.push_back(&task);
   } else if (job.stage() == JobStage::Send) {
     task.channel->send(index_, job.tag, task.buffer, job.wireBytes, task);
   } else if (job.stage() == JobStage::Receive) {
+    findRuns(task);
     task.channel->receive(index_, job.tag, task.buffer, task);
   } else if (job.stage() == JobStage::Encrypt || job.stage() == JobStage::Decrypt) {
     runOnHost(task);
   } else if (!job.access && !job.isProbe) {
     endCopy(task);  // Its attempt has ended, and the credit must be declined even if the GPU is stuck or has failed.
+  } else if (job.stage() == JobStage::Pack && findRuns(task)) {
+    shared_.recorder.record(job, JobStage::Pack, task.since);
+    job.copied = 0;
+    endCopy(task);
   } else {
     toCopy_.push_back(&task);
   }
@@ -255,10 +263,33 @@ bool Lane::enter(Task& task) {
   return task.entered;
 }
 
-void Lane::leave(Task& task, JobStage stage) {
+void Lane::leave(Task& task) {
   --copying_;
   task.entered = false;
   madeQuiet_ |= task.job.access->leave();
+}
+
+/// A socket can take a host cache's chunk straight from its blocks and put it straight into them, which saves two of
+/// four copies, if nothing has to be computed from its bytes.
+bool Lane::findRuns(Task& task) const {
+  auto const& job = task.job;
+  if (shared_.layout.memory.isCuda() || !job.access || job.encrypted || job.checksum || !task.channel ||
+      !task.channel->borrows())
+    return false;
+  // A chunk that is being packed must not be overtaken, since the receiver may have a slot only for that one.
+  if (job.kind == TransferKind::Offer && (!toCopy_.empty() || copying_ != 0)) return false;
+  auto const most = std::min<std::size_t>(job.bytes / kShortestLentRun, WireCompletion::kMostRuns);
+  task.runs = listRuns({&shared_.layout, &job.access->blocks}, job.boxes, most);
+  return !task.runs.empty();
+}
+
+WireCompletion::Runs Lane::lend(Task& task, Bytes bytes) {
+  task.lent = !task.runs.empty() && bytes == task.job.bytes && enter(task);
+  return task.lent ? WireCompletion::Runs(task.runs) : WireCompletion::Runs();
+}
+
+void Lane::leave(Task& task, JobStage stage) {
+  leave(task);
   shared_.recorder.record(task.job, stage, task.since);
 }
 
@@ -288,6 +319,11 @@ void Lane::onWireDone(Task& task, Bytes bytes, std::optional<Error> const& error
   auto& job = task.job;
   bool const unpacked = job.stage() == JobStage::Receive && job.copied;
   if (!error && bytes != 0 && !unpacked) shared_.recorder.record(job, job.stage(), task.since);
+  // An access that has closed stays closed, so if the last read was into the blocks, all were.
+  if (job.stage() == JobStage::Receive && task.lent && !error) {
+    job.copied = 0;
+    shared_.recorder.record(job, JobStage::Unpack, task.since);
+  }
   job.endWire(bytes, error);
   startStage(task);
 }

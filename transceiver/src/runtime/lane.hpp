@@ -72,11 +72,16 @@ class Lane {
 
     void onWireDone(Bytes bytes, std::optional<Error> const& error) override { lane.onWireDone(*this, bytes, error); }
     bool takeInPlace(std::span<std::byte const> chunk) noexcept override { return lane.unpackInPlace(*this, chunk); }
+    bool lends() const override { return !runs.empty(); }
+    Runs borrow(Bytes bytes) override { return lane.lend(*this, bytes); }
+    void giveBack() override { lane.leave(*this); }
 
     Lane& lane;
     Job job;
-    bool entered = false;  ///< It is inside its BlockAccess.
-    TimePoint since;       ///< When its current stage began.
+    std::vector<std::span<std::byte>> runs;  ///< The blocks' memory, if the channel uses that in place of the slot.
+    bool lent = false;                       ///< The last request for it was granted.
+    bool entered = false;                    ///< It is inside its BlockAccess.
+    TimePoint since;                         ///< When its current stage began.
     std::list<Task>::iterator self;
   };
 
@@ -96,7 +101,10 @@ class Lane {
   bool collectCopies();
   void failCopies(CopyQueue& queue, Error const& error);
   bool enter(Task& task);
+  void leave(Task& task);
   void leave(Task& task, JobStage stage);
+  bool findRuns(Task& task) const;
+  WireCompletion::Runs lend(Task& task, Bytes bytes);
   void endCopy(Task& task);
   bool unpackInPlace(Task& task, std::span<std::byte const> chunk) noexcept;
   void onWireDone(Task& task, Bytes bytes, std::optional<Error> const& error);

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <cstring>
 #include <system_error>
 
 #include "kvferry/detail/check.hpp"
@@ -17,12 +18,37 @@ constexpr Duration kWaitForTheCause = std::chrono::milliseconds(200);
 
 iovec vectorOf(std::span<std::byte const> bytes) { return {const_cast<std::byte*>(bytes.data()), bytes.size()}; }
 
+/// Memory that is borrowed for one call on a socket.
+class Loan {
+ public:
+  Loan(WireCompletion* lender, Bytes bytes)
+      : lender_(lender), runs_(lender != nullptr ? lender->borrow(bytes) : WireCompletion::Runs()) {}
+  Loan(Loan const&) = delete;
+  Loan& operator=(Loan const&) = delete;
+  ~Loan() {
+    if (!runs_.empty()) lender_->giveBack();
+  }
+
+  WireCompletion::Runs runs() const { return runs_; }
+
+ private:
+  WireCompletion* lender_;
+  WireCompletion::Runs runs_;
+};
+
 }  // namespace
+
+void DataConnection::addVectors(WireCompletion::Runs runs, Bytes skipped) {
+  for (auto const run : runs) {
+    if (skipped < run.size()) vectors_.push_back(vectorOf(run.subspan(skipped)));
+    skipped -= std::min<Bytes>(skipped, run.size());
+  }
+}
 
 void DataConnection::send(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) {
   KVFERRY_CHECK(bytes <= buffer.capacity && !buffer.memory.isCuda());
   if (session_->ended()) return completions_.fail(done, session_->error());
-  sends_.push_back({ChunkHeader::of(tag, bytes), buffer.data, &done});
+  sends_.push_back({ChunkHeader::of(tag, bytes), buffer.data, &done, bytes != 0 && done.lends()});
   advance();  // The chunk was just packed, so it is still in this core's cache.
 }
 
@@ -88,14 +114,24 @@ bool DataConnection::writePreface() {
 
 bool DataConnection::write() {
   if (sends_.empty() || !writable_) return false;
-  auto const& send = sends_.front();
+  auto& send = sends_.front();
+  Loan const loan(send.borrows ? send.done : nullptr, send.header.bytes);
+  if (send.borrows && loan.runs().empty()) send = {ChunkHeader::of(send.header.tag, 0), nullptr, send.done};
+  std::span const slot(send.data, send.header.bytes);
   auto const ofHeader = std::min<Bytes>(written_, sizeof send.header);
-  std::array vectors{vectorOf(std::as_bytes(std::span(&send.header, 1)).subspan(ofHeader)),
-                     vectorOf(std::span(send.data, send.header.bytes).subspan(written_ - ofHeader))};
-  msghdr const message{.msg_iov = vectors.data(), .msg_iovlen = vectors.size()};
+  vectors_.assign({vectorOf(std::as_bytes(std::span(&send.header, 1)).subspan(ofHeader))});
+  addVectors(send.borrows ? loan.runs() : std::span(&slot, 1), written_ - ofHeader);
+  msghdr const message{.msg_iov = vectors_.data(), .msg_iovlen = vectors_.size()};
   auto const count = ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
   if (!succeeded(count, writable_)) return false;
   written_ += static_cast<Bytes>(count);
+  if (std::exchange(send.borrows, false)) {
+    // A chunk that has begun must end, even if its blocks are taken back meanwhile. So the rest moves to the slot.
+    auto offset = written_ - std::min<Bytes>(written_, sizeof send.header);
+    vectors_.clear();
+    addVectors(loan.runs(), offset);
+    for (auto const& [data, size] : vectors_) std::memcpy(send.data + std::exchange(offset, offset + size), data, size);
+  }
   if (written_ == sizeof send.header + send.header.bytes) {
     completions_.succeed(*send.done, send.header.bytes);
     sends_.pop_front();
@@ -107,8 +143,13 @@ bool DataConnection::write() {
 bool DataConnection::read() {
   auto const [chunk, header] = reader_.space();
   if (!readable_ || header.empty()) return false;
-  std::array vectors{vectorOf(chunk), vectorOf(header)};
-  msghdr message{.msg_iov = vectors.data(), .msg_iovlen = vectors.size()};
+  auto const filling = reader_.filling();
+  Loan const loan(filling.done, filling.size);
+  vectors_.clear();
+  if (loan.runs().empty()) vectors_.push_back(vectorOf(chunk));
+  addVectors(loan.runs(), filling.arrived);
+  vectors_.push_back(vectorOf(header));
+  msghdr message{.msg_iov = vectors_.data(), .msg_iovlen = vectors_.size()};
   auto const count = ::recvmsg(socket_.get(), &message, 0);
   if (count == 0) lose("the peer closed it");
   if (count == 0 || !succeeded(count, readable_)) return false;

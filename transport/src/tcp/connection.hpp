@@ -1,8 +1,11 @@
 #pragma once
 
+#include <sys/uio.h>
+
 #include <deque>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "tcp/framing.hpp"
 #include "tcp/session.hpp"
@@ -10,7 +13,7 @@
 namespace kvferry::detail::transport::tcp {
 
 /// One end of a channel on one lane, whose thread alone uses it. Each call on its socket copies and returns, so the
-/// kernel never holds a slot.
+/// kernel never holds a slot or a borrowed block.
 class DataConnection {
  public:
   /// The socket's events go to `epoll`, edge-triggered, with this object's address.
@@ -39,8 +42,9 @@ class DataConnection {
  private:
   struct Send {
     ChunkHeader header;
-    std::byte const* data = nullptr;
+    std::byte* data = nullptr;
     WireCompletion* done = nullptr;
+    bool borrows = false;  ///< The slot does not hold it.
   };
 
   struct Loss {
@@ -53,6 +57,7 @@ class DataConnection {
   bool writePreface();
   bool write();
   bool read();
+  void addVectors(WireCompletion::Runs runs, Bytes skipped);
 
   /// For what a call on the socket returned. It clears `ready` if that would have blocked.
   bool succeeded(ssize_t result, bool& ready);
@@ -73,6 +78,7 @@ class DataConnection {
 
   std::deque<Send> sends_;
   Bytes written_ = 0;  ///< Of the first, with its header.
+  std::vector<iovec> vectors_;
   ChunkReader reader_{completions_};
 };
 

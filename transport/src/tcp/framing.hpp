@@ -34,6 +34,15 @@ class ChunkReader {
 
   /// Where the next bytes go: the rest of a chunk, and then a header. Both are empty while a chunk awaits its receive.
   std::array<std::span<std::byte>, 2> space();
+
+  /// The chunk that the first part of space() is for, if any.
+  struct Filling {
+    WireCompletion* done = nullptr;
+    Bytes size = 0;
+    Bytes arrived = 0;
+  };
+  Filling filling() const { return filling_ ? Filling{filling_->done, size_, arrived_} : Filling{}; }
+
   void received(std::size_t count);
 
   void failReceives(Error const& error);

@@ -84,6 +84,7 @@ class TcpChannel final : public Channel {
 
   void onSignal(std::string const& bytes) override { session_->onSignal(bytes); }
   void dial(Address const& peer) override { session_->dial(peer); }
+  bool borrows() const override { return true; }
   Bytes bytesMoved() const override { return session_->bytesMoved.load(std::memory_order_relaxed); }
   void close() override { session_->close(); }
 

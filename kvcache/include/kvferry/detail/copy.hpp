@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <variant>
+#include <vector>
 
 #include "kvferry/detail/plan.hpp"
 
@@ -38,6 +39,10 @@ struct Copy {
   /// any layout, and the sums of disjoint boxes add up (mod 2^64) to that of their union.
   bool checksum = false;
 };
+
+/// The pool's memory that holds the boxes' cells, in a Dense chunk's order, with what adjoins merged. It is empty if
+/// that takes more than `most` runs. checkBoxes has passed.
+std::vector<std::span<std::byte>> listRuns(Paged pool, std::span<Box const> boxes, std::size_t most);
 
 /// Runs copies in order, on the CPU or on one stream of a GPU. For one thread at a time.
 /// Its tables are allocated at construction. Any call throws if the GPU fails, and not always DeviceFault. The copier

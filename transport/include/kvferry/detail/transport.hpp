@@ -43,6 +43,15 @@ class WireCompletion {
   /// returns true the bytes are not put in the slot. onWireDone follows either way.
   virtual bool takeInPlace(std::span<std::byte const> /*chunk*/) noexcept { return false; }
 
+  /// Lends the memory where a chunk of `bytes` belongs, in place of the slot, until giveBack(), which must follow with
+  /// no wait in between. Only a channel that borrows() calls these. If the result is empty, a receiver uses the slot,
+  /// and a sender for which lends() is true declines.
+  using Runs = std::span<std::span<std::byte> const>;
+  static constexpr std::size_t kMostRuns = 1000;
+  virtual bool lends() const { return false; }
+  virtual Runs borrow(Bytes /*bytes*/) { return {}; }
+  virtual void giveBack() {}
+
  protected:
   ~WireCompletion() = default;
 };
@@ -90,6 +99,9 @@ class Channel {
 
   /// Tells a receiving end, straight after open(), the numeric address at which the peer's control port was reached.
   virtual void dial(Address const& /*peer*/) {}
+
+  /// Whether it moves chunks straight from and into the memory that a WireCompletion lends.
+  virtual bool borrows() const { return false; }
 
   /// Grows while a chunk is on its way, if the back end can tell. From any thread.
   virtual Bytes bytesMoved() const { return 0; }
