@@ -6,6 +6,7 @@
 #include <memory>
 #include <ostream>
 
+#include "kvferry/detail/copy.hpp"
 #include "kvferry/transceiver.hpp"
 #include "support/expect.hpp"
 #include "support/test_pool.hpp"
@@ -32,6 +33,11 @@ inline CacheSpec hybridSpec() {
 
 /// Small chunks, so that small requests take many.
 inline TransceiverOptions smallOptions(Path path) { return {.path = path, .lanes = 2, .chunkBytes = 16_KiB}; }
+
+/// What staging holds besides its slots, on a path that maps no pool: each lane's block tables, on the GPU and pinned.
+inline Bytes tableBytes(Memory memory, unsigned lanes) {
+  return memory.isCuda() ? 2 * detail::Copier::bytesOnGpu(detail::Copier::Tables::Short) * lanes : 0;
+}
 
 /// One rank: a pool that checks itself, and its transceiver.
 struct TestNode {

@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "kvferry/detail/address.hpp"
+#include "support/nodes.hpp"
 #include "support/raw_socket.hpp"
 #include "transceiver/faults/paths.hpp"
 
@@ -194,8 +195,8 @@ TEST(GpuStagingBetweenProcesses, ARequestOfAHundredTimesTheCapStaysUnderIt) {
     Peer context(setup);
     Peer generation(setup);
     EXPECT_TRUE(moves(context, generation, 100 * cap / 2_KiB));
-    EXPECT_LE(context.vitals().allocatedStaging, cap);
-    EXPECT_LE(generation.vitals().allocatedStaging, cap);
+    EXPECT_LE(context.vitals().allocatedStaging, cap + tableBytes(setup.memory, setup.lanes));
+    EXPECT_LE(generation.vitals().allocatedStaging, cap + tableBytes(setup.memory, setup.lanes));
   }
 }
 
