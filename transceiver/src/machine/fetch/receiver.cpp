@@ -287,7 +287,7 @@ void Receiver::onJobDone(Job const& job) {
     if (!job.checksum) return onArrived(source->fetch, job.boxes);
     source->checksums.at(job.tag).ours = job.copied;
     settle(*source, job.tag);
-  } else if (!job.wireError) {
+  } else if (job.slot && job.wireBytes == 0 && !job.wireError) {
     onDeclined(*source, job.tag);
   }
 }
