@@ -45,7 +45,8 @@ std::uint64_t Simulation::run() {
 
 void Simulation::runOverloaded() {
   constexpr std::size_t kShortAtOnce = 6;
-  constexpr unsigned kMostShortRequests = 300;
+  // It has an eighth of the turns in each of three queues. With no such share, it would never end on some seeds.
+  constexpr unsigned kMostShortRequests = 500;
   deployment_.byteTime = 10us;
   auto const& node = deployment_.generation.front();
   std::vector<Request const*> shorts;
