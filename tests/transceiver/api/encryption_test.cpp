@@ -88,6 +88,7 @@ TEST_F(Encryption, AChunkUnderAnothersHeaderIsCorrupt) {
 }
 
 TEST_F(Encryption, AChunkThatIsEmptiedIsCorrupt) {
+  generationOptions.checksum = true;  // The sender's checksum of it still comes.
   auto const empty = [](Relay::Chunk& chunk, auto const&) {
     auto const header = detail::transport::tcp::ChunkHeader::of(chunk.tag, 0);
     chunk = {chunk.tag, std::string(reinterpret_cast<char const*>(&header), sizeof header)};

@@ -40,6 +40,7 @@ class Peer {
 
   ConnectionId connection() const { return connection_; }
   bool isGreeted() const { return state_ > State::Greeting; }
+  bool isOpening() const { return state_ == State::Opening || state_ == State::Testing; }
   bool isRouted() const { return state_ == State::Routed; }
   wire::Identity const& identity() const { return welcome_.identity; }
 
@@ -63,7 +64,6 @@ class Peer {
   void stage(std::string const& whyNotDirect);
   bool allows(Link link) const;
   void requireAllowed(Link link) const;
-  bool isOpening() const { return state_ == State::Opening || state_ == State::Testing; }
   bool hasSlowerChoice() const { return failed_.count + 1 < choices_.size(); }
   unsigned lanes() const;
   Bytes chunkBytes() const;

@@ -182,6 +182,7 @@ void Receiver::handle(SourceFetch& source, Peer const&, wire::Ready& ready) {
 
 void Receiver::handle(SourceFetch& source, Peer const&, wire::ChecksumReply& reply) {
   auto const checksum = source.checksums.find(reply.tag);
+  if (checksum == source.checksums.end() && source.declined) return;  // Its chunk was emptied on the way.
   if (checksum == source.checksums.end()) fail(ErrorCode::Protocol, "a checksum came for chunk {}, unasked", reply.tag);
   checksum->second.theirs = reply.checksum;
   settle(source, reply.tag);
@@ -304,7 +305,9 @@ void Receiver::onDeclined(SourceFetch& source, std::uint64_t tag) {
 /// A sender that declines a granted chunk says why. The decline itself is not authenticated, and could be anyone's.
 void Receiver::awaitRefusal(SourceFetch& source) {
   auto& fetch = source.fetch;
-  if (fetch.doom || fetch.deadline->first < context_.now + kWaitForRefusal) return;
+  bool const endsSooner =
+      !fetch.request.progressRestartsTimeout && fetch.deadline->first < context_.now + kWaitForRefusal;
+  if (fetch.doom || endsSooner) return;
   fetch.doom = blame(source, {ErrorCode::Corrupt, "a chunk arrived empty, and the sender has not said why"});
   deadlines_.erase(fetch.deadline);
   fetch.deadline = deadlines_.emplace(context_.now + kWaitForRefusal, &fetch);

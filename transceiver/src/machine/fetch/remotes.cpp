@@ -140,8 +140,11 @@ std::vector<ConnectionId> Remotes::takeRepeats() {
       if (remote.greeted() == 0) continue;
       auto& kept = *oldest.try_emplace(remote.greeted(), &remote).first->second;
       if (&kept == &remote) continue;
-      isBusy |= !remote.isIdle();
-      if (!remote.isIdle()) continue;
+      // Closing a channel that is still opening would count as its failure.
+      if (!remote.isIdle() || remote.peer->isOpening()) {
+        isBusy = true;
+        continue;
+      }
       // Later tickets of the run that this one was dialled for are stale too, and need no connection of their own.
       if (remote.expected != 0 && remote.expected != remote.greeted()) kept.expected = remote.expected;
       repeats.push_back(remote.peer->connection());
