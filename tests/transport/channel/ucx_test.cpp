@@ -17,8 +17,6 @@
 namespace kvferry::test {
 namespace {
 
-using detail::Transport;
-
 struct Listener {
   std::string address;  ///< In the hexadecimal of /proc/net/tcp.
   unsigned port = 0;

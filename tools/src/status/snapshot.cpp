@@ -68,8 +68,7 @@ std::string describeIdentity(Json const& status) {
     spec.identity[entry.key()] = textOf(entry.value());
     names.push_back(detail::printable(entry.key()));
   }
-  auto const compared =
-      fmt::format("peers are compared by geometry{}{}", names.empty() ? "" : ", ", fmt::join(names, ", "));
+  auto compared = fmt::format("peers are compared by geometry{}{}", names.empty() ? "" : ", ", fmt::join(names, ", "));
   if (detail::identifiesWeights(spec)) return compared;
   return "nothing identifies the weights: give --model a folder that has them, or set --revision; " + compared;
 }
