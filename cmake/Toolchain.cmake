@@ -28,7 +28,11 @@ endif()
 
 if(KVFERRY_HAS_CUDA)
   set(default_architectures OFF)
-  if(NOT CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
+    # CMake itself reads this only when a build folder is new.
+    set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
+  endif()
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
     set(default_architectures ON)
     # Any newer GPU compiles the PTX when the program starts, which fails if the toolkit is newer than the driver.
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
