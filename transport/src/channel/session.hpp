@@ -65,6 +65,15 @@ class ChannelSession {
 
   [[noreturn]] static void refuseOutOfTurn(ChannelSignal const& signal);
 
+  /// Whether the signal is of that type. If so, `awaited` must be `step`, and becomes `next`.
+  template <class Step>
+  static bool arrived(ChannelSignal const& signal, char const* type, Step& awaited, Step step, Step next) {
+    if (signal.type() != type) return false;
+    if (awaited != step) refuseOutOfTurn(signal);
+    awaited = next;
+    return true;
+  }
+
   mutable SessionMutex mutex_;
 
  private:

@@ -40,21 +40,15 @@ void TcpSession::start() {
 }
 
 void TcpSession::handle(ChannelSignal const& signal) {
-  auto const arrived = [&](char const* type, Awaited step, Awaited next) KVFERRY_REQUIRES(mutex_) {
-    if (signal.type() != type) return false;
-    if (awaited_ != step) refuseOutOfTurn(signal);
-    awaited_ = next;
-    return true;
-  };
-  if (arrived("hello", Awaited::Hello, Awaited::Working)) {
+  if (arrived(signal, "hello", awaited_, Awaited::Hello, Awaited::Working)) {
     checkGreeting(signal);
     token_ = {signal.number("token0"), signal.number("token1")};
     sendSignal(greeting("welcome"));
     hasToken_.store(true, std::memory_order_release);
     wakeLanes();
-  } else if (arrived("welcome", Awaited::Welcome, Awaited::Dialled)) {
+  } else if (arrived(signal, "welcome", awaited_, Awaited::Welcome, Awaited::Dialled)) {
     checkGreeting(signal);
-  } else if (arrived("dialled", Awaited::Dialled, Awaited::Working)) {
+  } else if (arrived(signal, "dialled", awaited_, Awaited::Dialled, Awaited::Working)) {
     reportIfAttached();
   }
 }

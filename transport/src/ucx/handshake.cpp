@@ -80,21 +80,15 @@ void Handshake::readIntroduction(ChannelSignal const& introduction) {
 }
 
 void Handshake::handle(ChannelSignal const& signal) {
-  auto const arrived = [&](char const* type, Awaited step, Awaited next) KVFERRY_REQUIRES(mutex_) {
-    if (signal.type() != type) return false;
-    if (awaited_ != step) refuseOutOfTurn(signal);
-    awaited_ = next;
-    return true;
-  };
-  if (arrived("hello", Awaited::Hello, Awaited::Ready)) {
+  if (arrived(signal, "hello", awaited_, Awaited::Hello, Awaited::Ready)) {
     onHello(signal);
-  } else if (arrived("welcome", Awaited::Welcome, Awaited::Heard)) {
+  } else if (arrived(signal, "welcome", awaited_, Awaited::Welcome, Awaited::Heard)) {
     onWelcome(signal);
-  } else if (arrived("dialled", Awaited::Dialled, Awaited::Ready)) {
+  } else if (arrived(signal, "dialled", awaited_, Awaited::Dialled, Awaited::Ready)) {
     onDialled(signal);
-  } else if (arrived("heard", Awaited::Heard, Awaited::Working)) {
+  } else if (arrived(signal, "heard", awaited_, Awaited::Heard, Awaited::Working)) {
     finishIfProbed();
-  } else if (arrived("ready", Awaited::Ready, Awaited::Working)) {
+  } else if (arrived(signal, "ready", awaited_, Awaited::Ready, Awaited::Working)) {
     onReady(signal);
   }
 }

@@ -43,7 +43,6 @@ std::vector<Descriptor> FetchPlan::senders() const {
 void SourceFetch::rewind(Layout const& layout) {
   cutter = Cutter(layout, fetch.request.access->blocks.tokens, plan.boxes);
   uncut = bytesOf(layout.spec, plan.boxes);
-  checksums.clear();
   early = Early::No;
   declined = false;
 }

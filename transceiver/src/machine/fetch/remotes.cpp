@@ -18,6 +18,11 @@ constexpr Duration kForgetFailuresAfter = 10min;
 /// Tickets with made-up incarnations get no more connections than this.
 constexpr std::ptrdiff_t kMostAtOneAddress = 8;
 
+/// No sender has greeted it, and it is dialled for none in particular, so a ticket of any incarnation may take it.
+bool isUnclaimed(Remote const& remote) {
+  return remote.greeted() == 0 && (remote.expected == 0 || (!remote.peer && remote.isIdle()));
+}
+
 void tellProbes(Remote& remote, RouteFinding const& finding) {
   remote.wantsRate = false;
   for (auto const& probe : std::exchange(remote.probes, {})) probe(finding);
@@ -28,9 +33,7 @@ void tellProbes(Remote& remote, RouteFinding const& finding) {
 Remote& Remotes::reach(Descriptor const& sender) {
   auto* remote = choose(sender);
   if (remote == nullptr) remote = &remotes_.emplace(sender.address, Remote{++nextId_, sender.address})->second;
-  if (remote->greeted() == 0 && (remote->expected == 0 || (!remote->peer && remote->isIdle()))) {
-    remote->expected = sender.incarnation;
-  }
+  if (isUnclaimed(*remote)) remote->expected = sender.incarnation;
   if (!remote->peer) redial(*remote);
   return *remote;
 }
@@ -46,7 +49,7 @@ Remote* Remotes::choose(Descriptor const& sender) {
     } else if (remote.greeted() == sender.incarnation || remote.expected == sender.incarnation) {
       if (remote.peer || !remote.isIdle()) return &remote;
       chosen = &remote;
-    } else if (remote.greeted() == 0 && (remote.expected == 0 || (!remote.peer && remote.isIdle()))) {
+    } else if (isUnclaimed(remote)) {
       chosen = &remote;
     }
   }
