@@ -2,11 +2,13 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/status.hpp"
+#include "kvferry/transceiver_options.hpp"
 
 namespace kvferry {
 namespace {
 
 constexpr std::array<std::string_view, 6> kPaths{"auto", "direct", "ucx", "ucx-tcp", "nccl", "tcp"};
+constexpr std::array<std::string_view, 3> kCompressions{"auto", "on", "off"};
 
 }  // namespace
 
@@ -18,6 +20,17 @@ Path parsePath(std::string_view name) {
   }
   detail::fail(ErrorCode::InvalidArgument, "'{}' is not a path: use auto, direct, tcp, ucx, ucx-tcp or nccl",
                detail::printable(name));
+}
+
+std::string_view toString(Compression compression) noexcept {
+  return kCompressions[static_cast<std::size_t>(compression)];
+}
+
+Compression parseCompression(std::string_view name) {
+  for (std::size_t i = 0; i < kCompressions.size(); ++i) {
+    if (kCompressions[i] == name) return static_cast<Compression>(i);
+  }
+  detail::fail(ErrorCode::InvalidArgument, "compression is auto, on or off, not '{}'", detail::printable(name));
 }
 
 std::string_view toString(TransferKind kind) noexcept { return kind == TransferKind::Offer ? "offer" : "fetch"; }

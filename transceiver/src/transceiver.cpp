@@ -55,6 +55,12 @@ bool Transfer::waitForLayer(std::uint32_t layer, Duration timeout) const {
 Transceiver::Transceiver(Layout layout, TransceiverOptions const& options)
     : node_(std::make_shared<Node>(std::move(layout), options)) {}
 
+Transceiver detail::OwnTransport::transceiver(Layout layout, TransceiverOptions options,
+                                              TransportFactory const& factory) {
+  options.path = Path::Ucx;
+  return Transceiver(std::make_shared<Node>(std::move(layout), options, factory));
+}
+
 Transceiver::Transceiver(Transceiver&&) noexcept = default;
 
 Transceiver& Transceiver::operator=(Transceiver&& other) noexcept {

@@ -76,7 +76,8 @@ class ManifestExport final : public Export {
 
 }  // namespace
 
-std::unique_ptr<Export> Export::create(Memory memory, std::span<Extent const> extents, std::string_view note) {
+std::unique_ptr<Export> Export::create(Memory memory, std::span<Extent const> extents, std::string_view note,
+                                       std::string const& /*socketDir*/) {
   cuda::require(memory);
   return std::make_unique<ManifestExport>(memory, extents, note);
 }

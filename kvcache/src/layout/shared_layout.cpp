@@ -71,8 +71,8 @@ Layout restore(Import const& import) {
 
 }  // namespace
 
-std::unique_ptr<Export> exportLayout(Layout const& layout) {
-  return Export::create(layout.memory, extentsOf(layout), describe(layout));
+std::unique_ptr<Export> exportLayout(Layout const& layout, std::string const& socketDir) {
+  return Export::create(layout.memory, extentsOf(layout), describe(layout), socketDir);
 }
 
 ImportedLayout importLayout(std::string_view reference, Import::Options const& options) {

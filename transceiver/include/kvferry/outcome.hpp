@@ -60,6 +60,8 @@ struct Outcome {
 
   std::string tag;  ///< From the options of the offer or fetch. It tells apart two fetches of one id.
 
+  Bytes wireBytes = 0;  ///< What `bytes` came to after compression.
+
   bool ok() const { return !error; }
 };
 

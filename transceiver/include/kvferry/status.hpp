@@ -18,6 +18,7 @@ struct TransferCounters {
   Bytes skippedBytes = 0;
   Duration waiting{};
   Duration moving{};
+  Bytes wireBytes = 0;  ///< What `bytes` came to after compression.
 };
 
 struct StagingStatus {

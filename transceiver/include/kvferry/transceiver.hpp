@@ -15,6 +15,10 @@
 #include "kvferry/transceiver_options.hpp"
 
 namespace kvferry {
+namespace detail {
+struct OwnTransport;
+}  // namespace detail
+
 namespace detail::transceiver {
 class Node;
 struct TransferState;
@@ -165,6 +169,9 @@ class Transceiver {
   void close() noexcept;
 
  private:
+  friend struct detail::OwnTransport;
+  explicit Transceiver(std::shared_ptr<detail::transceiver::Node> node) : node_(std::move(node)) {}
+
   detail::transceiver::Node& node() const;
 
   std::shared_ptr<detail::transceiver::Node> node_;

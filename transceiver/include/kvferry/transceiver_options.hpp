@@ -11,6 +11,17 @@
 
 namespace kvferry {
 
+/// Whether staged chunks are compressed, without loss. Off at either end wins, and then On at either end.
+enum class Compression {
+  Auto,  ///< Whenever it is measured to be faster on that channel.
+  On,
+  Off,
+};
+
+/// "auto", "on" or "off". Parsing throws InvalidArgument.
+std::string_view toString(Compression compression) noexcept;
+Compression parseCompression(std::string_view name);
+
 /// What is left unset is chosen from the memory, the path and the machine. The two sides need not agree on any of
 /// these, except that they need a path and a secret in common.
 struct TransceiverOptions {
@@ -59,6 +70,11 @@ struct TransceiverOptions {
 
   /// How many of the latest events takeTrace() keeps.
   std::size_t traceEvents = 0;
+
+  Compression compression = Compression::Auto;
+
+  /// A folder for Unix sockets. Ranks of one user that share it take the direct path even from separate containers.
+  std::string socketDir;
 };
 
 /// The most staging that a transceiver with these options will ever hold, on the host and on the GPU.

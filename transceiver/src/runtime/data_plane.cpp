@@ -7,21 +7,21 @@
 
 namespace kvferry::detail::transceiver {
 
-DataPlane::DataPlane(Layout const& layout, TransceiverOptions const& options, std::string const& listenHost,
-                     Recorder& recorder, Events const& events)
+DataPlane::DataPlane(Layout const& layout, TransceiverOptions const& options, TransportFactory const& ownTransport,
+                     std::string const& listenHost, Recorder& recorder, Events const& events)
     : tuning_(Tuning::choose(layout.spec, layout.memory, options, false)),
       shared_{layout, tuning_, recorder, events.jobsDone, events.failed},
       transportStarted_(events.transportStarted) {
   try {
     if (!tuning_.mapsPools)
       fail(ErrorCode::Unsupported, "the sender was told to use the path {}", toString(options.path));
-    export_ = exportLayout(layout);
+    export_ = exportLayout(layout, options.socketDir);
   } catch (Error const& error) {
     poolProblem_ = error.what();
   }
   for (unsigned i = 0; i < tuning_.lanes; ++i) lanes_.push_back(std::make_unique<Lane>(i, shared_));
-  if (tuning_.staged != nullptr) startTransports(options, listenHost, events);
-  if (tuning_.mapsPools) mapper_.emplace(layout, tuning_, events.failed);
+  if (tuning_.staged != nullptr) startTransports(options, ownTransport, listenHost, events);
+  if (tuning_.mapsPools) mapper_.emplace(layout, tuning_, options.socketDir, events.failed);
   try {
     auto const cores = coresNear(layout.memory, tuning_.lanes);
     for (auto const& lane : lanes_) lane->start(transports_.get(), cores);
@@ -49,11 +49,11 @@ void DataPlane::stop() {
   closeChannels();
 }
 
-void DataPlane::startTransports(TransceiverOptions const& options, std::string const& listenHost,
-                                Events const& events) {
+void DataPlane::startTransports(TransceiverOptions const& options, TransportFactory const& ownTransport,
+                                std::string const& listenHost, Events const& events) {
   auto const& layout = shared_.layout;
   transports_ = std::make_unique<Transports>(
-      options.path,
+      options.path, ownTransport,
       Transport::Options{
           .lanes = tuning_.lanes, .gpu = layout.memory, .wake = [this](unsigned lane) { lanes_[lane]->wake(); }},
       UcxOptions{.hostCache = !layout.memory.isCuda(),

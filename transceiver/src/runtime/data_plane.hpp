@@ -28,8 +28,8 @@ class DataPlane {
     std::function<void(std::exception_ptr)> failed;
   };
 
-  DataPlane(Layout const& layout, TransceiverOptions const& options, std::string const& listenHost, Recorder& recorder,
-            Events const& events);
+  DataPlane(Layout const& layout, TransceiverOptions const& options, TransportFactory const& ownTransport,
+            std::string const& listenHost, Recorder& recorder, Events const& events);
   ~DataPlane();
 
   Tuning const& tuning() const { return tuning_; }
@@ -75,7 +75,8 @@ class DataPlane {
     std::vector<std::string> signals;  ///< and these wait for it.
   };
 
-  void startTransports(TransceiverOptions const& options, std::string const& listenHost, Events const& events);
+  void startTransports(TransceiverOptions const& options, TransportFactory const& ownTransport,
+                       std::string const& listenHost, Events const& events);
   void stop();
 
   Tuning tuning_;

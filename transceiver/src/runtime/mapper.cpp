@@ -15,8 +15,12 @@ constexpr Bytes kSameGpuPiece = 1_GiB;
 
 }  // namespace
 
-Mapper::Mapper(Layout const& layout, Tuning const& tuning, std::function<void(std::exception_ptr)> onError)
-    : layout_(layout), tuning_(tuning), queue_(std::make_shared<WorkQueue>("kvferry-mapper", std::move(onError))) {}
+Mapper::Mapper(Layout const& layout, Tuning const& tuning, std::string socketDir,
+               std::function<void(std::exception_ptr)> onError)
+    : layout_(layout),
+      tuning_(tuning),
+      socketDir_(std::move(socketDir)),
+      queue_(std::make_shared<WorkQueue>("kvferry-mapper", std::move(onError))) {}
 
 Mapper::~Mapper() {
   closing_ = true;
@@ -35,7 +39,7 @@ void Mapper::map(wire::Welcome welcome, Callback callback) {
 }
 
 std::shared_ptr<Mapping const> Mapper::open(wire::Welcome const& welcome) {
-  auto imported = importLayout(welcome.pool, {.user = layout_.memory});
+  auto imported = importLayout(welcome.pool, {.user = layout_.memory, .socketDir = socketDir_});
   auto const& claimed = welcome.identity;
   auto const actual = identityOf(imported.layout);
   requireSameSpec(imported.layout.spec, layout_.spec);

@@ -17,7 +17,8 @@ class Mapper {
   /// Given the mapping, or null and the reason.
   using Callback = std::function<void(std::shared_ptr<Mapping const>, std::string const&)>;
 
-  Mapper(Layout const& layout, Tuning const& tuning, std::function<void(std::exception_ptr)> onError);
+  Mapper(Layout const& layout, Tuning const& tuning, std::string socketDir,
+         std::function<void(std::exception_ptr)> onError);
 
   /// Waits for the mapping in progress, and for the unmapping of those that have been dropped.
   ~Mapper();
@@ -30,6 +31,7 @@ class Mapper {
 
   Layout const& layout_;
   Tuning const& tuning_;
+  std::string const socketDir_;
   std::map<int, std::weak_ptr<void>> pins_;
   std::atomic<bool> closing_ = false;
   std::shared_ptr<WorkQueue> queue_;  ///< Shared with the mappings.

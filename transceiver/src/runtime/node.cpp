@@ -34,7 +34,7 @@ Duration positive(std::string_view what, Duration duration) {
 
 }  // namespace
 
-Node::Node(Layout layout, TransceiverOptions const& options)
+Node::Node(Layout layout, TransceiverOptions const& options, TransportFactory const& ownTransport)
     : process_(::getpid()),
       layout_(checked(std::move(layout))),
       layers_(Shard::of(layout_->spec, layout_->topology, layout_->rank).layers),
@@ -43,7 +43,7 @@ Node::Node(Layout layout, TransceiverOptions const& options)
       table_(std::make_shared<TransferTable>(
           *layout_, options.maxTransfers,
           Tuning::choose(layout_->spec, layout_->memory, options, false).directSpin / 4)),
-      runtime_(layout_, options, *table_) {}
+      runtime_(layout_, options, ownTransport, *table_) {}
 
 Runtime& Node::runtime() {
   if (::getpid() != process_) fail(ErrorCode::Closed, "a transceiver cannot be used in the child of a fork");

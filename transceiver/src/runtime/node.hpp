@@ -15,7 +15,7 @@ namespace kvferry::detail::transceiver {
 /// and hands the rest to the runtime.
 class Node : public std::enable_shared_from_this<Node> {
  public:
-  Node(Layout layout, TransceiverOptions const& options);
+  Node(Layout layout, TransceiverOptions const& options, TransportFactory const& ownTransport = {});
 
   Layout const& layout() const { return *layout_; }
   Runtime& runtime();

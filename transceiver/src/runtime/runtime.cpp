@@ -35,7 +35,8 @@ std::string advertised(std::string const& advertise, Address bound) {
 
 }  // namespace
 
-Runtime::Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const& options, TransferTable& table)
+Runtime::Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const& options,
+                 TransportFactory const& ownTransport, TransferTable& table)
     : layout_(std::move(layout)),
       table_(table),
       copyPatience_(std::max<Duration>(options.peerTimeout, 10s)),
@@ -58,7 +59,7 @@ Runtime::Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const&
       .failed = [this](std::exception_ptr const& error) { onFault(error); }};
   try {
     Lock const lock(mutex_);
-    data_ = std::make_unique<DataPlane>(*layout_, options, control_->address().host, recorder_, events);
+    data_ = std::make_unique<DataPlane>(*layout_, options, ownTransport, control_->address().host, recorder_, events);
     machine_ =
         std::make_unique<Machine>(settingsFor(options, !secrets.empty()), static_cast<Actions&>(*this), Clock::now());
     control_->start();

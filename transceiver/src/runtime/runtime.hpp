@@ -20,7 +20,8 @@ namespace kvferry::detail::transceiver {
 /// An unexpected exception on any thread stops the machine for good, and ends every transfer with Internal.
 class Runtime final : private Actions, private ControlPlane::Handler {
  public:
-  Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const& options, TransferTable& table);
+  Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const& options, TransportFactory const& ownTransport,
+          TransferTable& table);
   ~Runtime() override { shutDown(); }
 
   Descriptor const& descriptor() const { return descriptor_; }

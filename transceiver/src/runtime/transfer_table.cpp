@@ -27,6 +27,7 @@ std::uint64_t countBlocks(TransferState& state) {
 void count(TransferCounters& counters, Outcome const& outcome) {
   ++(outcome.ok() ? counters.succeeded : counters.failed[outcome.error->code()]);
   counters.bytes += outcome.bytes;
+  counters.wireBytes += outcome.wireBytes;
   if (outcome.ok()) counters.skippedBytes += outcome.skippedBytes;
   counters.waiting += outcome.waiting;
   counters.moving += outcome.elapsed - outcome.waiting;

@@ -7,9 +7,10 @@
 
 namespace kvferry::detail::transceiver {
 
-Transports::Transports(Path option, Transport::Options options, UcxOptions ucx,
+Transports::Transports(Path option, TransportFactory ownTransport, Transport::Options options, UcxOptions ucx,
                        std::function<void(std::exception_ptr)> onError)
     : rows_(stagedPathsFor(option)),
+      ownTransport_(std::move(ownTransport)),
       options_(std::move(options)),
       ucx_(std::move(ucx)),
       starter_("kvferry-starter", std::move(onError)) {
@@ -39,7 +40,7 @@ void Transports::create(std::size_t row) {
   if (owned_[row]) return;
   auto options = options_;
   if (rows_[row].slots == SlotMemory::Host) options.gpu = Memory::host();
-  owned_[row] = rows_[row].create(options, ucx_);
+  owned_[row] = ownTransport_ ? ownTransport_(options) : rows_[row].create(options, ucx_);
   running_[row] = owned_[row].get();
 }
 

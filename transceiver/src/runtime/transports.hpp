@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 
+#include "kvferry/detail/own_transport.hpp"
 #include "kvferry/detail/work_queue.hpp"
 #include "runtime/staged_paths.hpp"
 
@@ -16,7 +17,8 @@ namespace kvferry::detail::transceiver {
 class Transports {
  public:
   /// Starts those that do not wait for demand, and throws what one that must start does.
-  Transports(Path option, Transport::Options options, UcxOptions ucx, std::function<void(std::exception_ptr)> onError);
+  Transports(Path option, TransportFactory ownTransport, Transport::Options options, UcxOptions ucx,
+             std::function<void(std::exception_ptr)> onError);
 
   /// The first that started. The slots are registered with it alone, and only it may use those on a GPU.
   Transport& primary() const { return *running_[primaryRow_].load(); }
@@ -48,6 +50,7 @@ class Transports {
   void giveUp(std::size_t row, Error const& error);
 
   std::span<StagedPath const> const rows_;
+  TransportFactory const ownTransport_;
   Transport::Options const options_;
   UcxOptions const ucx_;
   std::string problem_;  ///< Why the row that may fail did.

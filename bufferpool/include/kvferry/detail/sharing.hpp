@@ -28,7 +28,8 @@ class Export {
   /// Throws Unsupported, with the reason, for memory that cannot be exported: host memory that is not from
   /// Allocation::exportable, or GPU memory that is not from cudaMalloc. `note` is for the importer.
   /// It keeps the Allocations that the extents lie in alive; other memory must outlive every Import of it.
-  static std::unique_ptr<Export> create(Memory memory, std::span<Extent const> extents, std::string_view note);
+  static std::unique_ptr<Export> create(Memory memory, std::span<Extent const> extents, std::string_view note,
+                                        std::string const& socketDir = {});
 
   virtual ~Export() = default;
 
@@ -42,6 +43,7 @@ class Import {
   struct Options {
     Memory user;            ///< A GPU whose kernels must be able to address the mapping, or the host.
     bool writable = false;  ///< Otherwise host memory is mapped read-only, where the driver allows.
+    std::string socketDir;
   };
 
   /// May take seconds for a large pool. Throws Unsupported with a reason that an operator can act on: another host,

@@ -57,7 +57,7 @@ TableShape tableShape(GroupSpec const& group, Topology const& topology, Rank ran
 std::vector<Extent> extentsOf(Layout const& layout);
 
 /// Exports a layout's memory, with its spec, topology and strides in the manifest. Throws as Export::create does.
-std::unique_ptr<Export> exportLayout(Layout const& layout);
+std::unique_ptr<Export> exportLayout(Layout const& layout, std::string const& socketDir = {});
 
 struct ImportedLayout {
   Layout layout;  ///< At this process's addresses, validated, and inside the mapping, which `owner` holds.
