@@ -416,7 +416,7 @@ components:
 
     Sequence:
       type: object
-      required: [id, state, num_tokens, cached_tokens, block_tables, kv_bytes, bytes]
+      required: [id, state, num_tokens, cached_tokens, block_tables, kv_bytes, bytes, wire_bytes]
       properties:
         id: {type: string}
         state: {type: string, enum: [allocated, receiving, ready, failed]}
@@ -428,6 +428,7 @@ components:
         path: {type: string, description: "Of the last fetch or offer to end: direct, tcp, ucx, ucx-tcp or nccl."}
         link: {type: string, description: Likewise.}
         bytes: {type: integer, description: Moved by that transfer. 0 until one ends.}
+        wire_bytes: {type: integer, description: What `bytes` came to after compression.}
         error: {$ref: "#/components/schemas/Error", description: Why the state is `failed`.}
         fetch: {$ref: "#/components/schemas/Transfer"}
         offer: {$ref: "#/components/schemas/Transfer", description: The latest.}
@@ -444,6 +445,7 @@ components:
         reason: {type: string, description: Why nothing faster was used.}
         encrypted: {type: boolean}
         bytes: {type: integer}
+        wire_bytes: {type: integer, description: What `bytes` came to after compression.}
         skipped_bytes: {type: integer}
         vouched: {type: boolean, description: "Of a fetch: every sender vouched for its token ids, so it can become a cached prefix."}
         payload: {$ref: "#/components/schemas/Payload"}
@@ -478,12 +480,13 @@ components:
 
     Counters:
       type: object
-      required: [succeeded, failed, active, bytes, skipped_bytes, waiting_seconds, moving_seconds]
+      required: [succeeded, failed, active, bytes, wire_bytes, skipped_bytes, waiting_seconds, moving_seconds]
       properties:
         succeeded: {type: integer}
         failed: {type: object, additionalProperties: {type: integer}, description: By error code.}
         active: {type: integer}
         bytes: {type: integer}
+        wire_bytes: {type: integer, description: What `bytes` came to after compression.}
         skipped_bytes: {type: integer}
         waiting_seconds: {type: number}
         moving_seconds: {type: number}

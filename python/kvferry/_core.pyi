@@ -516,6 +516,9 @@ class Outcome:
     def bytes(self) -> int: ...
 
     @property
+    def wire_bytes(self) -> int: ...
+
+    @property
     def skipped_bytes(self) -> int: ...
 
     @property
@@ -544,6 +547,9 @@ class TransferCounters:
 
     @property
     def bytes(self) -> int: ...
+
+    @property
+    def wire_bytes(self) -> int: ...
 
     @property
     def skipped_bytes(self) -> int: ...

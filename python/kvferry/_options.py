@@ -40,6 +40,7 @@ class KvCacheOptions(TypedDict, total=False):
     prefix_reuse: bool
     host_tier_bytes: Size
     stream: Stream
+    across_containers: bool
 
 
 class SequenceOptions(TypedDict, total=False):
@@ -71,6 +72,8 @@ class TransceiverOptions(TypedDict, total=False):
     fallback_bytes: Size
     max_sms: int
     max_transfers: int
+    compression: Literal["auto", "on", "off"]
+    socket_dir: str | os.PathLike[str]
 
 
 class ClientOptions(TypedDict, total=False):
@@ -79,6 +82,7 @@ class ClientOptions(TypedDict, total=False):
     timeout: Duration
     ca_file: str | os.PathLike[str]
     insecure: bool
+    socket_dir: str | os.PathLike[str]
 
 
 class AllocateOptions(TypedDict, total=False):

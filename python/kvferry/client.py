@@ -43,7 +43,7 @@ class Client:
         self._connection = _core.Connection(url, dict(options))
 
     def attach(self) -> Layout:
-        """Maps the pool of a server on this host, for Layout.tensors.
+        """Maps the pool of a server on this host, for Layout.tensors. From another container it needs `socket_dir`.
 
         The server frees the sequences made from now on when the attachment ends, by detach() or by the death of this
         process. The mapping lasts until then, and for as long as the layout or a tensor of it lives.

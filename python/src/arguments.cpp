@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <nanobind/stl/filesystem.h>
 
 #include <algorithm>
 #include <cmath>
@@ -102,6 +103,8 @@ Range toLayers(nb::handle value) {
   }
   return layers;
 }
+
+std::string toFileName(nb::handle value) { return nb::cast<std::filesystem::path>(value).string(); }
 
 std::string toPayload(nb::handle value) {
   if (!nb::isinstance<nb::bytes>(value)) fail(ErrorCode::InvalidArgument, "a payload must be bytes");

@@ -20,6 +20,9 @@ Bytes toBytes(nb::handle value);
 /// What Memory parses, PyTorch's "cpu", or a torch.device.
 Memory toMemory(nb::handle value);
 
+/// A text or an os.PathLike.
+std::string toFileName(nb::handle value);
+
 /// A Topology, its text, or None for one rank.
 Topology toTopology(nb::handle value);
 

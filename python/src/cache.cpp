@@ -28,6 +28,7 @@ KvCacheOptions toCacheOptions(nb::kwargs const& given) {
   reader.read("prefix_reuse", options.prefixReuse);
   reader.read("host_tier_bytes", options.hostTierBytes, toBytes);
   reader.read("stream", options.stream, toStream);
+  reader.read("across_containers", options.acrossContainers);
   reader.finish();
   return options;
 }

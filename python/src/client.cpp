@@ -1,7 +1,6 @@
 #include "kvferry/client.hpp"
 
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/filesystem.h>
 
 #include "arguments.hpp"
 #include "lifetime.hpp"
@@ -27,9 +26,9 @@ void connect(Connection* self, std::string_view url, Options const& given) {
   reader.read("secret", options.secret);
   reader.read("token", options.token);
   reader.read("timeout", options.timeout, toDuration);
-  reader.read("ca_file", options.caFile,
-              [](nb::handle path) { return nb::cast<std::filesystem::path>(path).string(); });
+  reader.read("ca_file", options.caFile, toFileName);
   reader.read("insecure", options.insecure);
+  reader.read("socket_dir", options.socketDir, toFileName);
   reader.finish();
   new (self) Connection(Client(url, options));
 }

@@ -75,6 +75,7 @@ void bindResults(nb::module_& module) {
           "Raises the error if there is one, and otherwise returns the outcome.")
       .def_ro("route", &Outcome::route)
       .def_ro("bytes", &Outcome::bytes)
+      .def_ro("wire_bytes", &Outcome::wireBytes)
       .def_ro("skipped_bytes", &Outcome::skippedBytes)
       .def_ro("tag", &Outcome::tag)
       .def_ro("vouched", &Outcome::vouched)
@@ -91,6 +92,7 @@ void bindStatus(nb::module_& module) {
       .def_ro("succeeded", &TransferCounters::succeeded)
       .def_ro("failed", &TransferCounters::failed)
       .def_ro("bytes", &TransferCounters::bytes)
+      .def_ro("wire_bytes", &TransferCounters::wireBytes)
       .def_ro("skipped_bytes", &TransferCounters::skippedBytes)
       .def_ro("waiting", &TransferCounters::waiting)
       .def_ro("moving", &TransferCounters::moving);

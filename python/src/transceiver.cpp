@@ -125,6 +125,9 @@ TransceiverOptions toOptions(nb::dict const& given) {
   reader.read("fallback_bytes", options.fallbackBytes, toBytes);
   reader.read("max_sms", options.maxSms);
   reader.read("max_transfers", options.maxTransfers);
+  reader.read("compression", options.compression,
+              [](nb::handle value) { return parseCompression(nb::cast<std::string>(value)); });
+  reader.read("socket_dir", options.socketDir, toFileName);
   reader.finish();
   return options;
 }

@@ -48,6 +48,14 @@ def test_an_outcome_tells_what_moved(sender):
     assert offer.wait().ok
 
 
+def test_compression_and_a_socket_folder_are_options(tmp_path):
+    with Node(compression="on", socket_dir=tmp_path) as sender, Node(compression="off", path="tcp") as receiver:
+        outcome = receiver.fetch(sender.offer("one", blocks(3)).ticket, blocks(5)).wait().check()
+        assert outcome.wire_bytes == receiver.status().fetches.wire_bytes == outcome.bytes > 0
+    with pytest.raises(errors.InvalidArgumentError, match="auto, on or off"):
+        Node(compression="zip")
+
+
 def test_a_failure_is_a_typed_value(sender, receiver):
     outcome = receiver.fetch(early_ticket(sender, "never"), blocks(0), timeout="20ms").wait()
     assert isinstance(outcome.error, errors.TimedOutError)

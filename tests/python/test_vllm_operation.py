@@ -33,6 +33,21 @@ def error_lines(log):
     return [record.getMessage() for record in log.records if record.levelno >= logging.ERROR]
 
 
+@pytest.mark.parametrize(
+    ("options", "on_cuda", "access"),
+    [
+        ({}, True, "LEGACY_IPC"),
+        ({"socket_dir": "/run/kvferry"}, True, "EXPORTS_FD"),
+        ({"socket_dir": "/run/kvferry"}, False, "LEGACY_IPC"),
+        ({"socket_dir": "/run/kvferry", "path": "tcp"}, True, "IN_PROCESS"),
+    ],
+)
+def test_vllm_is_asked_for_memory_that_the_path_can_share(monkeypatch, options, on_cuda, access):
+    monkeypatch.setattr(_vllm, "runs_on_cuda", lambda: on_cuda)
+    config = KVTransferConfig(kv_connector="KvferryConnector", kv_role="kv_producer", kv_connector_extra_config=options)
+    assert KvferryConnector.kv_cache_access(config) == _vllm.KVCacheAccess[access]
+
+
 def test_parameters_from_a_client_cannot_stop_the_engine(make_pair):
     # Some of these name a second prompt, whose offer never comes.
     pair = make_pair(generation={"timeout": "200ms"})
@@ -152,6 +167,7 @@ def test_statistics_reach_the_log_and_prometheus(make_pair):
         labels = {"engine": "0", "kind": kind, "link": "tcp"}
         moved = prometheus_client.REGISTRY.get_sample_value("vllm:kvferry_transfer_bytes_total", labels)
         assert moved == 50 * BYTES_PER_TOKEN
+        assert prometheus_client.REGISTRY.get_sample_value("vllm:kvferry_transfer_wire_bytes_total", labels) > 0
 
     gauge = "vllm:kvferry_misconfigured", {"engine": "0", "rank": "0", "code": "mismatch"}
     assert prometheus_client.REGISTRY.get_sample_value(*gauge) == 0

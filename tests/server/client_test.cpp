@@ -10,6 +10,7 @@
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/socket.hpp"
 #include "server/serve.hpp"
+#include "support/files.hpp"
 #include "support/gpu.hpp"
 
 namespace kvferry::test {
@@ -173,6 +174,17 @@ Words const kOnGpu{"--memory", "cuda:0", "--cache-size", "256MiB"};
 
 TEST(Client, StreamsBetweenAttachedEngines) { streamBetweenAttachedEngines({}); }
 
+TEST(Client, StreamsBetweenEnginesAttachedToServersWithASocketFolder) {
+  ScratchFolder const sockets;
+  streamBetweenAttachedEngines({"--socket-dir", sockets.path()});
+}
+
+TEST(Client, StreamsBetweenEnginesAttachedToServersWithASocketFolderOnAGpu) {
+  KVFERRY_NEEDS_GPU();
+  ScratchFolder const sockets;
+  streamBetweenAttachedEngines(kOnGpu + Words{"--socket-dir", sockets.path()});
+}
+
 TEST(Client, StreamsBetweenAttachedEnginesOnAGpu) {
   KVFERRY_NEEDS_GPU();
   streamBetweenAttachedEngines(kOnGpu);
@@ -243,6 +255,16 @@ TEST(Client, RepeatsAPutWhoseAnswerWasLostUnderTheSameKey) {
   ASSERT_EQ(requests.size(), 2U);
   EXPECT_NE(requests[0].find("Idempotency-Key: "), std::string::npos);
   EXPECT_EQ(requests[0], requests[1]);
+}
+
+TEST(Client, ReadsWireBytesOrTakesAnOlderServersBytes) {
+  auto older = readySequence();
+  older["fetch"] = json::parse(R"({"transfer": "t", "state": "succeeded", "path": "tcp", "link": "tcp",
+      "reason": "", "bytes": 4, "skipped_bytes": 0, "waiting_seconds": 0, "elapsed_seconds": 1})");
+  auto current = older;
+  current["fetch"]["wire_bytes"] = 3;
+  MockServer const server({MockServer::reply(200, older), MockServer::reply(200, current)});
+  for (Bytes const expected : {4U, 3U}) EXPECT_EQ(Client(server.url()).wait("s", 0s).fetch.value().wireBytes, expected);
 }
 
 TEST(Client, ReadsWhatANewerServerAdds) {

@@ -166,6 +166,7 @@ TEST_F(Pair, ReportsATransferInStatusMetricsHoldersAndTrace) {
   EXPECT_EQ(endedOffer()["state"], "succeeded");
   EXPECT_EQ(context.metric(R"(transfer_bytes_total{kind="offer"})"), 51200);
   EXPECT_EQ(generation.metric(R"(transfer_bytes_total{kind="fetch"})"), 51200);
+  EXPECT_EQ(generation.metric(R"(transfer_wire_bytes_total{kind="fetch"})"), 51200);
   EXPECT_EQ(generation.get("/v1/status")["peers"][0]["link"], "shared-memory");
   EXPECT_EQ(generation.get("/v1/trace")["events"].at(0)["transfer"], "42");
   EXPECT_TRUE(context.call("GET", "/v1/trace").is(404, "not_found", "--trace-events"));

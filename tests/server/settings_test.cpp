@@ -17,6 +17,7 @@ TEST(Settings, ThatCannotWorkAreNamed) {
   EXPECT_TRUE(refusesToStart({"--http", taken.address().toString()}, 1, "in use", small));
   EXPECT_TRUE(refusesToStart({"--rank", "1"}, 2, "rank", small));
   EXPECT_TRUE(refusesToStart({"--role", "prefill"}, 2, "context, generation or both", small));
+  EXPECT_TRUE(refusesToStart({"--compression", "zip"}, 2, "auto, on or off", small));
   for (auto const& [text, phrase] : std::vector<std::pair<std::string, std::string>>{
            {"role: both\ncache_sise: 1GiB\n", ":2: unknown key 'cache_sise': did you mean 'cache_size'?"},
            {"lease: 1s\nlease: 2s\n", "twice"},
@@ -43,6 +44,17 @@ TEST(Settings, FlagsWinOverVariablesAndVariablesOverTheFile) {
   EXPECT_EQ(status["revision"], "file");
   EXPECT_NE(server.process.log().find("KVFERRY_SERVICE_PORT"), std::string::npos);
   EXPECT_EQ(server.process.log().find("KVFERRY_TEST_DATA"), std::string::npos);
+}
+
+TEST(Settings, WithCompressionOffAtOneEndEveryByteIsOnTheWire) {
+  ScratchFile const config("compression: off\npath: tcp\n");
+  Serve const context({"--config", config.path()});
+  Serve const generation({}, {"KVFERRY_COMPRESSION=on"});
+  auto const source = context.fill({{"num_tokens", 100}}, std::string(51200, '\0'));
+  auto const fetched = generation.fetch({{"tickets", {context.post(source + "/offer")["ticket"]}}});
+  EXPECT_EQ(fetched["wire_bytes"], 51200);
+  EXPECT_EQ(fetched["fetch"]["wire_bytes"], 51200);
+  EXPECT_EQ(generation.get("/v1/status")["fetches"]["wire_bytes"], 51200);
 }
 
 TEST(Settings, ATopologyInTheFileTakesYamlsListsAndBooleans) {

@@ -55,6 +55,17 @@ TEST(Status, RatesComeFromTheServersClockAndTextStaysText) {
   EXPECT_TRUE(throws(ErrorCode::Protocol, {"not a kvferry"}, [] { tools::StatusSnapshot("{}", "<html>"); }));
 }
 
+TEST(Status, ShowsWireBytesAndTakesAnOlderServersBytesForThem) {
+  Server const server;
+  auto status = json::parse(Client(server.http).request("GET", "/v1/status"));
+  status["offers"].update({{"bytes", 7_GiB}, {"wire_bytes", 5_GiB}});
+  status["fetches"]["bytes"] = 3_GiB;
+  status["fetches"].erase("wire_bytes");
+  tools::StatusSnapshot const snapshot(status.dump(), R"({"holders": []})");
+  EXPECT_TRUE(mentions(snapshot.toText({}, 1), " 5 GiB "));
+  EXPECT_EQ(json::parse(snapshot.toJson({})).at("fetches").at("wire_bytes"), 3_GiB);
+}
+
 TEST(Status, SaysWhenNothingIdentifiesTheWeights) {
   auto const viewOf = [](std::map<std::string, std::string> const& identity, Words const& flags) {
     auto spec = CacheSpec::fromModel("layers=4,kv_heads=4,head_size=64");

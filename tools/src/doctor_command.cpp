@@ -95,6 +95,9 @@ void declareDoctor(Command& command) {
   command.option("--data-interface", trial.dataInterface, "UCX's RDMA ports and interfaces, for --peer");
   command.option("--trusted-links", trial.trustedLinks, "As the generation side would have it, for --peer",
                  linksSyntax());
+  command.option("--compression", trial.compression, "Likewise: auto, on or off", nameSyntax("WHEN", parseCompression));
+  command.option("--socket-dir", trial.socketDir, "Likewise: the folder that it shares with the peer").placeholder =
+      "DIR";
   command.option("--secret-file", arguments.secretFile, "The peer's secret. Or set KVFERRY_SECRET").placeholder =
       "FILE";
   command.option("--timeout", trial.timeout, "For each step");

@@ -94,6 +94,7 @@ detail::ServerOptions optionsFrom(Command& command, ServeArguments& arguments) {
   } else if (!arguments.rank && options.cache.topology.ranks() > 1) {
     detail::log(LogLevel::Warning, "there is no --rank and no launcher, so this is rank 0");
   }
+  options.cache.acrossContainers = !transceiver.socketDir.empty();
   sizeCache(arguments, options);
   return options;
 }
@@ -199,6 +200,10 @@ void declareTransfers(Command& command, ServeArguments& arguments) {
                  linksSyntax());
   command.option("--trusted-links", options.trustedLinks, "Links that may carry the cache in clear, as in rdma,tcp",
                  linksSyntax());
+  command.option("--compression", options.compression, "Of staged chunks, without loss: auto, on or off",
+                 nameSyntax("WHEN", parseCompression));
+  command.option("--socket-dir", options.socketDir, "A folder shared with other containers, for the direct path")
+      .placeholder = "DIR";
   command.flag("--checksum", options.checksum, "Verify every fetch end to end");
   command.option("--lease", options.lease, "How long an offer lasts without renewal", positiveDuration());
   command.option("--max-lease", options.maxLease, "The age past which an offer cannot be renewed", positiveDuration());

@@ -57,6 +57,10 @@ struct KvCacheOptions {
   /// the host tier), or to zero those that another salt had, first waits for the work queued there, and returns when
   /// the copies are complete.
   CudaStream stream = nullptr;
+
+  /// Allocates a GPU pool so that a transceiver with a socketDir can share it with other PID namespaces. Only such a
+  /// transceiver can then share it, and not with release 0.1.0. A host pool needs no such choice.
+  bool acrossContainers = false;
 };
 
 /// What a manager's options come to on one rank.

@@ -40,9 +40,12 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
         # vLLM asks this before it loads the model, which is the time to refuse.
         _check(kv_transfer_config)
-        # The direct path maps the cache by CUDA IPC. The others only copy from it.
-        direct = kv_transfer_config.get_from_extra_config("path", "auto") in ("auto", "direct")
-        return KVCacheAccess.LEGACY_IPC if direct else KVCacheAccess.IN_PROCESS
+        if kv_transfer_config.get_from_extra_config("path", "auto") not in ("auto", "direct"):
+            return KVCacheAccess.IN_PROCESS
+        # The direct path maps the cache, and a CUDA IPC handle does not open in another container.
+        if kv_transfer_config.get_from_extra_config("socket_dir", "") and _vllm.runs_on_cuda():
+            return KVCacheAccess.EXPORTS_FD
+        return KVCacheAccess.LEGACY_IPC
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: KVTransferConfig) -> bool:

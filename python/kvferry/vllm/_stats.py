@@ -14,14 +14,14 @@ _SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 class KvferryStats(KVConnectorStats):
     """`data` holds plain lists, which vLLM sends to its front end.
 
-    "offers" has [link, bytes], "fetches" [link, bytes, skipped bytes, seconds], "failures" [kind, code], and
+    "offers" has [link, bytes, wire bytes], "fetches" those and [skipped bytes, seconds], "failures" [kind, code], and
     "faults" [rank, code, whether it is in force].
     """
 
     data: dict[str, list[Any]]
 
     def record(self, outcome: Outcome) -> None:
-        row = [outcome.route.link, outcome.bytes]
+        row = [outcome.route.link, outcome.bytes, outcome.wire_bytes]
         if outcome.kind == "offer":
             self.data.setdefault("offers", []).append(row)
         else:
@@ -51,9 +51,9 @@ class KvferryStats(KVConnectorStats):
             summary["Sent MB"] = round(sum(row[1] for row in offers) / 1e6, 3)
         if fetches:
             summary["Fetched MB"] = round(sum(row[1] for row in fetches) / 1e6, 3)
-            summary["Skipped MB"] = round(sum(row[2] for row in fetches) / 1e6, 3)
-            summary["Median fetch ms"] = round(statistics.median(row[3] for row in fetches) * 1e3, 3)
-            summary["Longest fetch ms"] = round(max(row[3] for row in fetches) * 1e3, 3)
+            summary["Skipped MB"] = round(sum(row[3] for row in fetches) / 1e6, 3)
+            summary["Median fetch ms"] = round(statistics.median(row[4] for row in fetches) * 1e3, 3)
+            summary["Longest fetch ms"] = round(max(row[4] for row in fetches) * 1e3, 3)
         return summary
 
 
@@ -68,6 +68,7 @@ class KvferryMetrics(KVConnectorPromMetrics):
 
         self._transfers = metric(Counter, "transfers_succeeded", "Transfers that succeeded.", "kind", "link")
         self._bytes = metric(Counter, "transfer_bytes", "Bytes that those transfers moved.", "kind", "link")
+        self._wire_bytes = metric(Counter, "transfer_wire_bytes", "Those bytes after compression.", "kind", "link")
         self._skipped = metric(Counter, "transfer_skipped_bytes", "Bytes that prefix hits saved.")
         self._failures = metric(Counter, "transfers_failed", "Transfers that failed.", "kind", "code")
         self._seconds = metric(Histogram, "fetch_seconds", "Time that a fetch took.", buckets=_SECONDS_BUCKETS)
@@ -80,10 +81,11 @@ class KvferryMetrics(KVConnectorPromMetrics):
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
         for kind, name in (("offer", "offers"), ("fetch", "fetches")):
-            for link, size, *_ in transfer_stats_data.get(name, ()):
+            for link, size, wire_size, *_ in transfer_stats_data.get(name, ()):
                 self._transfers.labels(*engine, kind, link).inc()
                 self._bytes.labels(*engine, kind, link).inc(size)
-        for _, _, skipped, seconds in transfer_stats_data.get("fetches", ()):
+                self._wire_bytes.labels(*engine, kind, link).inc(wire_size)
+        for *_, skipped, seconds in transfer_stats_data.get("fetches", ()):
             self._skipped.labels(*engine).inc(skipped)
             self._seconds.labels(*engine).observe(seconds)
         for kind, code in transfer_stats_data.get("failures", ()):

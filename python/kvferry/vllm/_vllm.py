@@ -114,6 +114,12 @@ def check_release() -> None:
         )
 
 
+def runs_on_cuda() -> bool:
+    from vllm.platforms import current_platform
+
+    return bool(current_platform.is_cuda())
+
+
 def _lacking(kind: Any, names: str) -> list[str]:
     known = set(dir(kind))
     for base in kind.__mro__:

@@ -56,6 +56,10 @@ struct ClientOptions {
   /// Talks plain HTTP beyond loopback, as a server with no secret needs, unless the URL is https://. By default true
   /// only if KVFERRY_INSECURE is.
   std::optional<bool> insecure;
+
+  /// Where the server's --socket-dir is mounted here, for attaching from another container. By default from
+  /// KVFERRY_SOCKET_DIR.
+  std::string socketDir;
 };
 
 /// Drives one `kvferry serve` process over its HTTP API, and can map its pool.

@@ -61,6 +61,8 @@ void addTransfers(Exposition& out, Status const& status) {
   });
   eachKind("transfer_bytes_total", "Bytes moved.",
            [&](auto kind, auto const& counters) { out.sample(counters.bytes, {{"kind", kind}}); });
+  eachKind("transfer_wire_bytes_total", "What those bytes came to after compression.",
+           [&](auto kind, auto const& counters) { out.sample(counters.wireBytes, {{"kind", kind}}); });
   eachKind("transfer_phase_seconds_total", "Time of ended transfers, before and after bytes began to move.",
            [&](auto kind, auto const& counters) {
              out.sample(toSeconds(counters.waiting), {{"kind", kind}, {"phase", "waiting"}});

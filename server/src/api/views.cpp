@@ -61,6 +61,7 @@ Json toJson(TransferRecord const& record) {
   if (!outcome) return object;
   addRoute(object, outcome->route);
   object["bytes"] = outcome->bytes;
+  object["wire_bytes"] = outcome->wireBytes;
   object["skipped_bytes"] = outcome->skippedBytes;
   if (outcome->kind == TransferKind::Fetch) object["vouched"] = outcome->vouched;
   object["waiting_seconds"] = toSeconds(outcome->waiting);
@@ -85,6 +86,7 @@ Json toJson(TransferCounters const& counters, std::int64_t active) {
           {"failed", failed},
           {"active", active},
           {"bytes", counters.bytes},
+          {"wire_bytes", counters.wireBytes},
           {"skipped_bytes", counters.skippedBytes},
           {"waiting_seconds", toSeconds(counters.waiting)},
           {"moving_seconds", toSeconds(counters.moving)}};
@@ -143,10 +145,14 @@ Response describeSequence(Entry const& entry) {
               {"num_tokens", entry.tokens},
               {"cached_tokens", entry.cachedTokens},
               {"kv_bytes", entry.kvBytes},
-              {"bytes", 0}};
+              {"bytes", 0},
+              {"wire_bytes", 0}};
   if (entry.crossTokens > 0) object["cross_tokens"] = entry.crossTokens;
   auto const add = [&](char const* name, TransferRecord const& record) {
-    if (record.outcome) object["bytes"] = record.outcome->bytes;
+    if (record.outcome) {
+      object["bytes"] = record.outcome->bytes;
+      object["wire_bytes"] = record.outcome->wireBytes;
+    }
     if (record.outcome && record.outcome->route.path != Path::Auto) {
       object["path"] = toString(record.outcome->route.path);
       object["link"] = toString(record.outcome->route.link);

@@ -31,11 +31,6 @@ detail::Address addressOf(std::string_view url) {
   return address;
 }
 
-std::string variableOrEmpty(char const* name) {
-  char const* const value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 bool insecureByEnvironment() {
   auto const value = detail::lowerCase(variableOrEmpty("KVFERRY_INSECURE"));
   return value == "true" || value == "1" || value == "yes" || value == "on";
@@ -50,6 +45,11 @@ ClientTls::Trust trustOf(std::string_view url, ClientOptions const& options) {
 }
 
 }  // namespace
+
+std::string variableOrEmpty(char const* name) {
+  char const* const value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
 
 ServerConnections::ServerConnections(std::string_view url, ClientOptions const& options)
     : server_(addressOf(url)),

@@ -65,7 +65,8 @@ std::optional<Outcome> outcomeOf(json const& sequence, TransferKind kind) {
       .payload = detail::fromBase64(object.value("payload", "")).value_or(""),
       .waiting = durationOf(object.at("waiting_seconds")),
       .elapsed = durationOf(object.at("elapsed_seconds")),
-      .vouched = object.value("vouched", false)};
+      .vouched = object.value("vouched", false),
+      .wireBytes = object.value("wire_bytes", object.at("bytes").get<Bytes>())};
 }
 
 SequenceState stateOf(std::string const& name) {
@@ -100,7 +101,11 @@ std::string targetOf(std::string const& id, std::string_view rest = {}) {
 
 class Client::Impl {
  public:
-  Impl(std::string_view url, ClientOptions const& options) : channel_(url, options) {}
+  Impl(std::string_view url, ClientOptions const& options)
+      : channel_(url, options),
+        socketDir_(options.socketDir.empty() ? server::variableOrEmpty("KVFERRY_SOCKET_DIR") : options.socketDir) {}
+
+  std::string const& socketDir() const { return socketDir_; }
 
   /// Throws the server's error.
   server::ServerConnections::Result send(HttpConnection::Message message, Duration wait = {}) {
@@ -161,6 +166,7 @@ class Client::Impl {
 
  private:
   server::ServerConnections channel_;
+  std::string socketDir_;
   mutable std::mutex mutex_;
   std::unique_ptr<server::Attachment> attachment_;
 };
@@ -176,7 +182,7 @@ Layout Client::attach(std::function<void()> onDetached) {
   auto const [id, pool] = impl_->read(result.reply, [](json const& body) {
     return std::pair(body.at("id").get<std::string>(), body.at("pool").get<std::string>());
   });
-  auto layout = detail::importLayout(pool, {.writable = true}).layout;
+  auto layout = detail::importLayout(pool, {.writable = true, .socketDir = impl_->socketDir()}).layout;
   impl_->replaceAttachment(
       std::make_unique<server::Attachment>(id, std::move(*result.connection), layout.owner, std::move(onDetached)));
   return layout;

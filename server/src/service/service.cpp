@@ -200,7 +200,7 @@ Task Service::wait(EntryPtr const& entry, Duration timeout, std::function<bool(E
 }
 
 std::string const& Service::poolReference() {
-  if (!export_) export_ = detail::exportLayout(cache_.layout());
+  if (!export_) export_ = detail::exportLayout(cache_.layout(), options_.transceiver.socketDir);
   return export_->reference();
 }
 

@@ -23,7 +23,10 @@ struct AdviceRule {
 
 constexpr auto kRules = std::to_array<AdviceRule>({
     {"another PID namespace", "The peer is on this host, but its process cannot be seen from here.",
-     "Put both in one PID namespace: 'pid:' in Compose, shareProcessNamespace or hostPID in Kubernetes."},
+     "Mount one folder in both, and name it with --socket-dir at both ends. Or put both in one PID namespace: 'pid:' "
+     "in Compose, shareProcessNamespace or hostPID in Kubernetes."},
+    {"the socket folder", "The peer is on this host, but the two do not meet in a socket folder.",
+     "Mount one writable folder in both, and name it with --socket-dir at both ends."},
     {"another user", "The peer is on this host, but its memory may not be opened from here.",
      "Run both as the same user and group, with the same capabilities."},
     {"was told to use the path", "The peer was started with a --path that rules out the direct one.",
@@ -32,7 +35,8 @@ constexpr auto kRules = std::to_array<AdviceRule>({
      "Make that GPU visible here too, with CUDA_VISIBLE_DEVICES or the container's devices."},
     {"no peer access", "The two GPUs cannot address each other.", "Put the two ranks on GPUs that have peer access."},
     {"from cudaMalloc", "The peer's GPU memory is of a kind that cannot be exported.",
-     "If the two share a host, allocate it with cudaMalloc; in PyTorch, turn expandable_segments off."},
+     "If the two share a host, allocate it with cudaMalloc, or give it shareable handles and both ends a "
+     "--socket-dir."},
     {"CUDA IPC cannot map", "The peer's GPU memory cannot be mapped here.",
      "Put both in one IPC namespace with one /dev/shm, and make the peer's GPU visible here."},
     {"TCP was asked for", "One end is restricted to TCP.", "Use --path auto at both ends, unless that is intended."},
@@ -107,7 +111,8 @@ class Adviser {
       onNoAnswer(pair.generation.trial.error->code());
     }
     if (pair.onlyDirect) {
-      add("The two sides have only the direct path in common, which needs one host, user and PID namespace.",
+      add("The two sides have only the direct path in common, which needs one host and user, and one PID namespace or "
+          "socket folder.",
           "Unless they have that, give both the path auto.");
     }
   }

@@ -111,7 +111,9 @@ void probe(PeerCheck& check, PeerDescription const& peer, TrialOptions const& op
                                                     .dataInterface = options.dataInterface,
                                                     .path = trial.asked,
                                                     .trustedLinks = options.trustedLinks,
-                                                    .insecure = true});
+                                                    .insecure = true,
+                                                    .compression = options.compression,
+                                                    .socketDir = options.socketDir});
   try {
     trial.route = node.probe(check.address, options.timeout);
     trial.rate = node.measure(check.address, options.timeout);

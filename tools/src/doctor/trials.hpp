@@ -7,6 +7,7 @@
 #include "doctor/inventory.hpp"
 #include "kvferry/detail/inquiry.hpp"
 #include "kvferry/outcome.hpp"
+#include "kvferry/transceiver_options.hpp"
 
 namespace kvferry::tools {
 
@@ -16,6 +17,8 @@ struct TrialOptions {
   std::optional<Path> path;
   std::string dataInterface;
   std::vector<Link> trustedLinks;
+  Compression compression = Compression::Auto;
+  std::string socketDir;
   Duration timeout = std::chrono::seconds(10);  ///< For each step.
 };
 

@@ -52,6 +52,15 @@ Json ratesOf(Json const& now, Json const* earlier) {
   return rates;
 }
 
+/// A server of release 0.1.0 compresses nothing, and gives no wire bytes.
+Json withWireBytes(Json status) {
+  for (auto const* kind : {"offers", "fetches"}) {
+    auto& counters = status.at(kind);
+    counters.emplace("wire_bytes", counters.at("bytes").get<Bytes>());
+  }
+  return status;
+}
+
 std::string describeBlocks(Json const& blocks) {
   return fmt::format("{} in all: {} free, {} cached, {} used, {} pinned", countOf(blocks.at("total")),
                      countOf(blocks.at("free")), countOf(blocks.at("cached")), countOf(blocks.at("used")),
@@ -103,8 +112,8 @@ std::string summary(Json const& status, Json const& rates) {
 }
 
 std::string transfers(Json const& status, Json const& rates) {
-  Table table("lrrrrrrl");
-  table.add({"Transfers", "active", "succeeded", "failed", "bytes", "per second", "rate",
+  Table table("lrrrrrrrl");
+  table.add({"Transfers", "active", "succeeded", "failed", "bytes", "on the wire", "per second", "rate",
              rates.at("since_start").get<bool>() ? "(since start)" : "(last " + timeOf(rates.at("seconds")) + ")"});
   std::string failures;
   for (std::string const kind : {"offers", "fetches"}) {
@@ -116,7 +125,8 @@ std::string transfers(Json const& status, Json const& rates) {
           fmt::format("  {} that failed with {}: {}\n", kind, detail::printable(item.key()), countOf(item.value()));
     }
     table.add({"  " + kind, countOf(counters.at("active")), countOf(counters.at("succeeded")), withCommas(failed),
-               sizeOf(counters.at("bytes")), fmt::format("{:.1f}", rates.at(kind).at("per_second").get<double>()),
+               sizeOf(counters.at("bytes")), sizeOf(counters.at("wire_bytes")),
+               fmt::format("{:.1f}", rates.at(kind).at("per_second").get<double>()),
                sizeOf(rates.at(kind).at("bytes_per_second")) + "/s"});
   }
   return table.toString() + failures;
@@ -159,7 +169,8 @@ struct StatusSnapshot::Document {
 
 StatusSnapshot::StatusSnapshot(std::string const& status, std::string const& holders) {
   asAnswer([&] {
-    document_ = std::make_shared<Document const>(Document{Json::parse(status), Json::parse(holders).at("holders")});
+    document_ = std::make_shared<Document const>(
+        Document{withWireBytes(Json::parse(status)), Json::parse(holders).at("holders")});
     ratesOf(document_->status, nullptr);
   });
 }
