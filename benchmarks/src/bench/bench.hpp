@@ -18,7 +18,8 @@ struct BenchOptions {
   bool baselines = false;
   std::optional<Tokens> shortTokens;
   bool interference = false;
-  std::optional<EnginePhase> beside;
+  std::vector<EnginePhase> beside;
+  std::optional<Duration> standIn;  ///< Its round trip.
   bool servers = false;
 };
 
@@ -30,6 +31,7 @@ struct Timing {
 
 struct TransferResult {
   Timing timing;
+  Bytes wireBytes = 0;  ///< Into all generation ranks, in the median sample.
   Route route;
   Duration offerCall{};
   Duration fetchCall{};
@@ -58,7 +60,14 @@ struct InterferenceResult {
 
 struct BesideResult {
   EnginePhase phase{};
-  InterferenceResult times;  ///< Its steps are the engine's products.
+  Timing timing;
+  Bytes wireBytes = 0;
+  Timing ceiling;  ///< Only of the stand-in link.
+
+  // Of the rank whose engine is slowed the most.
+  Duration productAlone{};
+  double slowdown = 0;            ///< 0.05 if a product takes 5% longer. The median of `slowdowns`.
+  std::vector<double> slowdowns;  ///< Of each round.
 };
 
 struct BenchResult {
@@ -72,7 +81,7 @@ struct BenchResult {
   std::optional<StreamResult> stream;
   std::optional<ShortRequestResult> shortRequest;
   std::optional<InterferenceResult> interference;
-  std::optional<BesideResult> beside;
+  std::vector<BesideResult> beside;
   std::optional<TransferResult> servers;
 };
 

@@ -4,6 +4,7 @@
 
 #include "bench/bench.hpp"
 #include "bench/testbed.hpp"
+#include "stand_in/wire.hpp"
 
 namespace kvferry::benchmarks {
 
@@ -22,5 +23,6 @@ std::shared_ptr<detail::Allocation> ceilingBuffer(Testbed const& bed);
 
 Timing measureTcpCeiling(Testbed& bed, unsigned lanes, std::string const& advertisedHost);
 Timing measureNcclCeiling(Testbed& bed);
+Timing measureWireCeiling(Testbed& bed, StandInWire& wire, Bytes chunkBytes);
 
 }  // namespace kvferry::benchmarks

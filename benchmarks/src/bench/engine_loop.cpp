@@ -23,7 +23,8 @@ void callCublas(char const* name, Arguments... arguments) {
     return newest != nullptr ? newest : ::dlopen("libcublas.so.12", RTLD_NOW);
   }();
   void* const function = library != nullptr ? ::dlsym(library, name) : nullptr;
-  if (function == nullptr) detail::fail(ErrorCode::Unsupported, "--beside needs cuBLAS 12 or 13 on the library path");
+  if (function == nullptr)
+    detail::fail(ErrorCode::Unsupported, "the engine's loop needs cuBLAS 12 or 13 on the library path");
   if (int const status = reinterpret_cast<int (*)(Arguments...)>(function)(arguments...); status != 0) {
     detail::fail(ErrorCode::DeviceFault, "{} failed with status {}", name, status);
   }
@@ -33,11 +34,13 @@ void callCublas(char const* name, Arguments... arguments) {
 
 std::string_view toString(EnginePhase phase) { return phase == EnginePhase::Prefill ? "prefill" : "decode"; }
 
-EnginePhase parseEnginePhase(std::string_view name) {
-  for (auto const phase : {EnginePhase::Prefill, EnginePhase::Decode}) {
-    if (name == toString(phase)) return phase;
-  }
-  detail::fail(ErrorCode::InvalidArgument, "'{}' is neither prefill nor decode", detail::printable(name));
+std::vector<EnginePhase> parseEnginePhases(std::string_view list) {
+  using enum EnginePhase;
+  if (list == "prefill") return {Prefill};
+  if (list == "decode") return {Decode};
+  if (list == "prefill,decode") return {Prefill, Decode};
+  if (list == "decode,prefill") return {Decode, Prefill};
+  detail::fail(ErrorCode::InvalidArgument, "'{}' is not prefill, decode or prefill,decode", detail::printable(list));
 }
 
 EngineLoop::EngineLoop(Memory gpu, EnginePhase phase) : productsInStep_(phase == EnginePhase::Prefill ? 1 : 16) {

@@ -13,9 +13,11 @@ namespace kvferry::benchmarks {
 
 enum class EnginePhase { Prefill, Decode };
 
-/// "prefill" or "decode". Parsing throws InvalidArgument.
+/// "prefill" or "decode".
 std::string_view toString(EnginePhase phase);
-EnginePhase parseEnginePhase(std::string_view name);
+
+/// Either or both, as in "prefill,decode". Throws InvalidArgument.
+std::vector<EnginePhase> parseEnginePhases(std::string_view list);
 
 /// Stands in for a serving engine. For as long as it lives, it keeps a GPU's queue full of cuBLAS products in bf16: a
 /// weight of 28,672 x 4,096 by 8,192 tokens for prefill, or by 64 for decode.

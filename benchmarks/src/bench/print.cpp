@@ -34,6 +34,23 @@ void describeBaselines(Json& json, BenchResult const& result) {
   }
 }
 
+Json describeBeside(BenchResult const& result, BesideResult const& beside) {
+  auto const busy = median(beside.timing.samples);
+  Json json{{"idle_gb_per_s", rateOf(result, result.transfer.timing)},
+            {"gb_per_s", rateOf(result, beside.timing)},
+            {"share_of_idle", ratio(median(result.transfer.timing.samples), busy)},
+            {"engine_slowdown", beside.slowdown},
+            {"wire_bytes", beside.wireBytes},
+            {"product_alone_us", inMicroseconds(beside.productAlone)}};
+  if (!beside.ceiling.samples.empty()) {
+    json["ceiling_gb_per_s"] = rateOf(result, beside.ceiling);
+    json["share_of_ceiling"] = ratio(median(beside.ceiling.samples), busy);
+  }
+  json["samples_us"] = microsecondsOf(beside.timing.samples);
+  json["engine_slowdown_samples"] = beside.slowdowns;
+  return json;
+}
+
 void describeScenarios(Json& json, BenchResult const& result) {
   auto const usual = median(result.transfer.timing.samples);
   if (auto const& stream = result.stream) {
@@ -49,13 +66,7 @@ void describeScenarios(Json& json, BenchResult const& result) {
                              {"long_us", inMicroseconds(brief->longOne)},
                              {"overtook", brief->overtook}};
   }
-  if (result.beside) {
-    auto const& [phase, times] = *result.beside;
-    json["beside"] = {{"engine", toString(phase)},
-                      {"gb_per_s", gbPerSecond(result.bytes, times.transfer)},
-                      {"engine_slowdown", ratio(times.stepDuring, times.stepAlone) - 1},
-                      {"product_alone_us", inMicroseconds(times.stepAlone)}};
-  }
+  for (auto const& beside : result.beside) json["beside"][toString(beside.phase)] = describeBeside(result, beside);
   if (auto const& load = result.interference) {
     json["interference"] = {{"slowdown", ratio(load->stepDuring, load->stepAlone) - 1},
                             {"step_alone_us", inMicroseconds(load->stepAlone)},
@@ -88,6 +99,26 @@ void printRates(BenchResult const& result) {
   table.print();
 }
 
+void printBeside(BenchResult const& result) {
+  bool const hasCeiling = result.setup.standIn.has_value();
+  auto const rate = [&](Timing const& timing) { return fmt::format("{:.2f}", rateOf(result, timing)); };
+  tools::Table table("lrrrrrr");
+  std::vector<std::string> row{"Beside", "Idle GB/s", "Busy GB/s", "Of idle", "Engine loses"};
+  if (hasCeiling) row.insert(row.end(), {"Busy ceiling", "kvferry is"});
+  table.add(row);
+  for (auto const& beside : result.beside) {
+    auto const share = [&](Timing const& of) {
+      return fmt::format("{:.2f}x", ratio(median(of.samples), median(beside.timing.samples)));
+    };
+    row = {std::string(toString(beside.phase)), rate(result.transfer.timing), rate(beside.timing),
+           share(result.transfer.timing), fmt::format("{:.1f}%", 100 * beside.slowdown)};
+    if (hasCeiling) row.insert(row.end(), {rate(beside.ceiling), share(beside.ceiling)});
+    table.add(row);
+  }
+  table.add({});
+  table.print();
+}
+
 void addScenarios(tools::Table& table, BenchResult const& result) {
   if (auto const& stream = result.stream) {
     auto const tail = median(stream->tails);
@@ -100,15 +131,9 @@ void addScenarios(tools::Table& table, BenchResult const& result) {
                                             formatBytes(brief->bytes), formatDuration(brief->alone),
                                             formatDuration(brief->during), formatDuration(brief->longOne))});
   }
-  if (result.beside) {
-    auto const& [phase, times] = *result.beside;
-    table.add(
-        {fmt::format("Beside {}", toString(phase)),
-         fmt::format("{:.2f} GB/s, and the engine's products take {:+.1f}%", gbPerSecond(result.bytes, times.transfer),
-                     100 * (ratio(times.stepDuring, times.stepAlone) - 1))});
-  }
   if (auto const& load = result.interference) {
-    table.add({"Interference", fmt::format("a memory-bound loop takes {:+.1f}% during a transfer at {:.2f} GB/s",
+    table.add({"Interference", fmt::format("{} takes {:+.1f}% during a transfer at {:.2f} GB/s",
+                                           result.setup.generation.memory.isCuda() ? "decode" : "a memory-bound loop",
                                            100 * (ratio(load->stepDuring, load->stepAlone) - 1),
                                            gbPerSecond(result.bytes, load->transfer))});
   }
@@ -120,6 +145,7 @@ void printBenchJson(BenchResult const& result) {
   auto const& transfer = result.transfer;
   Json json{{"verified", result.wrongBytes.empty()},
             {"bytes", result.bytes},
+            {"wire_bytes", transfer.wireBytes},
             {"tokens", result.tokens},
             {"gb_per_s", rateOf(result, transfer.timing)},
             {"ceiling_gb_per_s", rateOf(result, result.ceiling)},
@@ -140,13 +166,15 @@ void printBenchJson(BenchResult const& result) {
 void printBenchTable(BenchResult const& result) {
   auto const& transfer = result.transfer;
   auto table = setupTable(result.setup, transfer.route, transfer.staging);
-  table.add({"Request", fmt::format("{} tokens, {}", tools::withCommas(result.tokens), formatBytes(result.bytes))});
+  table.add({"Request", fmt::format("{} tokens, {}; {}", tools::withCommas(result.tokens), formatBytes(result.bytes),
+                                    describeWireBytes(result.bytes, transfer.wireBytes))});
   table.add({"Calls", fmt::format("offer {}, fetch {}", formatDuration(transfer.offerCall),
                                   formatDuration(transfer.fetchCall))});
   addScenarios(table, result);
   table.add({"Verified", result.wrongBytes.empty() ? "every byte" : "NO"});
   table.add({});
   table.print();
+  if (!result.beside.empty()) printBeside(result);
   printRates(result);
 }
 

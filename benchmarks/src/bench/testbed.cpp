@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/pool_layout.hpp"
@@ -58,7 +59,10 @@ Layout makePool(BenchmarkRank const& self, CacheSpec const& spec, std::vector<Te
 }  // namespace
 
 Testbed::Testbed(BenchmarkRank const& self, CacheSpec const& spec, BenchOptions const& options)
-    : self_(self), requests_(requestsFor(options)), layout_(makePool(self, spec, requests_, pool_)), pattern_(layout_) {
+    : self_(self),
+      requests_(requestsFor(options)),
+      layout_(makePool(self, spec, requests_, pool_)),
+      pattern_(layout_, self.values) {
   for (auto& each : requests_) {
     each.cells = RequestCells::of(layout_, each.blocks, {});
     auto const bytes = world().allGatherValues(receives() ? pattern_.bytesOf(each.cells) : 0);
@@ -111,8 +115,14 @@ Duration Testbed::span(SampleInterval mine, ProcessGroup::Idle const& idle) cons
   return whole.end - whole.begin;
 }
 
+void Testbed::settle() const {
+  auto const until = Clock::now() + std::chrono::microseconds(50);
+  while (receives() && Clock::now() < until) std::this_thread::yield();
+}
+
 Duration Testbed::timeTogether(std::function<void()> const& action, ProcessGroup::Idle const& idle) const {
   world().barrier(idle);
+  settle();
   auto const begin = Clock::now();
   action();
   auto const end = Clock::now();

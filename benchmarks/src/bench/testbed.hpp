@@ -68,6 +68,9 @@ class Testbed {
   /// From the earliest begin to the latest end.
   Duration span(SampleInterval mine, ProcessGroup::Idle const& idle = {}) const;
 
+  /// On a receiver, gives the threads that served the last collective call the time to fall asleep.
+  void settle() const;
+
   /// Runs `action` on all ranks at once, and returns the span of the receivers'.
   Duration timeTogether(std::function<void()> const& action, ProcessGroup::Idle const& idle = {}) const;
 

@@ -39,7 +39,7 @@ Outcome awaitOutcome(RankCache& cache, BenchmarkRank const& self) {
 TransferResult measureWith(Testbed& bed, std::string const& url, Tokens tokens) {
   auto const& self = bed.self();
   Workload workload;
-  auto const cache = makeServerCache(url, {}, workload);
+  auto const cache = makeServerCache(url, {.values = self.values}, workload);
   Route route;
   auto samples = bed.sample([&] {
     auto const number = workload.requests.size();

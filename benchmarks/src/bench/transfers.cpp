@@ -4,7 +4,7 @@
 #include <cstring>
 #include <thread>
 
-#include "harness/gpu.hpp"
+#include "bench/ceiling.hpp"
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::benchmarks {
@@ -12,11 +12,13 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class HostLoad final : public MemoryLoad {
+/// Stands in for decoding on the CPU: work whose speed is that of the memory.
+class HostLoad {
  public:
   HostLoad() { std::memset(buffer_->data(), 1, buffer_->size()); }
 
-  void step() override {
+  /// Runs for about a millisecond.
+  void step() {
     std::memcpy(buffer_->data() + kHalf + offset_, buffer_->data() + offset_, kStep);
     offset_ = (offset_ + kStep) % kHalf;
   }
@@ -31,7 +33,7 @@ class HostLoad final : public MemoryLoad {
 
 /// The mean time of a step, over as many as start before `done`.
 template <class Done>
-Duration meanStep(MemoryLoad& load, Done&& done) {
+Duration meanStep(HostLoad& load, Done&& done) {
   auto const begin = Clock::now();
   int steps = 0;
   do {
@@ -44,12 +46,28 @@ Duration meanStep(MemoryLoad& load, Done&& done) {
 /// The median without the first value, which is that of the warm-up.
 Duration warmMedian(std::vector<Duration> const& values) { return median({values.begin() + 1, values.end()}); }
 
+template <class Value>
+Value middleOf(std::vector<Value> values) {
+  std::ranges::sort(values);
+  return values.at(values.size() / 2);
+}
+
 }  // namespace
 
-TransferBench::TransferBench(Testbed& bed) : bed_(bed), node_(bed.layout(), bed.self().transceiver) {}
+TransferBench::TransferBench(Testbed& bed, StandInLink* standIn)
+    : bed_(bed),
+      standIn_(standIn),
+      node_(standIn != nullptr ? standIn->transceiver(bed.layout(), bed.self().transceiver)
+                               : Transceiver(bed.layout(), bed.self().transceiver)) {}
 
 TransferBench::TimedTransfer TransferBench::offer(Testbed::BenchRequest& request, OfferOptions options) {
   bed_.renew(request, !options.streaming);
+  auto run = offerAsItIs(request, std::move(options));
+  bed_.settle();
+  return run;
+}
+
+TransferBench::TimedTransfer TransferBench::offerAsItIs(Testbed::BenchRequest& request, OfferOptions options) {
   TimedTransfer run{.request = &request};
   auto id = fmt::format("bench-{}", offers_++);
   if (bed_.sends()) {
@@ -97,22 +115,30 @@ void TransferBench::check(TimedTransfer const& run, std::string const& name) {
 }
 
 Duration TransferBench::finish(TimedTransfer& run, std::string const& name) {
-  await(run);
+  // A sender sleeps until the receivers have their times, since waking it for its outcome could delay theirs.
+  if (bed_.receives()) await(run);
   auto const time = bed_.span(run.interval);
+  await(run);
   check(run, name);
   return time;
+}
+
+Bytes TransferBench::wireBytesOf(TimedTransfer const& run) {
+  return bed_.world().sum(bed_.receives() ? run.outcome->wireBytes : 0);
 }
 
 TransferResult TransferBench::measure() {
   auto const& self = bed_.self();
   Route route;
   std::vector<Duration> calls;
+  std::vector<Bytes> wireBytes;
   std::optional<StagingSummary> warm;
   auto samples = bed_.sample([&] {
     auto run = offer(bed_.request());
     fetch(run);
     auto const time = finish(run, "kvferry");
     calls.push_back(run.callTime);
+    wireBytes.push_back(wireBytesOf(run));
     if (bed_.receives()) route = run.outcome->route;
     if (!warm) {
       warm = StagingSummary::gather(self, node_.status().staging);
@@ -123,6 +149,7 @@ TransferResult TransferBench::measure() {
   bed_.checkRestOfPool("kvferry");
 
   TransferResult result{.timing = {std::move(samples)},
+                        .wireBytes = middleOf<Bytes>({wireBytes.begin() + 1, wireBytes.end()}),
                         .route = gatherRoute(self.world, route),
                         .offerCall = self.world.max(bed_.sends() ? warmMedian(calls) : 0s),
                         .fetchCall = self.world.max(bed_.receives() ? warmMedian(calls) : 0s),
@@ -192,9 +219,14 @@ ShortRequestResult TransferBench::measureShortRequest(Duration usual) {
 }
 
 InterferenceResult TransferBench::measureInterference(Duration usual) {
-  auto const memory = bed_.layout().memory;
-  std::unique_ptr<MemoryLoad> load;
-  if (bed_.receives()) load = memory.isCuda() ? gpuMemoryLoad(memory) : std::make_unique<HostLoad>();
+  if (bed_.self().generation.memory.isCuda()) {
+    auto const beside = measureBeside(EnginePhase::Decode, true);
+    return {.stepAlone = beside.productAlone,
+            .stepDuring = std::chrono::duration_cast<Duration>(beside.productAlone * (1 + beside.slowdown)),
+            .transfer = median(beside.timing.samples)};
+  }
+  std::optional<HostLoad> load;
+  if (bed_.receives()) load.emplace();
 
   std::vector<Duration> alone;
   std::vector<Duration> during;
@@ -215,32 +247,77 @@ InterferenceResult TransferBench::measureInterference(Duration usual) {
           .transfer = transfer};
 }
 
-BesideResult TransferBench::measureBeside(EnginePhase phase) {
-  auto& world = bed_.world();
+BesideResult TransferBench::measureBeside(EnginePhase phase, bool receiversOnly) {
+  // The stand-in's two sides are one process, with one engine.
+  auto const memory = bed_.layout().memory;
   std::optional<EngineLoop> engine;
-  if (bed_.layout().memory.isCuda()) engine.emplace(bed_.layout().memory, phase);
+  if (memory.isCuda() && (bed_.receives() || (!receiversOnly && standIn_ == nullptr))) engine.emplace(memory, phase);
+  bed_.world().barrier();
+
+  BesideResult result{.phase = phase};
+  std::vector<Bytes> wireBytes;
+  result.timing.samples = bed_.sample([&] {
+    auto run = offer(bed_.request());
+    // The kernel that wrote the poison ran between two products, and a real fetch can come at any time.
+    if (bed_.receives()) std::this_thread::sleep_for(wireBytes.size() * 1854us % 3ms);
+    fetch(run);
+    auto const time = finish(run, "beside");
+    wireBytes.push_back(wireBytesOf(run));
+    return time;
+  });
+  result.wireBytes = middleOf<Bytes>({wireBytes.begin() + 1, wireBytes.end()});
+  measureSlowdown(engine ? &*engine : nullptr, result);
+  if (standIn_ != nullptr) {
+    result.ceiling = measureWireCeiling(bed_, standIn_->wire(), bed_.world().max(node_.status().staging.chunkBytes));
+  }
+  return result;
+}
+
+/// Each round times the products alone and then under transfers with no pause between them, so that a drift in the
+/// GPU's clock cancels out. Writing and checking take the GPU too, and so come only between the rounds.
+void TransferBench::measureSlowdown(EngineLoop* engine, BesideResult& result) {
+  constexpr int kRounds = 7;
+  constexpr Duration kAloneTime = 50ms;
+  constexpr Duration kBusyTime = 100ms;
+  constexpr Duration kLongerThanAStep = 10ms;
+  constexpr Duration::rep kMostTransfers = 256;
+
+  auto& world = bed_.world();
   auto const productTimeWhile = [&](auto const& work) {
     world.barrier();
     auto const begin = Clock::now();
     work();
     world.barrier();
-    return engine ? engine->productTime(begin, Clock::now()) : Duration::zero();
+    auto const time = engine != nullptr ? engine->productTime(begin, Clock::now()) : Duration::zero();
+    world.barrier();
+    return time;
   };
+  auto const transfers = std::min(kBusyTime / median(result.timing.samples) + 1, kMostTransfers);
 
   std::vector<Duration> alone;
-  std::vector<Duration> during;
-  auto const transfer = median(bed_.sample([&] {
-    auto run = offer(bed_.request());
-    alone.push_back(productTimeWhile([] { std::this_thread::sleep_for(30ms); }));
-    during.push_back(productTimeWhile([&] {
-      fetch(run);
-      await(run);
-    }));
-    auto const time = bed_.span(run.interval);
-    check(run, "beside");
-    return time;
-  }));
-  return {phase, {world.max(warmMedian(alone)), world.max(warmMedian(during)), transfer}};
+  std::vector<double> slowdowns;
+  for (int round = 0; round < kRounds; ++round) {
+    std::vector<TimedTransfer> runs;
+    runs.push_back(offer(bed_.request()));
+    std::this_thread::sleep_for(kLongerThanAStep);
+    alone.push_back(productTimeWhile([&] { std::this_thread::sleep_for(kAloneTime); }));
+    while (std::ssize(runs) < transfers) runs.push_back(offerAsItIs(bed_.request()));
+    auto const during = productTimeWhile([&] {
+      for (auto& run : runs) {
+        fetch(run);
+        if (bed_.receives()) await(run);
+      }
+    });
+    for (auto& run : runs) await(run);
+    check(runs.back(), "beside");
+    if (engine != nullptr) slowdowns.push_back(1.0 * during / alone.back() - 1);
+  }
+
+  auto const medians = world.allGatherValues(engine != nullptr ? middleOf(slowdowns) : -1.0);
+  auto const worst = static_cast<std::size_t>(std::ranges::max_element(medians) - medians.begin());
+  result.slowdown = medians[worst];
+  result.slowdowns = unpackAll<double>(world.allGather(packAll(slowdowns))[worst]);
+  result.productAlone = world.allGatherValues(median(alone))[worst];
 }
 
 }  // namespace kvferry::benchmarks

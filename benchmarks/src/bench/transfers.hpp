@@ -3,13 +3,15 @@
 #include "bench/bench.hpp"
 #include "bench/testbed.hpp"
 #include "kvferry/transceiver.hpp"
+#include "stand_in/link.hpp"
 
 namespace kvferry::benchmarks {
 
 /// The measurements of kvferry itself. Calls are collective, and throw the error of a transfer that fails.
 class TransferBench {
  public:
-  explicit TransferBench(Testbed& bed);
+  /// `standIn` is null for a real link.
+  TransferBench(Testbed& bed, StandInLink* standIn);
 
   Transceiver& node() { return node_; }
 
@@ -19,7 +21,9 @@ class TransferBench {
   StreamResult measureStream(Duration usual);
   ShortRequestResult measureShortRequest(Duration usual);
   InterferenceResult measureInterference(Duration usual);
-  BesideResult measureBeside(EnginePhase phase);
+
+  /// Each process with a GPU runs an engine's loop, or with `receiversOnly` each that receives.
+  BesideResult measureBeside(EnginePhase phase, bool receiversOnly = false);
 
  private:
   /// One transfer of a request, from this rank's side.
@@ -34,6 +38,7 @@ class TransferBench {
   };
 
   TimedTransfer offer(Testbed::BenchRequest& request, OfferOptions options = {});
+  TimedTransfer offerAsItIs(Testbed::BenchRequest& request, OfferOptions options = {});
   void fetch(TimedTransfer& run);
 
   /// Whether the transfer has succeeded within `timeout`.
@@ -42,9 +47,13 @@ class TransferBench {
   void check(TimedTransfer const& run, std::string const& name);
   /// Awaits and checks the transfer, and returns the time that it took over all receivers.
   Duration finish(TimedTransfer& run, std::string const& name);
+  Bytes wireBytesOf(TimedTransfer const& run);
   Duration produceLayers(TimedTransfer const& run, Duration layerTime);
+  /// `engine` is null on a rank that runs none.
+  void measureSlowdown(EngineLoop* engine, BesideResult& result);
 
   Testbed& bed_;
+  StandInLink* standIn_;
   Transceiver node_;
   std::uint64_t offers_ = 0;
 };

@@ -42,8 +42,11 @@ BenchmarkRank::BenchmarkRank(ProcessGroup& ownWorld, PairOptions const& options,
       isContext(world.rank() < contextRanks()),
       rank(isContext ? world.rank() : world.rank() - contextRanks()),
       memory(memoryOf(side(), world.localRank())),
-      transceiver(options.transceiver) {
+      transceiver(options.transceiver),
+      data(options.data),
+      values(CacheValues::load(data)) {
   requireAgreement("the two sides", context.toString() + " to " + generation.toString());
+  requireAgreement("--data", values ? fmt::format("values with the hash {:x}", values->fingerprint()) : data);
 
   auto const address = listenAddress(options, world.localRank());
   listenHost = address.host;

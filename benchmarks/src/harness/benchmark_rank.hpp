@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/cache_values.hpp"
 #include "harness/pair_options.hpp"
 #include "harness/process_group.hpp"
 #include "kvferry/detail/plan.hpp"
@@ -22,6 +23,8 @@ struct BenchmarkRank {
   Rank rank;  ///< Within its side.
   Memory memory;
   TransceiverOptions transceiver;
+  std::string data;                     ///< As --data names it.
+  std::shared_ptr<CacheValues> values;  ///< Null for random data.
   std::string listenHost;
   bool gpusAreShared = false;  ///< Whether any two ranks have the same GPU.
 

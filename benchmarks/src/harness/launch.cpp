@@ -203,4 +203,21 @@ void runOnAllRanks(LaunchOptions const& options, std::function<void(ProcessGroup
   RankProcess(resolved, place).run(body);
 }
 
+void runOnThreads(unsigned size, std::function<void(ProcessGroup&)> const& body) {
+  auto const job = detail::randomId();
+  std::vector<std::jthread> threads;
+  for (unsigned rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank] {
+      detail::LauncherRank place{.rank = rank, .size = size};
+      place.launcher = "threads";
+      place.job = job;
+      try {
+        RankProcess({.size = size}, place).run(body);
+      } catch (Error const& error) {
+        exitWith(error);
+      }
+    });
+  }
+}
+
 }  // namespace kvferry::benchmarks

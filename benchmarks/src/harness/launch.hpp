@@ -24,4 +24,7 @@ void checkBeforeLaunch(std::function<void()> const& checks);
 /// If any rank throws or dies, rank 0 prints the cause and all exit at once.
 void runOnAllRanks(LaunchOptions const& options, std::function<void(ProcessGroup&)> const& body);
 
+/// The same with a thread of this process for each rank. All have the local rank 0.
+void runOnThreads(unsigned size, std::function<void(ProcessGroup&)> const& body);
+
 }  // namespace kvferry::benchmarks

@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "harness/cache_values.hpp"
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::benchmarks {
@@ -42,6 +43,8 @@ void PairOptions::declare(tools::Command& command) {
                  memorySyntax());
   command.option("--block-size", blockSize_, "Tokens in a block", blockSizeSyntax());
   command.option("--layout", order_, "The memory order: " + orderNames(), orderSyntax());
+  command.option("--data", data, "What the caches hold. A FILE is a real cache from benchmarks/dump_cache.py")
+      .placeholder = "random|normal|FILE";
   declareSide(command, "context", context_);
   declareSide(command, "generation", generation_);
   declareTransceiver(command);
@@ -72,6 +75,10 @@ void PairOptions::declareTransceiver(tools::Command& command) {
   command.option("--chunk-size", options.chunkBytes, "The size of a staging slot", tools::sizeSyntax());
   command.option("--max-sms", options.maxSms, "The most SMs that a copy kernel takes");
   command.flag("--checksum", options.checksum, "Turns on kvferry's own end-to-end checksum");
+  command.option("--compression", options.compression, "Whether staged chunks are compressed, without loss",
+                 tools::nameSyntax("auto|on|off", parseCompression));
+  command.option("--socket-dir", options.socketDir, "A folder for the Unix sockets of the direct path").placeholder =
+      "DIR";
   command
       .option("--listen", options.listen, "Where the ranks listen. By default loopback, or the route to --rendezvous")
       .placeholder = "HOST[:PORT]";
@@ -113,6 +120,7 @@ void PairOptions::validate(CacheSpec const& spec) const {
     fail(ErrorCode::InvalidArgument, "--context has {}, but CP is for the generation side only",
          context_.topology.toString());
   }
+  CacheValues::load(data);
   // Checked now, so that a long run does not end in vain.
   if (!traceFile.empty() && willBeRankZero() && !std::ofstream(traceFile, std::ios::app)) {
     detail::failSystem(fmt::format("--trace-out: cannot write '{}'", detail::printable(traceFile)));

@@ -27,6 +27,7 @@ class PairOptions {
  public:
   tools::ModelOptions model;
   TransceiverOptions transceiver{.listen = ""};
+  std::string data = "random";  ///< Or "normal", or a file.
   std::string rendezvous;
   std::string traceFile;
   bool stream = false;

@@ -17,11 +17,15 @@ class HostVisitor final : public CellVisitor {
  public:
   Bytes visit(CellAction action, std::span<CellRegion const> regions, std::span<CellToken const> tokens) override {
     Bytes wrong = 0;
-    for (auto const region : regions) {
+    for (auto const& region : regions) {
       for (auto const token : tokens) {
         for (std::uint32_t head = 0; head < region.heads; ++head) {
           auto const cell = cellAt(action, region, token, head);
-          wrong += isCheck(action) ? check(cell, region.cellBytes) : write(cell, region.cellBytes);
+          if (cell.values != nullptr) {
+            wrong += visitValues(isCheck(action), cell, region.cellBytes);
+          } else {
+            wrong += isCheck(action) ? check(cell, region.cellBytes) : write(cell, region.cellBytes);
+          }
         }
       }
     }
@@ -35,6 +39,18 @@ class HostVisitor final : public CellVisitor {
     Bytes wrong = 0;
     for (auto index = begin; index < end; ++index) wrong += visitByte(check, cell, index) ? 1 : 0;
     return wrong;
+  }
+
+  static Bytes visitValues(bool check, Cell cell, std::uint32_t size) {
+    std::uint64_t difference = 0;
+    std::uint32_t done = 0;
+    for (; done + 8 <= size; done += 8) {
+      auto const expected = wordOf(cell, done / 8);
+      auto found = expected;
+      check ? std::memcpy(&found, cell.data + done, 8) : std::memcpy(cell.data + done, &expected, 8);
+      difference |= found ^ expected;
+    }
+    return visitBytes(check, cell, difference == 0 ? done : 0, size);
   }
 
   static Bytes write(Cell cell, std::uint32_t size) {
@@ -84,7 +100,8 @@ CellToken locate(GroupLayout const& pool, BlockTable const& table, Tokens token,
     detail::fail(ErrorCode::Internal, "the block table has no block for position {}", position);
   }
   return {combineKeys(seed, token), static_cast<std::uint32_t>(token), static_cast<std::uint32_t>(table.ids[entry]),
-          static_cast<std::uint32_t>(position % pool.blockSize)};
+          static_cast<std::uint32_t>(position % pool.blockSize),
+          static_cast<std::uint32_t>(token + (scramble(seed) >> 40U))};
 }
 
 }  // namespace
@@ -113,8 +130,9 @@ RequestCells RequestCells::of(Layout const& layout, Blocks const& blocks, Reques
   return cells;
 }
 
-DataPattern::DataPattern(Layout const& layout)
-    : visitor_(layout.memory.isCuda() ? gpuCellVisitor(layout.memory) : std::make_unique<HostVisitor>()) {
+DataPattern::DataPattern(Layout const& layout, std::shared_ptr<CacheValues> values)
+    : values_(std::move(values)),
+      visitor_(layout.memory.isCuda() ? gpuCellVisitor(layout.memory) : std::make_unique<HostVisitor>()) {
   auto const shard = Shard::of(layout.spec, layout.topology, layout.rank);
   for (std::size_t g = 0; g < layout.groups.size(); ++g) {
     auto const& spec = layout.spec.groups[g];
@@ -131,9 +149,29 @@ DataPattern::DataPattern(Layout const& layout)
                                .key = combineKeys(combineKeys(combineKeys(0, g), layer), part),
                                .cellBytes = spec.parts[part].cellBytes,
                                .firstHead = held.heads[part].begin,
-                               .heads = held.heads[part].size()});
+                               .heads = held.heads[part].size(),
+                               .modelHeads = spec.parts[part].heads});
+      giveValues(group.regions.back(), layout.memory, spec.parts[part].format, layer, part);
     }
   }
+}
+
+void DataPattern::giveValues(CellRegion& region, Memory memory, std::string const& format, std::uint32_t layer,
+                             std::size_t part) {
+  auto const* const table = values_ ? values_->in(format) : nullptr;
+  if (table == nullptr) return;
+  auto const run = values_->run(*table, layer, part);
+  region.values = run.data();
+  region.valueWords = run.size();
+  region.lowBits = table->lowBits;
+  if (!memory.isCuda()) return;
+  auto& copy = valuesOnGpu_[format];
+  if (!copy) {
+    auto const bytes = std::span(table->words).size_bytes();
+    copy = detail::Allocation::plain(memory, bytes);
+    detail::copyBytes(copy->data(), memory, table->words.data(), Memory::host(), bytes);
+  }
+  region.values = reinterpret_cast<std::uint64_t const*>(copy->data()) + (run.data() - table->words.data());
 }
 
 void DataPattern::write(RequestCells const& cells, Range modelLayers) { visit(CellAction::Write, cells, modelLayers); }

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "harness/cache_values.hpp"
 #include "harness/pattern_cells.hpp"
 #include "kvferry/blocks.hpp"
+#include "kvferry/detail/allocation.hpp"
 #include "kvferry/layout.hpp"
 
 namespace kvferry::benchmarks {
@@ -44,7 +47,8 @@ class DataPattern {
  public:
   static constexpr Range kAllLayers{0, UINT32_MAX};
 
-  explicit DataPattern(Layout const& layout);
+  /// The parts in a format that `values` lacks, or all of them if it is null, get random bytes.
+  explicit DataPattern(Layout const& layout, std::shared_ptr<CacheValues> values = nullptr);
 
   void write(RequestCells const& cells, Range modelLayers = kAllLayers);
   void poison(RequestCells const& cells);
@@ -62,8 +66,11 @@ class DataPattern {
     std::vector<std::uint32_t> modelLayers;  ///< Of each region, so ascending.
   };
 
+  void giveValues(CellRegion& region, Memory memory, std::string const& format, std::uint32_t layer, std::size_t part);
   Bytes visit(CellAction action, RequestCells const& cells, Range modelLayers);
 
+  std::shared_ptr<CacheValues> values_;
+  std::map<std::string, std::shared_ptr<detail::Allocation>> valuesOnGpu_;  ///< By format.
   std::vector<GroupRegions> groups_;
   std::unique_ptr<CellVisitor> visitor_;
 };

@@ -41,6 +41,10 @@ Json describeSide(SideConfig const& side) {
           {"layout", toString(side.order)}};
 }
 
+std::string_view nameOfLink(RunSetup const& setup, Route const& route) {
+  return setup.standIn ? "stand-in" : toString(route.link);
+}
+
 }  // namespace
 
 Duration percentile(std::vector<Duration> samples, double share) {
@@ -61,6 +65,12 @@ double gbPerSecond(Bytes bytes, Duration time) {
 }
 
 double inMicroseconds(Duration time) { return std::chrono::duration<double, std::micro>(time).count(); }
+
+std::string describeWireBytes(Bytes bytes, Bytes wireBytes) {
+  auto text = formatBytes(wireBytes) + " on the wire";
+  if (wireBytes == 0 || wireBytes >= bytes) return text;
+  return fmt::format("{}, {:.2f}x smaller", text, static_cast<double>(bytes) / static_cast<double>(wireBytes));
+}
 
 StagingSummary StagingSummary::gather(BenchmarkRank const& self, StagingStatus const& mine) {
   auto const all = self.world.allGatherValues(mine);
@@ -90,6 +100,8 @@ RunSetup RunSetup::gather(BenchmarkRank const& self, std::string model, CacheSpe
           .context = self.context,
           .generation = self.generation,
           .checksum = self.transceiver.checksum,
+          .data = self.data,
+          .compression = std::string(toString(self.transceiver.compression)),
           .cpu = cpuName(),
           .cores = detail::usableCores(),
           .hosts = std::set(world.hosts().begin(), world.hosts().end()).size(),
@@ -107,13 +119,16 @@ std::string RunSetup::hardware() const {
 
 void describeRun(Json& json, RunSetup const& setup, Route const& route, StagingSummary const& staging) {
   json["path"] = toString(route.path);
-  json["link"] = toString(route.link);
+  json["link"] = nameOfLink(setup, route);
+  if (setup.standIn) json["round_trip_us"] = inMicroseconds(*setup.standIn);
   json["reason"] = route.reason;
   json["encrypted"] = route.encrypted;
   json["peak_staging_bytes"] = staging.peakBytes;
   json["lanes"] = staging.lanes;
   json["chunk_bytes"] = staging.chunkBytes;
   json["checksum"] = setup.checksum;
+  json["compression"] = setup.compression;
+  json["data"] = setup.data;
   json["model"] = setup.model;
   json["kv_dtype"] = setup.kvFormat;
   json["context"] = describeSide(setup.context);
@@ -134,11 +149,13 @@ tools::Table setupTable(RunSetup const& setup, Route const& route, StagingSummar
   tools::Table table;
   table.add({"Machine", setup.hardware()});
   table.add({"Model", fmt::format("{}, {}", setup.model, setup.kvFormat)});
+  table.add({"Data", fmt::format("{}, compression {}", detail::printable(setup.data), setup.compression)});
   table.add({"Context", setup.context.toString()});
   table.add({"Generation", setup.generation.toString()});
   table.add({"Path",
-             fmt::format("{} over {}{}{}", toString(route.path), toString(route.link),
+             fmt::format("{} over {}{}{}", toString(route.path), nameOfLink(setup, route),
                          route.encrypted ? ", encrypted" : "", route.reason.empty() ? "" : " (" + route.reason + ")")});
+  if (setup.standIn) table.add({"Round trip", formatDuration(*setup.standIn)});
   table.add({"Staging", fmt::format("{} a process at most, {} lanes, chunks of {}", formatBytes(staging.peakBytes),
                                     staging.lanes, formatBytes(staging.chunkBytes))});
   return table;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,9 @@ Duration median(std::vector<Duration> samples);
 /// In 10^9 bytes a second. Zero if no time passed.
 double gbPerSecond(Bytes bytes, Duration time);
 double inMicroseconds(Duration time);
+
+/// "731 MiB on the wire, 1.40x smaller"
+std::string describeWireBytes(Bytes bytes, Bytes wireBytes);
 
 struct StagingSummary {
   Bytes peakBytes = 0;  ///< The most of any rank.
@@ -40,6 +44,9 @@ struct RunSetup {
   SideConfig context;
   SideConfig generation;
   bool checksum = false;
+  std::string data;
+  std::string compression;
+  std::optional<Duration> standIn;  ///< The round trip of the stand-in link, if that was used.
   std::string cpu;
   unsigned cores = 0;
   std::size_t hosts = 0;

@@ -46,6 +46,8 @@ std::vector<std::string> argumentsFor(BenchmarkRank const& self, tools::ModelOpt
   if (options.chunkBytes) add("chunk-size", *options.chunkBytes);
   if (options.maxSms) add("max-sms", *options.maxSms);
   if (options.traceEvents != 0) add("trace-events", options.traceEvents);
+  if (options.compression != Compression::Auto) add("compression", toString(options.compression));
+  if (!options.socketDir.empty()) add("socket-dir", options.socketDir);
   if (options.checksum) add("checksum", true);
   if (options.insecure) add("insecure", true);
   return arguments;

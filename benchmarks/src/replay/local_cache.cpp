@@ -37,7 +37,7 @@ class LocalCache final : public RankCache {
       : workload_(workload),
         manager_(makeManager(self.side(), spec, options)),
         node_(layoutFor(self, spec, manager_), self.transceiver),
-        pattern_(node_.layout()) {}
+        pattern_(node_.layout(), self.values) {}
 
   void admit(std::size_t number) override {
     auto& held = allocate(number);

@@ -11,6 +11,7 @@ namespace {
 struct ReplayTotals {
   std::size_t failed = 0;
   Bytes bytes = 0;
+  Bytes wireBytes = 0;
   Bytes savedBytes = 0;
   Bytes wrongBytes = 0;
   std::vector<Duration> latencies;
@@ -25,6 +26,7 @@ struct ReplayTotals {
     auto covered = Duration::min();
     for (auto const& request : requests) {
       bytes += request.bytes;
+      wireBytes += request.wireBytes;
       savedBytes += request.savedBytes;
       latencies.push_back(request.end - request.begin);
       fetching += std::max(request.end, covered) - std::max(request.begin, covered);
@@ -52,6 +54,7 @@ void printAsJson(ReplayResult const& result, ReplayTotals const& totals) {
                               {"seconds", std::chrono::duration<double>(result.elapsed).count()},
                               {"tokens", result.tokens},
                               {"bytes", totals.bytes},
+                              {"wire_bytes", totals.wireBytes},
                               {"bytes_saved", totals.savedBytes},
                               {"most_in_flight", totals.mostInFlight}};
   for (auto const& [name, share] : kPercentiles) {
@@ -86,7 +89,8 @@ void printAsTable(ReplayResult const& result, ReplayTotals const& totals) {
   if (result.traceInfo.skipped != 0) {
     table.add({"Skipped", fmt::format("{} with no prompt tokens", tools::withCommas(result.traceInfo.skipped))});
   }
-  table.add({"Moved", formatBytes(totals.bytes)});
+  table.add(
+      {"Moved", fmt::format("{}; {}", formatBytes(totals.bytes), describeWireBytes(totals.bytes, totals.wireBytes))});
   if (totals.savedBytes != 0) {
     table.add({"Saved", fmt::format("{} ({:.0f}%) by prefixes that the generation side had",
                                     formatBytes(totals.savedBytes), 100 * totals.savedShare())});

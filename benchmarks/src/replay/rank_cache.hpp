@@ -50,6 +50,7 @@ std::unique_ptr<RankCache> makeLocalCache(BenchmarkRank const& self, CacheSpec c
 struct ServerCacheOptions {
   std::string salt;    ///< Keeps the run's prefixes apart from all else that the server holds.
   bool attach = true;  ///< Maps the pool where that works, instead of using PUT and GET.
+  std::shared_ptr<CacheValues> values;
 };
 
 std::unique_ptr<RankCache> makeServerCache(std::string const& url, ServerCacheOptions use, Workload const& workload);

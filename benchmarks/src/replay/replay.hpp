@@ -40,6 +40,7 @@ struct RequestRecord {
   Duration begin = Duration::max();  ///< The fetch call.
   Duration end = Duration::min();    ///< Its outcome.
   Bytes bytes = 0;
+  Bytes wireBytes = 0;
   Bytes savedBytes = 0;
   Bytes wrongBytes = 0;
   std::uint64_t failures = 0;

@@ -44,8 +44,8 @@ ReplayResult play(BenchmarkRank const& self, ReplayOptions const& options, Workl
   return result;
 }
 
-ServerCacheOptions serverCacheOptions(ProcessGroup& world, ReplayOptions const& options) {
-  return {.salt = world.broadcast("replay-" + newTransferId()), .attach = options.attach};
+ServerCacheOptions serverCacheOptions(BenchmarkRank const& self, ReplayOptions const& options) {
+  return {.salt = self.world.broadcast("replay-" + newTransferId()), .attach = options.attach, .values = self.values};
 }
 
 ReplayResult playOnOwnCaches(ProcessGroup& world, ReplayOptions const& options, Workload const& workload) {
@@ -53,7 +53,7 @@ ReplayResult playOnOwnCaches(ProcessGroup& world, ReplayOptions const& options, 
   auto const plan = planCache(self, options, workload);
   std::optional<RankServer> server;
   if (options.servers) server.emplace(self, plan.model, plan.cache);
-  auto cache = server ? makeServerCache(server->url(), serverCacheOptions(world, options), workload)
+  auto cache = server ? makeServerCache(server->url(), serverCacheOptions(self, options), workload)
                       : makeLocalCache(self, plan.spec, plan.cache, workload);
   auto result = play(self, options, workload, plan.model.model, plan.spec, std::move(cache));
   if (server) server->stop();
@@ -65,8 +65,9 @@ ReplayResult playOnRunningServers(ProcessGroup& world, ReplayOptions const& opti
   // The servers' GPUs need not be on this host.
   BenchmarkRank const self(world, options.pair, {.topology = servers.context.topology},
                            {.topology = servers.generation.topology});
-  auto cache = makeServerCache(servers.urls.at(world.rank()), serverCacheOptions(world, options), workload);
+  auto cache = makeServerCache(servers.urls.at(world.rank()), serverCacheOptions(self, options), workload);
   auto result = play(self, options, workload, servers.spec.model, servers.spec, std::move(cache));
+  result.setup.compression = "as the servers have it";
   result.setup.context = servers.context;
   result.setup.generation = servers.generation;
   return result;
@@ -74,10 +75,10 @@ ReplayResult playOnRunningServers(ProcessGroup& world, ReplayOptions const& opti
 
 /// Refuses the options that would have no effect, since running servers have their own settings.
 void refuseServerSettings(tools::Command& command) {
-  constexpr std::array<std::string_view, 15> kStillApply{
-      "trace",          "--requests",    "--stream",   "--in-flight", "--pace",           "--speed",
-      "--prefix-reuse", "--hash-tokens", "--json",     "--trace-out", "--context-server", "--generation-server",
-      "--attach",       "--columns",     "--time-unit"};
+  constexpr std::array<std::string_view, 16> kStillApply{
+      "trace",          "--requests",    "--stream",    "--in-flight", "--pace",           "--speed",
+      "--prefix-reuse", "--hash-tokens", "--json",      "--trace-out", "--context-server", "--generation-server",
+      "--attach",       "--columns",     "--time-unit", "--data"};
   for (auto const& option : command.options()) {
     if (!option.given || std::ranges::count(kStillApply, option.name) != 0) continue;
     detail::fail(ErrorCode::InvalidArgument, "{} does not apply to running servers, which have their own settings",

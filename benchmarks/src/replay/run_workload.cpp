@@ -85,6 +85,7 @@ class Replayer {
              .begin = std::min(whole.begin, part.begin),
              .end = std::max(whole.end, part.end),
              .bytes = whole.bytes + part.bytes,
+             .wireBytes = whole.wireBytes + part.wireBytes,
              .savedBytes = whole.savedBytes + part.savedBytes,
              .wrongBytes = whole.wrongBytes + part.wrongBytes,
              .failures = whole.failures + part.failures};
@@ -167,6 +168,7 @@ class Replayer {
                         .begin = world().sharedTime(called),
                         .end = world().sharedTime(called + outcome.elapsed),
                         .bytes = outcome.bytes,
+                        .wireBytes = outcome.wireBytes,
                         .savedBytes = outcome.skippedBytes,
                         .wrongBytes = cache_.countWrong(number)});
   }

@@ -24,7 +24,8 @@ Layout outlineOf(ServerInfo const& info) {
 }
 
 /// Moves `cells` to where they lie in the body of a PUT or a GET, and returns the pattern for that.
-DataPattern patternOfBody(Layout layout, RequestCells& cells, std::span<std::byte> body) {
+DataPattern patternOfBody(Layout layout, RequestCells& cells, std::span<std::byte> body,
+                          std::shared_ptr<CacheValues> values) {
   auto const shard = Shard::of(layout.spec, layout.topology, layout.rank);
   Bytes offset = 0;
   for (auto layer = shard.layers.begin; layer < shard.layers.end; ++layer) {
@@ -45,19 +46,24 @@ DataPattern patternOfBody(Layout layout, RequestCells& cells, std::span<std::byt
     detail::fail(ErrorCode::Corrupt, "the server has {} bytes for a request that should have {}", body.size(), offset);
   }
   for (auto& tokens : cells.groups) {
-    for (std::uint32_t i = 0; i < tokens.size(); ++i) tokens[i] = {tokens[i].key, tokens[i].index, 0, i};
+    for (std::uint32_t i = 0; i < tokens.size(); ++i)
+      tokens[i] = {tokens[i].key, tokens[i].index, 0, i, tokens[i].source};
   }
-  return DataPattern(layout);
+  return DataPattern(layout, std::move(values));
 }
 
 class ServerCache final : public RankCache {
  public:
   ServerCache(std::string const& url, ServerCacheOptions use, Workload const& workload)
-      : workload_(workload), salt_(std::move(use.salt)), client_(url), layout_(outlineOf(ServerInfo::ask(client_))) {
+      : workload_(workload),
+        salt_(std::move(use.salt)),
+        values_(std::move(use.values)),
+        client_(url),
+        layout_(outlineOf(ServerInfo::ask(client_))) {
     if (!use.attach) return;
     try {
       layout_ = client_.attach();
-      pattern_.emplace(layout_);
+      pattern_.emplace(layout_, values_);
     } catch (Error const& error) {
       if (error.code() != ErrorCode::Unsupported) throw;
       detail::log(detail::LogLevel::Warning, "using PUT and GET for {}: {}", url, error.what());
@@ -88,7 +94,7 @@ class ServerCache final : public RankCache {
       client_.markReady(held.info.id, {.layers = layers});
     } else if (held.written) {
       std::vector<std::byte> body(held.info.kvBytes);
-      patternOfBody(layout_, held.cells, body).write(held.cells);
+      patternOfBody(layout_, held.cells, body, values_).write(held.cells);
       client_.put(held.info.id, body);
     }
   }
@@ -115,7 +121,7 @@ class ServerCache final : public RankCache {
     auto cells = cellsOf(number, 0);
     if (pattern_) return pattern_->countWrong(cells);
     auto body = client_.get(held_.at(number).info.id);
-    return patternOfBody(layout_, cells, body).countWrong(cells);
+    return patternOfBody(layout_, cells, body, values_).countWrong(cells);
   }
 
   void release(Ticket const& ticket) override { client_.release(ticket); }
@@ -163,6 +169,7 @@ class ServerCache final : public RankCache {
 
   Workload const& workload_;
   std::string salt_;
+  std::shared_ptr<CacheValues> values_;
   Client client_;
   Layout layout_;
   std::optional<DataPattern> pattern_;  ///< If attached.

@@ -29,7 +29,7 @@ __global__ void visitCells(CellAction action, CellRegion const* regions, CellTok
     std::uint32_t const words = reinterpret_cast<std::uintptr_t>(cell.data) % 8 == 0 ? region.cellBytes / 8 : 0;
     auto* const data = reinterpret_cast<std::uint64_t*>(cell.data);
     for (std::uint32_t word = lane; word < words; word += kWarp) {
-      std::uint64_t const expected = cell.first + word * cell.step;
+      std::uint64_t const expected = wordOf(cell, word);
       if (!check) {
         data[word] = expected;
       } else if (data[word] != expected) {
@@ -85,41 +85,9 @@ class GpuVisitor final : public CellVisitor {
   std::shared_ptr<Allocation> tables_;
 };
 
-__global__ void streamWords(uint4* destination, uint4 const* source) {
-  std::size_t const index = std::size_t{blockIdx.x} * kThreads + threadIdx.x;
-  destination[index] = source[index];
-}
-
-class GpuLoad final : public MemoryLoad {
- public:
-  explicit GpuLoad(Memory gpu) : stream_(gpu), buffer_(Allocation::plain(gpu, 2 * kHalf)) {
-    detail::fillBytes(buffer_->data(), gpu, std::byte{1}, buffer_->size());
-  }
-
-  void step() override {
-    constexpr unsigned kLaunches = 4;
-    constexpr auto kWords = static_cast<unsigned>(kHalf / sizeof(uint4));
-    detail::cuda::DeviceScope const scope(buffer_->memory());
-    auto* const words = reinterpret_cast<uint4*>(buffer_->data());
-    for (unsigned i = 0; i < kLaunches; ++i) {
-      streamWords<<<kWords / kThreads, kThreads, 0, stream_.get()>>>(words + kWords, words);
-    }
-    detail::cuda::check(cudaGetLastError(), "cannot launch the memory-bound kernel");
-    stream_.synchronize();
-  }
-
- private:
-  static constexpr Bytes kHalf = 256_MiB;  // Several times any GPU's L2 cache.
-
-  detail::cuda::Stream stream_;
-  std::shared_ptr<Allocation> buffer_;
-};
-
 }  // namespace
 
 std::unique_ptr<CellVisitor> gpuCellVisitor(Memory gpu) { return std::make_unique<GpuVisitor>(gpu); }
-
-std::unique_ptr<MemoryLoad> gpuMemoryLoad(Memory gpu) { return std::make_unique<GpuLoad>(gpu); }
 
 std::string cudaVersion() {
   return std::to_string(CUDART_VERSION / 1000) + "." + std::to_string(CUDART_VERSION % 1000 / 10);

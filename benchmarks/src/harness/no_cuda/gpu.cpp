@@ -12,8 +12,6 @@ namespace {
 
 std::unique_ptr<CellVisitor> gpuCellVisitor(Memory /*gpu*/) { refuse(); }
 
-std::unique_ptr<MemoryLoad> gpuMemoryLoad(Memory /*gpu*/) { refuse(); }
-
 std::string cudaVersion() { refuse(); }
 
 }  // namespace kvferry::benchmarks
