@@ -9,15 +9,17 @@ import platform
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from . import comparison, namespace, report
 from .cases import CASES, Workload, workload_for
 from .libraries import kvferry, mooncake, nixl
-from .libraries.base import TIMEOUT
+from .libraries.base import TIMEOUT, Setup
 from .processes import RankProcesses
 from .program import Program
+from .values import load_values
 
 SETUPS = {"kvferry": kvferry.setups, "nixl": nixl.setups, "mooncake": mooncake.setups}
 
@@ -35,6 +37,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./run compare", description=__doc__)
     add = parser.add_argument
     add("--memory", choices=["host", "cuda"], default="host")
+    add(
+        "--data",
+        default="random",
+        metavar="random|normal|FILE",
+        help="what every library moves. A FILE is from benchmarks/dump_cache.py (default: %(default)s)",
+    )
+    add("--compression", choices=["auto", "on", "off"], default="auto", help="kvferry's (default: %(default)s)")
     add("--cases", nargs="+", choices=list(CASES), help="default: all")
     add("--links", nargs="+", choices=list(report.LINKS), default=list(report.LINKS))
     add("--libraries", nargs="+", choices=list(SETUPS), default=list(SETUPS))
@@ -53,11 +62,17 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def setups_for(arguments: argparse.Namespace, link: str) -> list[Setup]:
+    setups = [setup for library in arguments.libraries for setup in SETUPS[library](link, arguments.memory == "cuda")]
+    own = {"compression": arguments.compression}
+    return [setup if setup.node.is_peer else replace(setup, options={**setup.options, **own}) for setup in setups]
+
+
 def measure(arguments: argparse.Namespace, name: str, workload: Workload, link: str) -> dict[str, Any]:
     gpu = arguments.memory == "cuda"
     with contextlib.ExitStack() as stack:
         runners: list[comparison.Runner] = []
-        for setup in (setup for library in arguments.libraries for setup in SETUPS[library](link, gpu)):
+        for setup in setups_for(arguments, link):
             if arguments.program and not setup.node.is_peer:
                 runners.append(Program(arguments.program, setup, workload, gpu, arguments.timeout))
             else:
@@ -85,7 +100,8 @@ def main() -> int:
     # The ranks do no linear algebra, and NumPy's idle threads would spin.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     try:
-        workloads = {name: workload_for(name, arguments.mib << 20, arguments.trace) for name in names}
+        load_values(arguments.data)
+        workloads = {name: workload_for(name, arguments.mib << 20, arguments.trace, arguments.data) for name in names}
         arguments.out.parent.mkdir(parents=True, exist_ok=True)
         namespace.enter()
         arguments.out.touch()
@@ -96,6 +112,8 @@ def main() -> int:
     began = time.monotonic()
     results: dict[str, Any] = {
         "memory": arguments.memory,
+        "data": arguments.data,
+        "compression": arguments.compression,
         "hardware": report.hardware(arguments.memory == "cuda"),
         "python": platform.python_version(),
         "settings": {name: getattr(arguments, name) for name in ("mib", "rounds", "sample_seconds", "program")},

@@ -93,6 +93,7 @@ class Workload:
     case: Case
     request_blocks: tuple[int, ...]
     trace: Path | None = None
+    data: str = "random"
 
     @property
     def pool_blocks(self) -> int:
@@ -117,15 +118,15 @@ class Workload:
         return Request(random.permutation(self.pool_blocks)[:count], random.permutation(self.pool_blocks)[:count])
 
 
-def workload_for(name: str, size: int, trace: Path | None) -> Workload:
+def workload_for(name: str, size: int, trace: Path | None, data: str = "random") -> Workload:
     """About `size` bytes of the case, and twice that of the trace so that it has several requests."""
     case = CASES[name]
     blocks = max(1, size // case.block_bytes)
     if name != "trace":
-        return Workload(case, (1 if name == "one-block" else blocks,))
+        return Workload(case, (1 if name == "one-block" else blocks,), data=data)
     if trace is None:
         raise ValueError("the trace case needs --trace FILE")
-    return Workload(case, _trace_blocks(trace, case.block_size, 2 * blocks), trace)
+    return Workload(case, _trace_blocks(trace, case.block_size, 2 * blocks), trace, data)
 
 
 def _trace_blocks(trace: Path, block_size: int, wanted: int) -> tuple[int, ...]:

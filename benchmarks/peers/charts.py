@@ -58,7 +58,8 @@ def caption(results: dict[str, Any]) -> str:
     machine = results["hardware"]
     where = f"{machine['cores']} cores of {machine['cpu']}"
     memory = "Host memory" if results["memory"] == "host" else f"GPU memory, one {machine.get('gpu', 'GPU')}"
-    text = f"{memory}, {where}. In brackets: kvferry against the faster peer."
+    data = Path(results.get("data", "random")).name
+    text = f"{memory}, {where}. Data: {data}. In brackets: kvferry against the faster peer."
     if any(best.get("shortened") for row in results["rows"] for best in row["libraries"].values()):
         text += " * On fewer tokens."
     return text

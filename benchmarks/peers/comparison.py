@@ -75,6 +75,7 @@ class Entry:
                 "gb_per_s": size / seconds / 1e9,
                 "latency_us": seconds * 1e6,
                 "bytes": size,
+                "wire_bytes": statistics.median_high(sample.wire_bytes or size for sample in self.samples),
                 "tokens": size * workload.case.block_size // workload.case.block_bytes,
                 "shortened": self.share < 1,
                 "samples_us": [round(sample.seconds * 1e6, 1) for sample in self.samples],

@@ -23,6 +23,8 @@ class MeasurementError(RuntimeError):
 class Sample:
     bytes: int
     seconds: float
+    wire_bytes: int | None = None
+    """None if the library sends the bytes as they are."""
 
 
 class RankProcesses:
@@ -65,11 +67,13 @@ class RankProcesses:
 
     def sample(self, operation: str, share: float, count: int) -> list[Sample]:
         size = sum(self._workload.blocks(index, share) for index in self._requests) * self._workload.case.block_bytes
+        samples = []
         with self._turn():
-            return [
-                Sample(size, sum(self._move(index, share, operation, checked=True) for index in self._requests))
-                for _ in range(count)
-            ]
+            for _ in range(count):
+                seconds = sum(self._move(index, share, operation, checked=True) for index in self._requests)
+                on_wire = self._call(self._ranks[GENERATION], "wire_bytes")
+                samples.append(Sample(size, seconds, None if None in on_wire else sum(on_wire)))
+        return samples
 
     def close(self) -> None:
         # A library that is suspended or stuck cannot be asked to stop.

@@ -34,6 +34,8 @@ class Program:
             f"--generation=tp={case.generation_tp}",
             f"--memory={'cuda:0' if gpu else 'host'}",
             f"--path={setup.options['path']}",
+            f"--compression={setup.options['compression']}",
+            f"--data={workload.data}",
             "--layout=head-major",
             "--json",
         ]
@@ -56,8 +58,8 @@ class Program:
             raise MeasurementError(f"the command ended with {done.returncode}: {done.stderr.strip()[-300:]}")
         result = self._result = json.loads(done.stdout)
         if self._is_trace:
-            return [Sample(result["bytes"], result["bytes"] / result["gb_per_s"] / 1e9)]
-        return [Sample(result["bytes"], microseconds / 1e6) for microseconds in result["samples_us"]]
+            return [Sample(result["bytes"], result["bytes"] / result["gb_per_s"] / 1e9, result["wire_bytes"])]
+        return [Sample(result["bytes"], micros / 1e6, result["wire_bytes"]) for micros in result["samples_us"]]
 
     def close(self) -> None:
         """Nothing outlives a run of the command."""

@@ -1,11 +1,12 @@
 """Writes and checks a rank's pool from block tables alone, with neither kvferry's plans nor the peers' lists."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy
 
 from .cases import Array, Rank, Request, Workload
 from .memory import Memory
+from .values import LOW_BITS, load_values
 
 POISON = 0xA5
 # Multiplying by an odd number permutes the 64-bit words, so no two words of the context side are equal.
@@ -13,9 +14,14 @@ _SPREAD = numpy.uint64(0x9E3779B97F4A7C15)
 
 
 class Reference:
-    """Each word is a function of its region, context-side block, head in the model, token and offset."""
+    """Each word is a function of its region, context-side block, head in the model, token and offset.
+
+    With values, that function only flips their low bits, and cells take them in the order of tokens and then heads.
+    """
 
     def __init__(self, workload: Workload, rank: Rank, memory: Memory, regions: Sequence[int]) -> None:
+        self._case, self._rank = workload.case, rank
+        self._values = load_values(workload.data)
         self._memory = memory
         self._regions = regions
         self._region_bytes = workload.region_bytes(rank)
@@ -26,10 +32,8 @@ class Reference:
 
     def write_source(self) -> None:
         blocks = numpy.arange(self._blocks)
-        words, step = self._first_region(Request(blocks, blocks))
-        for address in self._regions:
+        for address, words in self._contents(Request(blocks, blocks)):
             self._memory.write(address, words)
-            words += step
         self._memory.synchronize()
 
     def poison(self) -> None:
@@ -39,14 +43,36 @@ class Reference:
 
     def count_wrong_bytes(self, request: Request) -> int:
         """Over the whole pool: blocks outside the request must still be poison."""
-        words, step = self._first_region(request)
         wrong = 0
-        for address in self._regions:
+        for address, words in self._contents(request):
             found = self._memory.read(address, self._region_bytes)
             if not numpy.array_equal(found, words.ravel()):
                 wrong += int(numpy.count_nonzero(found.view(numpy.uint8) != words.ravel().view(numpy.uint8)))
-            words += step
         return wrong
+
+    def _contents(self, request: Request) -> Iterator[tuple[int, Array]]:
+        """Each region's address and words, which are valid until the next."""
+        words, step = self._first_region(request)
+        places = None if self._values is None else self._places(request) % self._values.shape[2]
+        for region, address in enumerate(self._regions):
+            if self._values is None:
+                yield address, words
+            else:
+                layer, part = divmod(region, self._case.parts)
+                run = self._values[layer % self._values.shape[0], part % self._values.shape[1]]
+                mixed = words.copy()
+                mixed[request.destination] = run[places] ^ (words[request.destination] & LOW_BITS)
+                yield address, mixed
+            words += step
+
+    def _places(self, request: Request) -> Array:
+        """Where each word of each block of the request lies in an endless run of values."""
+        case, cell_words = self._case, self._case.cell_bytes // 8
+        block, head, token, word = numpy.ix_(
+            request.source, self._rank.heads, range(case.block_size), range(cell_words)
+        )
+        places = ((block * case.block_size + token) * case.heads + head) * cell_words + word
+        return places.reshape(len(request.source), -1)
 
     def _first_region(self, request: Request) -> tuple[Array, Array]:
         """Its words by block, and what each block's words gain from one region to the next."""

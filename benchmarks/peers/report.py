@@ -80,10 +80,14 @@ def row_text(row: dict[str, Any]) -> str:
     verdict = "-" if ratio is None else f"{ratio:.2f}x"
     figures = [figure(row["libraries"].get(name)) for name in LIBRARIES]
     line = _line(row["title"], size_text(row["fragment_bytes"]), LINKS[row["link"]], *figures, verdict)
+    ours = row["libraries"].get("kvferry", {})
+    if ours.get("wire_bytes", 0) < ours.get("bytes", 0):
+        line += f"  ({ours['bytes'] / ours['wire_bytes']:.2f}x smaller on the wire)"
     return line + ("  slower" if ratio is not None and ratio < 1 else "")
 
 
 def footnotes(results: dict[str, Any]) -> Iterator[str]:
+    yield f"Data: {results['data']}. kvferry's compression: {results['compression']}."
     if any(best.get("shortened") for row in results["rows"] for best in row["libraries"].values()):
         yield "* On fewer tokens, to bound the time."
     if results["hardware"]["busy_share_at_start"] > 0.25:

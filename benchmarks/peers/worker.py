@@ -40,6 +40,9 @@ class Worker:
         pages = {} if self._gpu else {"huge_page_share": huge_page_share(self._node.regions[0])}
         return self._node.describe() | pages
 
+    def wire_bytes(self) -> int | None:
+        return self._node.wire_bytes()
+
     def poison(self) -> None:
         self._reference.poison()
 

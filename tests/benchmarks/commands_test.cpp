@@ -81,6 +81,27 @@ TEST(Bench, ConvertsBetweenTheSidesInEveryMeasurement) {
   EXPECT_EQ(json["short_request"]["bytes"], 20 * kBytesPerToken / 2);
 }
 
+TEST(Bench, SaysWhatItMovedAndHow) {
+  auto json = bench("--path tcp --data normal --compression off --context tp=2 --baselines --servers");
+  EXPECT_EQ(json["data"], "normal");
+  EXPECT_EQ(json["compression"], "off");
+  EXPECT_EQ(json["wire_bytes"], 333 * kBytesPerToken);
+  EXPECT_EQ(bench("")["data"], "random");
+}
+
+TEST(Bench, RunsOverTheStandInLink) {
+  auto json = bench("--stand-in 10ms --data normal --chunk-size 64KiB --lanes 3 --stream --short-tokens 20");
+  EXPECT_EQ(json["link"], "stand-in");
+  EXPECT_EQ(json["round_trip_us"], 10'000);
+  EXPECT_GE(json["latency_us"].get<double>(), 10'000);
+  EXPECT_EQ(json["ceiling"], "the stand-in's wire alone, in chunks of 64 KiB");
+  EXPECT_GT(json["ceiling_gb_per_s"].get<double>(), 0);
+  expectRefusal("bench --stand-in 100us --servers", "--servers does not apply");
+  expectRefusal("bench --stand-in 100us --context tp=2", "one rank on each side");
+  expectRefusal("bench --stand-in 100us --context-memory cuda", "the same memory");
+  expectRefusal("bench --stand-in 100us --tokens 16 --require-links tcp", "tcp is required");
+}
+
 TEST(Bench, MergesAdjacentFragmentsForTheBaseline) {
   auto json = bench("--tokens 16 --layout layers-in-block --baselines");
   EXPECT_EQ(json["baseline_notes"]["per_fragment"], "1 gets of 32 KiB on average");
@@ -110,6 +131,9 @@ TEST(Bench, RefusesBadInputOnce) {
   expectRefusal("bench --context tp=3", "8 heads");
   expectRefusal("bench --context cp=2", "generation side only");
   expectRefusal("bench --layout diagonal", "head-major");
+  expectRefusal("bench --data /no/such/cache.npy", "No such file");
+  expectRefusal("bench --compression fast", "auto, on or off");
+  expectRefusal("bench --memory cuda --beside prefill,train", "prefill,decode");
   expectRefusal("bench --path nccl", "--memory cuda");
   expectRefusal("bench --trace-out /no/such/folder/trace.json", "cannot write");
   expectRefusal("bench --tokens 16 --context tp=2 --memory cuda:99", "cuda:99");
@@ -168,6 +192,15 @@ TEST(Replay, StreamsThroughSmallCachesOfOtherShapes) {
   EXPECT_EQ(json["requests"], 16);
   EXPECT_EQ(json["bytes"].get<Bytes>() + json["bytes_saved"].get<Bytes>(),
             json["tokens"].get<Bytes>() * kBytesPerToken);
+}
+
+TEST(Replay, SharesPrefixesOfNormalValuesToo) {
+  for (std::string const how : {"", "--servers --attach=false"}) {
+    auto json = replay("--requests 6 --in-flight 1 --data normal --compression off --path tcp " + how);
+    EXPECT_EQ(json["data"], "normal");
+    EXPECT_GT(json["bytes_saved"].get<Bytes>(), 0);
+    EXPECT_EQ(json["wire_bytes"], json["bytes"]);
+  }
 }
 
 TEST(Replay, WritesATraceOfEachStage) {
@@ -269,10 +302,21 @@ TEST(BenchGpu, VerifiesBetweenHostAndGpu) {
 
 TEST(BenchGpu, VerifiesBesideAnEngine) {
   KVFERRY_NEEDS_GPU();
-  auto const beside = bench("--context-memory cuda --path tcp --beside decode")["beside"];
-  EXPECT_EQ(beside["engine"], "decode");
-  EXPECT_GT(beside["gb_per_s"].get<double>(), 0);
-  EXPECT_GT(beside["product_alone_us"].get<double>(), 0);
+  auto beside = bench("--context-memory cuda --path tcp --beside prefill,decode")["beside"];
+  for (auto const* phase : {"prefill", "decode"}) {
+    EXPECT_GT(beside[phase]["gb_per_s"].get<double>(), 0);
+    EXPECT_GT(beside[phase]["share_of_idle"].get<double>(), 0);
+    EXPECT_EQ(beside[phase]["engine_slowdown_samples"].size(), 7);
+  }
+  EXPECT_GT(beside["prefill"]["product_alone_us"].get<double>(), beside["decode"]["product_alone_us"].get<double>());
+}
+
+TEST(BenchGpu, VerifiesOverTheStandInLinkBesideAnEngine) {
+  KVFERRY_NEEDS_GPU();
+  auto json = bench("--memory cuda --stand-in 100us --data normal --beside decode");
+  EXPECT_EQ(json["link"], "stand-in");
+  EXPECT_GT(json["ceiling_gb_per_s"].get<double>(), 0);
+  EXPECT_GT(json["beside"]["decode"]["ceiling_gb_per_s"].get<double>(), 0);
 }
 
 TEST(ReplayGpu, PlaysTheBuiltInWorkload) {

@@ -21,6 +21,15 @@ constexpr Tokens kTokens = 10;
 /// Cells of 26 bytes, so that most are unaligned and all have a tail.
 CacheSpec oddSpec() { return CacheSpec::attention(2, 2, 13, KvDtype::Fp16); }
 
+constexpr std::size_t kRun = 40;
+
+/// Two layers of two parts, whose values count up above their low bits.
+std::shared_ptr<CacheValues> countingValues() {
+  std::vector<std::uint16_t> values;
+  while (values.size() < 4 * kRun) values.push_back(static_cast<std::uint16_t>(values.size() * 16));
+  return std::make_shared<CacheValues>(std::move(values), 2, 2);
+}
+
 struct Pool {
   explicit Pool(Memory memory, CacheSpec const& spec = oddSpec(), Topology const& topology = {}, Rank rank = 0) {
     detail::PoolShape const shape{.blockSize = 4, .blocks = {5}};
@@ -54,9 +63,9 @@ std::vector<std::uint32_t> tokensOf(RequestCells const& cells) {
   return tokens;
 }
 
-void expectEveryFlipIsCaught(Memory memory) {
+void expectEveryFlipIsCaught(Memory memory, std::string const& data) {
   Pool const pool(memory);
-  DataPattern pattern(pool.layout);
+  DataPattern pattern(pool.layout, CacheValues::load(data));
   auto const cells = pool.cells();
   pattern.write(cells);
   ASSERT_EQ(pattern.countWrong(cells), 0);
@@ -76,22 +85,52 @@ void expectEveryFlipIsCaught(Memory memory) {
   EXPECT_EQ(pattern.countUnpoisoned(pool.bytes->data(), pool.bytes->size()), 1);
 }
 
-TEST(DataPattern, CatchesEverySingleCorruptedByte) { expectEveryFlipIsCaught(Memory::host()); }
+TEST(DataPattern, CatchesEverySingleCorruptedByte) {
+  for (auto const* data : {"random", "normal"}) expectEveryFlipIsCaught(Memory::host(), data);
+}
 
 TEST(PatternGpu, CatchesEverySingleCorruptedByte) {
   KVFERRY_NEEDS_GPU();
-  expectEveryFlipIsCaught(Memory::cuda(0));
+  for (auto const* data : {"random", "normal"}) expectEveryFlipIsCaught(Memory::cuda(0), data);
 }
 
 TEST(PatternGpu, WritesWhatTheHostWrites) {
   KVFERRY_NEEDS_GPU();
   for (auto const& spec : {oddSpec(), CacheSpec::attention(3, 4, 576, KvDtype::Bf16)}) {
-    Pool const host(Memory::host(), spec);
-    Pool const gpu(Memory::cuda(0), spec);
-    DataPattern(host.layout).write(host.cells({.seed = 7}));
-    DataPattern(gpu.layout).write(gpu.cells({.seed = 7}));
-    EXPECT_EQ(host.read(), gpu.read());
+    for (auto const& values : {CacheValues::load("random"), CacheValues::load("normal"), countingValues()}) {
+      Pool const host(Memory::host(), spec);
+      Pool const gpu(Memory::cuda(0), spec);
+      DataPattern(host.layout, values).write(host.cells({.seed = 7}));
+      DataPattern(gpu.layout, values).write(gpu.cells({.seed = 7}));
+      EXPECT_EQ(host.read(), gpu.read());
+    }
   }
+}
+
+TEST(DataPattern, NeighbouringCellsTakeNeighbouringValuesOfOneLayerAndPart) {
+  constexpr Bytes kHeads = 2;
+  constexpr Bytes kHeadSize = 16;
+  Pool const pool(Memory::host(), CacheSpec::attention(3, kHeads, kHeadSize, KvDtype::Bf16));
+  DataPattern(pool.layout, countingValues()).write(pool.cells({.seed = 3}, {0, 1, 2}));
+  auto const& regions = pool.layout.groups[0].regions;
+  for (std::size_t r = 0; r < regions.size(); ++r) {
+    auto const* const values = static_cast<std::uint16_t const*>(regions[r].base);
+    for (std::size_t i = 0; i < kTokens * kHeads * kHeadSize; ++i) {
+      ASSERT_EQ(values[i] / 16, r % 4 * kRun + (values[0] / 16 + i) % kRun) << r << " " << i;
+    }
+  }
+}
+
+TEST(DataPattern, TellsCellsApartEvenWhereTheirValuesRepeat) {
+  Pool const pool(Memory::host());
+  DataPattern pattern(pool.layout, std::make_shared<CacheValues>(std::vector<std::uint16_t>(8, 0x3C00), 1, 1));
+  pattern.write(pool.cells({}, {0, 1, 2}));
+  std::set<std::string> distinct;
+  for (auto const& region : pool.layout.groups[0].regions) {
+    for (Tokens i = 0; i < 2 * kTokens; ++i) distinct.emplace(static_cast<char const*>(region.base) + i * 26, 26);
+  }
+  EXPECT_EQ(distinct.size(), 2 * 2 * 2 * kTokens);
+  EXPECT_GT(pattern.countWrong(pool.cells({.seed = 1}, {0, 1, 2})), pattern.bytesOf(pool.cells()) * 4 / 10);
 }
 
 TEST(DataPattern, CatchesStaleMissingAndMisplacedData) {

@@ -15,6 +15,7 @@ from peers.libraries.base import READ, WRITE, ListNode, Setup
 from peers.memory import HostMemory
 from peers.processes import MeasurementError, Sample
 from peers.reference import Reference
+from peers.values import load_values
 
 
 class Pool:
@@ -30,9 +31,11 @@ def copy(fragments, sender, receiver):
         ctypes.memmove(receiver.base + destination, sender.base + source, length)
 
 
+@pytest.mark.parametrize("data", ["random", "normal"])
 @pytest.mark.parametrize(("context_tp", "generation_tp"), [(1, 1), (4, 2)])
-def test_the_lists_deliver_what_the_reference_expects(context_tp, generation_tp):
-    workload = cases.Workload(cases.Case("", layers=2, context_tp=context_tp, generation_tp=generation_tp), (9,))
+def test_the_lists_deliver_what_the_reference_expects(context_tp, generation_tp, data):
+    case = cases.Case("", layers=2, context_tp=context_tp, generation_tp=generation_tp)
+    workload = cases.Workload(case, (9,), data=data)
     request = workload.request(0, 1)
     senders = [Pool(workload, rank) for rank in workload.case.ranks(cases.CONTEXT)]
     receiver = Pool(workload, workload.case.ranks(cases.GENERATION)[-1])
@@ -48,6 +51,41 @@ def test_the_lists_deliver_what_the_reference_expects(context_tp, generation_tp)
     spare = min(set(range(workload.pool_blocks)) - set(request.destination))
     ctypes.memset(receiver.base + spare * len(receiver.rank.heads) * workload.case.head_bytes, 0, 3)
     assert receiver.reference.count_wrong_bytes(request) == 3
+
+
+def test_cells_take_a_dump_in_the_order_of_tokens_and_heads(tmp_path):
+    dump = (numpy.arange(2 * 2 * 5 * 3 * 8, dtype=numpy.uint16) << 4).reshape(2, 2, 5, 3, 8)
+    numpy.save(tmp_path / "cache.npy", dump)
+    case = cases.Case("", layers=3, heads=2, cell_bytes=32, block_size=4)
+    workload = cases.Workload(case, (6,), data=str(tmp_path / "cache.npy"))
+    pool = Pool(workload, case.ranks(cases.CONTEXT)[0])
+    pool.reference.write_source()
+    words = HostMemory().read(pool.base, case.regions * workload.region_bytes(pool.rank))
+    found = words.view(numpy.uint16).reshape(3, 2, -1, case.heads, case.block_size, 16).swapaxes(3, 4)
+    for layer, part in numpy.ndindex(3, 2):
+        values = found[layer, part].ravel()
+        assert numpy.array_equal(values & 0xFFF0, numpy.resize(dump[layer % 2, part], values.size))
+    cells = found.reshape(-1, 16)
+    assert len(numpy.unique(cells, axis=0)) == len(cells)
+
+
+@pytest.mark.parametrize(
+    ("array", "phrase"),
+    [
+        (numpy.zeros((1, 1, 2, 2, 2), numpy.float32), "not bf16"),
+        (numpy.zeros((8, 8), numpy.uint16), "its shape"),
+        (numpy.zeros((1, 1, 1, 1, 7), numpy.uint16), "fewer than 8"),
+    ],
+)
+def test_a_wrong_dump_is_refused(tmp_path, array, phrase):
+    path = tmp_path / "cache.npy"
+    numpy.save(path, array)
+    with pytest.raises(ValueError, match=phrase):
+        load_values(str(path))
+    for contents in (path.read_bytes()[:-1], b"", b"some text, and no array"):
+        path.write_bytes(contents)
+        with pytest.raises(ValueError, match="dump_cache"):
+            load_values(str(path))
 
 
 def test_only_fragments_adjacent_on_both_sides_merge():
@@ -109,6 +147,7 @@ def test_the_peers_are_refused_outside_a_namespace_of_the_benchmark():
 def test_a_whole_run_with_kvferry(tmp_path):
     out = tmp_path / "peers.json"
     options = ["--libraries=kvferry", "--cases=mla", "--links=tcp", "--mib=4", "--rounds=1", f"--out={out}"]
+    options += ["--data=normal", "--compression=off"]
     path = os.pathsep.join([str(Path(cases.__file__).parents[1]), *sys.path])
     command = [sys.executable, "-m", "peers", *options]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, timeout=120)
@@ -117,3 +156,5 @@ def test_a_whole_run_with_kvferry(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     result = json.loads(out.read_text())["rows"][0]["libraries"]["kvferry"]
     assert (result["link"], result["bytes"]) == ("tcp", 3 * 16 * 61 * 1152)
+    assert (result["wire_bytes"], result["options"]["compression"]) == (result["bytes"], "off")
+    assert "Data: normal" in done.stdout

@@ -54,6 +54,10 @@ class Node(ABC):
     def describe(self) -> dict[str, Any]:
         """Versions, and whatever else the report should say."""
 
+    def wire_bytes(self) -> int | None:
+        """What this rank's part of the last sample came to on the wire, if the library can make that smaller."""
+        return None
+
     def endpoint(self) -> Any:
         """What other ranks need to reach this one."""
         return None

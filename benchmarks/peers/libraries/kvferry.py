@@ -46,14 +46,19 @@ class KvferryNode(Node):
         views = [part.swapaxes(1, 2).reshape(shape) for part in parts]
         self.regions = [view.data_ptr() if place.gpu else view.ctypes.data for view in views]
         layout = kvferry.Layout(spec, views, topology=topology, rank=rank.index)
-        self._node = kvferry.Transceiver(layout, path=setup.options["path"], lease=TIMEOUT, timeout=TIMEOUT)
+        self._node = kvferry.Transceiver(layout, **setup.options, lease=TIMEOUT, timeout=TIMEOUT)
         self._offers = 0
         self._route: dict[str, str] = {}
+        self._requests = len(place.workload.request_blocks)
+        self._wire_bytes: list[int] = []
 
     def describe(self) -> dict[str, Any]:
         staging = self._node.status().staging
         versions = {"kvferry": self._kvferry.__version__}
         return {"versions": versions, "lanes": staging.lanes, "chunk_bytes": staging.chunk_bytes, **self._route}
+
+    def wire_bytes(self) -> int:
+        return sum(self._wire_bytes[-self._requests :])
 
     def connect(self, endpoints: Mapping[Rank, Any]) -> None:
         """A ticket says where to connect."""
@@ -71,6 +76,7 @@ class KvferryNode(Node):
 
     def move(self) -> None:
         outcome = self._node.fetch(self._ticket, self._blocks).wait().check()
+        self._wire_bytes.append(outcome.wire_bytes)
         if not self._route:
             self._route = {"path": outcome.route.path, "link": outcome.route.link, "reason": outcome.route.reason}
 
