@@ -57,8 +57,9 @@ class Conformance : public testing::TestWithParam<BackEnd> {
     b = &start();
   }
 
-  Peer& start() {
+  Peer& start(Words const& variables = {}) {
     NodeOptions options = GetParam().node;
+    options.environment = options.environment + variables;
     // NCCL puts two ranks on one GPU only if it takes them for two hosts.
     options.environment.push_back(fmt::format("NCCL_HOSTID=kvferry-test-{}", started_++));
     return rig.start(options);
@@ -185,6 +186,26 @@ TEST_P(Conformance, ASenderClosesWhileItsPeerIsStopped) {
   ends.receiver.close();
   for (unsigned tag : {0, 1}) EXPECT_TRUE(rig.await(ends.receiver, tag).error);
   EXPECT_TRUE(rig.transfers(rig.connect(*a, *b), 0, 1_MiB));
+}
+
+TEST_P(Conformance, BothEndsOfAStalledChannelCloseAndTheSendersOtherChannelGoesOn) {
+  // So that a library which reads what it has freed is likely to crash.
+  a = &start({"GLIBC_TUNABLES=glibc.malloc.tcache_count=1000"});
+  Ends const other = rig.connect(*a, start());
+  Ends const ends = beginHugeChunks();
+  ends.sender.close();
+  for (unsigned tag : {0, 1}) EXPECT_TRUE(rig.await(ends.sender, tag).error);
+  rig.settle(*a);
+
+  // The sender learns in one event that there is room, and that its peer has closed.
+  a->stop();
+  b->resume();
+  rig.settle(*b);
+  ends.receiver.close();
+  rig.settle(*b);
+  a->resume();
+  for (unsigned tag : {0, 1}) EXPECT_TRUE(rig.await(ends.receiver, tag).error);
+  for (unsigned tag : {0, 1}) EXPECT_TRUE(rig.transfers(other, tag, 1_MiB));
 }
 
 TEST_P(Conformance, AReceiverClosesHalfWayWhileItsPeerIsStopped) {

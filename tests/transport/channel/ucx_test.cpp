@@ -71,6 +71,25 @@ TEST(Ucx, TwoTransportsShareOneProcess) {
   }
 }
 
+TEST(Ucx, AStalledTcpChannelThatClosesLeavesNoSocketOnAWorkerThatGoesOn) {
+  Rig rig;
+  Peer& a = rig.start({{"tcp"}});
+  Peer& stalled = rig.start({{"tcp"}});
+  Ends const other = rig.connect(a, rig.start({{"tcp"}}));
+  auto const descriptors = countOf(a, "fd");
+  Ends const ends = rig.connect(a, stalled);
+  ASSERT_GT(countOf(a, "fd"), descriptors);
+  stalled.stop();
+  ends.sender.tamper = dropSignal;
+  ends.sender.send(0, 24_MiB);
+  rig.settle(a);
+  ends.sender.close();
+  EXPECT_TRUE(rig.await(ends.sender, 0).error);
+  EXPECT_TRUE(eventually([&] { return countOf(a, "fd") == descriptors; }));
+  EXPECT_TRUE(rig.transfers(other, 0, 1_MiB));
+  stalled.kill();
+}
+
 TEST(Ucx, GpuCachesUseHostSlotsWhereTheLinkGainsNothing) {
   KVFERRY_NEEDS_GPU();
   Rig rig;

@@ -45,7 +45,9 @@ class SendingEndpoint final : public LaneEndpoint {
   std::shared_ptr<UcpWorker> networkWorker() override { return lane().diallingWorker(); }
 
   void start() override {
+    if (handshake().plainTcp()) sockets_.beforeDialling(worker().fd());
     endpoint_ = dial(worker(), terms().addresses[lane().index()]);
+    if (handshake().plainTcp()) sockets_.afterDialling(worker().fd());
     if (terms().sameHost) {
       runWorker();
       handshake().laneListens(lane().index(), worker().address());
@@ -169,6 +171,7 @@ class SendingEndpoint final : public LaneEndpoint {
 
   bool drain() override {
     if (endpoint_ != nullptr) {
+      sockets_.shutDown();
       closing_ = closeEndpoint(std::exchange(endpoint_, nullptr));
       if (handshake().plainTcp()) lane().retire(worker());
     }
@@ -187,6 +190,7 @@ class SendingEndpoint final : public LaneEndpoint {
 
   RendezvousRule const usesRendezvous_;
   ucp_ep_h endpoint_ = nullptr;
+  DialledSockets sockets_;
   UcpRequest closing_;
   EndpointTransports transports_;
   TimePoint lastSent_;

@@ -1,14 +1,22 @@
 #include "ucx/workarounds.hpp"
 
 #include <dlfcn.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 #include <ucs/debug/debug.h>
 #include <uct/api/uct.h>
 
+#include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
+#include <optional>
 #include <sstream>
+#include <utility>
 
 #include "kvferry/detail/fail.hpp"
 
@@ -34,7 +42,54 @@ Link linkOf(std::string_view transport) {
   return isRdma(transport) ? Link::Rdma : Link::None;
 }
 
+// A line for each: "tfd:       12 events:       1d data:     7f8a24004d00  pos:0 ino:5d3e1 sdev:8".
+std::vector<int> watchedBy(int epoll, std::uint32_t wanted) {
+  std::vector<int> found;
+  std::ifstream lines(fmt::format("/proc/self/fdinfo/{}", epoll));
+  for (std::string line; std::getline(lines, line);) {
+    int fd = -1;
+    unsigned events = 0;
+    if (std::sscanf(line.c_str(), "tfd: %d events: %x", &fd, &events) == 2 && (events & wanted) != 0)
+      found.push_back(fd);
+  }
+  return found;
+}
+
+/// A worker's epoll set holds one for each TCP interface. A socket that connects waits for room, as a full one does.
+std::vector<int> socketsThatWaitForRoom(int workerFd) {
+  std::vector<int> sockets;
+  for (int const interface : watchedBy(workerFd, EPOLLIN)) {
+    std::ranges::copy(watchedBy(interface, EPOLLOUT), std::back_inserter(sockets));
+  }
+  return sockets;
+}
+
+std::optional<ino_t> socketInode(int fd) {
+  struct stat status{};
+  return ::fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? std::optional(status.st_ino) : std::nullopt;
+}
+
 }  // namespace
+
+void DialledSockets::beforeDialling(int workerFd) { earlier_ = socketsThatWaitForRoom(workerFd); }
+
+void DialledSockets::afterDialling(int workerFd) {
+  auto const earlier = std::exchange(earlier_, {});
+  for (int const fd : socketsThatWaitForRoom(workerFd)) {
+    auto const inode = socketInode(fd);
+    if (inode && std::ranges::count(earlier, fd) == 0) sockets_.push_back({fd, *inode});
+  }
+}
+
+void DialledSockets::shutDown() {
+  for (auto const [fd, inode] : std::exchange(sockets_, {})) {
+    if (socketInode(fd) != inode) continue;
+    ::shutdown(fd, SHUT_RDWR);
+    // The goodbye may have come already. Nothing more can.
+    std::array<std::byte, 4_KiB> unread{};
+    while (::recv(fd, unread.data(), unread.size(), MSG_DONTWAIT) > 0) continue;
+  }
+}
 
 EndpointTransports transportsOf(ucp_ep_h endpoint) { return parseEndpointInfo(printed(ucp_ep_print_info, endpoint)); }
 

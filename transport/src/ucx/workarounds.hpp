@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -15,7 +17,8 @@
 /// These shape the classes named, and so have no function here:
 ///
 /// - All: UCX joins two workers' endpoints to each other in one connection. UcxLane dials and answers on two workers.
-/// - All: it keeps a closed TCP endpoint's socket until its worker ends. See UcxLane::retire.
+/// - All: it keeps a closed TCP endpoint's socket until its worker ends, unless DialledSockets has shut that down. See
+///   UcxLane::retire.
 /// - All: it keeps a record of every peer that a worker has had. See UcxLane::freshAnsweringWorker.
 /// - All: a dead writer can block a shared-memory queue for good. See UcxLane::sameHostWorker.
 /// - All: it crashes or aborts if a dialler vanishes during its handshake. See ReceivingEndpoint.
@@ -39,6 +42,29 @@ struct EndpointTransports {
 /// parses what ucp_ep_print_info writes.
 EndpointTransports transportsOf(ucp_ep_h endpoint);
 EndpointTransports parseEndpointInfo(std::string const& text);
+
+/// All: UCX keeps a closed TCP endpoint for its peer's goodbye, and frees it on reading that. If unsent data had it
+/// wait for room too, it then goes on to write to what it has freed. No goodbye is read from a socket that was shut
+/// down first, and UCX takes that for a lost peer. No call gives an endpoint's sockets, so this finds them under /proc,
+/// as those that began to connect in its worker's epoll sets. It finds none where the kernel does not list such sets.
+class DialledSockets {
+ public:
+  /// Goes right before ucp_ep_create, and afterDialling() right after it.
+  void beforeDialling(int workerFd);
+  void afterDialling(int workerFd);
+
+  /// Leaves alone what UCX has closed meanwhile. Data that the kernel has taken is still delivered.
+  void shutDown();
+
+ private:
+  struct Socket {
+    int fd = -1;
+    ino_t inode = 0;
+  };
+
+  std::vector<int> earlier_;
+  std::vector<Socket> sockets_;
+};
 
 struct ContextResources {
   /// Each as "TRANSPORT/DEVICE". Every context has one, so none means that UCX's text is not recognised.

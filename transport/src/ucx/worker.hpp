@@ -34,6 +34,7 @@ class UcpWorker {
   ~UcpWorker();
 
   ucp_worker_h get() const { return worker_.get(); }
+  int fd() const { return fd_; }
   std::string address() const;
 
   /// Puts the worker's descriptor in `epoll` for as long as it lives.
