@@ -21,7 +21,8 @@ RUN UCX_ROOT=/opt/conda/envs/ucx ./run build
 # This base has NCCL, which kvferry loads when it is asked for. The program's run path leads to the UCX above.
 FROM nvidia/cuda:${CUDA_VERSION}-runtime-ubuntu24.04 AS cuda
 RUN --mount=source=scripts/packages.sh,target=/packages.sh \
-    /packages.sh runtime && rm -rf /var/lib/apt/lists/* && useradd --uid 10001 --user-group kvferry
+    /packages.sh runtime && rm -rf /var/lib/apt/lists/* && useradd --uid 10001 --user-group kvferry && \
+    install -d -m 700 -o kvferry -g kvferry /run/kvferry-sockets
 COPY --from=ucx --chown=0:0 /opt/conda/envs/ucx /opt/conda/envs/ucx
 COPY --from=cuda-build /src/build/release/bin/kvferry /usr/local/bin/
 USER 10001:10001
@@ -40,7 +41,8 @@ RUN ./run build
 
 FROM debian:12-slim AS cpu
 RUN --mount=source=scripts/packages.sh,target=/packages.sh \
-    /packages.sh runtime && rm -rf /var/lib/apt/lists/* && useradd --uid 10001 --user-group kvferry
+    /packages.sh runtime && rm -rf /var/lib/apt/lists/* && useradd --uid 10001 --user-group kvferry && \
+    install -d -m 700 -o kvferry -g kvferry /run/kvferry-sockets
 COPY --from=cpu-build /src/build/release/bin/kvferry /usr/local/bin/
 USER 10001:10001
 RUN kvferry --version

@@ -11,12 +11,9 @@ x-gpus: &gpus
           - {driver: nvidia, count: all, capabilities: [gpu]}
 
 services:
-  namespaces:
-    image: kvferry:cuda
-    build: {target: cuda}
-
   context:
     <<: *gpus
+    build: {target: cuda}
     environment:
       KVFERRY_MEMORY: ${CONTEXT_MEMORY:-cuda:0}
 

@@ -6,20 +6,14 @@
 # For GPUs add: -f docker/compose.cuda.yaml
 name: kvferry
 
-x-image: &image
+x-server: &server
   image: kvferry:cpu
+  pull_policy: never
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-
-x-server: &server
-  <<: *image
-  pull_policy: never
-  # The direct path opens the peer's descriptors under /proc, as the same user. CUDA IPC also needs one /dev/shm.
-  pid: service:namespaces
-  ipc: service:namespaces
-  depends_on:
-    namespaces: {condition: service_started, restart: true}
+  # All that the direct path needs, besides one user. The volume takes its owner from the image's folder.
+  volumes: ["sockets:/run/kvferry-sockets"]
   environment:
     KVFERRY_MODEL: ${KVFERRY_MODEL:-llama-3.1-8b}
     # Name the weights: a built-in model says nothing of them.
@@ -28,6 +22,7 @@ x-server: &server
     KVFERRY_LISTEN: 0.0.0.0:7400
     KVFERRY_HTTP: 0.0.0.0:8400
     KVFERRY_SECRET_FILE: /run/secrets/kvferry
+    KVFERRY_SOCKET_DIR: /run/kvferry-sockets
   secrets: [kvferry]
   ulimits:
     memlock: -1
@@ -41,22 +36,9 @@ x-server: &server
     start_period: 120s
 
 services:
-  # When the first process of a PID namespace ends, the kernel kills the rest. So neither server owns it, and each can
-  # restart without the other.
-  namespaces:
-    <<: *image
-    build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
-    entrypoint: [sleep, infinity]
-    init: true
-    ipc: shareable
-    shm_size: 1gb
-    network_mode: none
-    healthcheck:
-      test: [CMD, "true"]
-      interval: 5s
-
   context:
     <<: *server
+    build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
     command: [serve, --role=context, --advertise=context]
     ports: ["127.0.0.1:8400:8400"]
 
@@ -64,6 +46,9 @@ services:
     <<: *server
     command: [serve, --role=generation, --advertise=generation]
     ports: ["127.0.0.1:8401:8400"]
+
+volumes:
+  sockets: {}
 
 secrets:
   kvferry:

@@ -14,6 +14,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/rounding.hpp"
+#include "virtual_memory.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -52,9 +53,12 @@ Backing privateHost(Bytes size, Memory pinnedFor) {
 
 }  // namespace
 
-std::shared_ptr<Allocation> Allocation::exportable(Memory memory, Bytes size) {
+std::shared_ptr<Allocation> Allocation::exportable(Memory memory, Bytes size, Reach reach) {
   if (!memory.isCuda()) return KnownAllocation::adopt(sharedHost(padded(size, pageSize())), size, memory);
   cuda::require(memory);
+  if (reach == Reach::SocketFolder && cuda::canShareSegments(memory)) {
+    return KnownAllocation::adopt({.bytes = cuda::allocateSegment(memory, padded(size, kHugePage))}, size, memory);
+  }
   // The driver packs smaller allocations into 2 MiB blocks, and an IPC handle would expose the neighbours.
   return KnownAllocation::adopt({.bytes = cuda::allocateDevice(memory, padded(size, kHugePage))}, size, memory);
 }

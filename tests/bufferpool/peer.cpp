@@ -9,6 +9,7 @@
 #include <random>
 
 #include "kvferry/detail/fail.hpp"
+#include "sharing/manifest.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -17,22 +18,22 @@ using namespace detail;
 
 constexpr std::array<Bytes, 4> kSampleSizes{1_MiB, 0, 5000, 2_MiB + 3};
 
-void serveExport(Memory memory) {
-  SamplePool const pool(memory);
-  auto const exported = Export::create(memory, pool.extents, SamplePool::note());
+void serveExport(Memory memory, std::string const& socketDir) {
+  SamplePool const pool(memory, socketDir.empty() ? Allocation::Reach::PidNamespace : Allocation::Reach::SocketFolder);
+  auto const exported = Export::create(memory, pool.extents, SamplePool::note(), socketDir);
   std::cout << exported->reference() << std::endl;
   for (std::string line; std::getline(std::cin, line);) {
     std::cout << std::to_integer<int>(contentsOf(pool.extents[0], memory)[0]) << std::endl;
   }
 }
 
-[[noreturn]] void runPeer(std::vector<std::string> const& arguments) {
+[[noreturn]] void runPeer(std::string const& socketDir, std::vector<std::string> const& arguments) {
   try {
     if (arguments.size() > 2 && ::setuid(static_cast<uid_t>(std::stoul(arguments[2]))) != 0) failSystem("setuid");
     if (arguments[0] == "export") {
-      serveExport(Memory(arguments[1]));
+      serveExport(Memory(arguments[1]), socketDir);
     } else {
-      auto const difference = differenceFromSample(*Import::open(arguments[1], {}));
+      auto const difference = differenceFromSample(*Import::open(arguments[1], {.socketDir = socketDir}));
       std::cout << (difference.empty() ? "ok" : difference) << std::endl;
     }
   } catch (Error const& error) {
@@ -57,9 +58,9 @@ Contents contentsOf(Extent extent, Memory memory) {
   return contents;
 }
 
-SamplePool::SamplePool(Memory memory)
-    : large(Allocation::exportable(memory, 4_MiB + 100)),
-      small(Allocation::exportable(memory, 6000)),
+SamplePool::SamplePool(Memory memory, Allocation::Reach reach)
+    : large(Allocation::exportable(memory, 4_MiB + 100, reach)),
+      small(Allocation::exportable(memory, 6000, reach)),
       extents{{large->data(), kSampleSizes[0]},
               {},
               {small->data() + 1000, kSampleSizes[2]},
@@ -82,9 +83,15 @@ std::string differenceFromSample(Import const& import) {
   return {};
 }
 
-Peer::Peer(Words const& arguments)
+std::string fromElsewhere(std::string const& reference) {
+  auto moved = bufferpool::Reference::parse(reference);
+  moved.pid = 1 << 30;
+  return moved.toString();
+}
+
+Peer::Peer(Words const& arguments, std::string const& socketDir)
     : sockets_(SOCK_STREAM),
-      child_({.command = Words{"/proc/self/exe", "--peer"} + arguments,
+      child_({.command = Words{"/proc/self/exe", "--peer", socketDir} + arguments,
               .input = sockets_.theirs.get(),
               .output = sockets_.theirs.get()}) {
   sockets_.theirs = {};
@@ -98,8 +105,8 @@ int Peer::firstByte() const {
 }  // namespace kvferry::test
 
 int main(int count, char** arguments) {
-  if (count > 3 && std::string_view(arguments[1]) == "--peer")
-    kvferry::test::runPeer({arguments + 2, arguments + count});
+  if (count > 4 && std::string_view(arguments[1]) == "--peer")
+    kvferry::test::runPeer(arguments[2], {arguments + 3, arguments + count});
   testing::InitGoogleTest(&count, arguments);
   return RUN_ALL_TESTS();
 }

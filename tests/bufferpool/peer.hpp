@@ -16,7 +16,7 @@ Contents contentsOf(detail::Extent extent, Memory memory);
 
 /// Two allocations, and four extents of which one is empty and two share an allocation. Extent N holds pattern N.
 struct SamplePool {
-  explicit SamplePool(Memory memory);
+  explicit SamplePool(Memory memory, detail::Allocation::Reach reach = {});
 
   static std::string note();
 
@@ -28,17 +28,21 @@ struct SamplePool {
 /// What is wrong with an import of a SamplePool, or nothing.
 std::string differenceFromSample(detail::Import const& import);
 
+/// The reference as it seems from another PID namespace, where its process cannot be found.
+std::string fromElsewhere(std::string const& reference);
+
 /// This program, started again, because CUDA does not survive a fork. Its arguments are one of:
 ///   export MEMORY [UID]     says the reference of a SamplePool, then answers each line with the first byte of the pool
 ///   import REFERENCE [UID]  says "ok", or what went wrong
 class Peer {
  public:
-  explicit Peer(Words const& arguments);
+  explicit Peer(Words const& arguments, std::string const& socketDir = {});
 
   /// Empty if it says nothing.
   std::string readLine() const { return readLineFrom(sockets_.ours).value_or(""); }
   int firstByte() const;
   void kill() { child_.kill(); }
+  void suspend() const { child_.suspend(); }
 
  private:
   SocketPair sockets_;

@@ -137,6 +137,9 @@ TEST(Sharing, BadReferencesAreRefusedWithTheReason) {
 TEST(Sharing, BadManifestsAreRefusedWithTheReason) {
   for (char const* text :
        {"", "{", "[]", R"({"gpu":"","regions":[{"fd":"3"}],"pieces":[]})",
+        R"({"gpu":"x","regions":[{"segments":[]}],"pieces":[]})",
+        R"({"gpu":"x","regions":[{"segments":[2,0]}],"pieces":[]})",
+        R"({"gpu":"x","regions":[{"segments":[2,18446744073709551615]}],"pieces":[]})",
         R"({"gpu":"x","regions":[{"handle":[1]}],"pieces":[]})", R"({"gpu":"","regions":[],"pieces":[[0]]})"}) {
     EXPECT_TRUE(manifestIsRefused(text, "malformed")) << text;
   }

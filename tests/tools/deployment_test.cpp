@@ -76,19 +76,23 @@ void expectToServe(Launch const& launch, std::string const& role, std::string co
   EXPECT_FALSE(mentions(server.process.log(), "unknown variable"));
 }
 
-TEST(Deployment, ComposeStartsServersInNamespacesThatNeitherOwns) {
+TEST(Deployment, ComposeStartsTwoServersThatShareAFolder) {
   auto const services = YAML::LoadFile(sourceFile("docker/compose.yaml"))["services"];
   auto const onGpus = YAML::LoadFile(sourceFile("docker/compose.cuda.yaml"))["services"];
-  EXPECT_EQ(services["namespaces"]["ipc"].Scalar(), "shareable");
+  EXPECT_EQ(services.size(), 2U);
+  EXPECT_EQ(onGpus.size(), 2U);
   for (auto const* role : {"context", "generation"}) {
     auto const common = services[role]["<<"];
-    EXPECT_EQ(common["pid"].Scalar(), "service:namespaces");
-    EXPECT_EQ(common["ipc"].Scalar(), "service:namespaces");
     Launch launch{services[role]["command"].as<Words>()};
     launch.addVariables(common["environment"]);
     launch.addVariables(onGpus[role]["environment"]);
     EXPECT_EQ(launch.settings().at("--advertise"), role);
     EXPECT_EQ(launch.settings().at("--secret-file"), "/run/secrets/" + common["secrets"][0].Scalar());
+    auto const folder = launch.settings().at("--socket-dir");
+    EXPECT_EQ(common["volumes"][0].Scalar(), "sockets:" + folder);
+    EXPECT_EQ(countOf(readFile(sourceFile("docker/Dockerfile")), "-o kvferry -g kvferry " + folder + "\n"), 2U);
+    ScratchFolder const volume;
+    launch.arguments.push_back("--socket-dir=" + volume.path());
     expectToServe(launch, role);
   }
 }

@@ -47,6 +47,19 @@ Driver loadDriver() {
   lookUp("cuThreadExchangeStreamCaptureMode", functions.threadExchangeStreamCaptureMode);
   lookUp("cuMemGetAddressRange", functions.memGetAddressRange);
   lookUp("cuPointerGetAttribute", functions.pointerGetAttribute);
+  lookUp("cuDeviceGetAttribute", functions.deviceGetAttribute);
+  lookUp("cuMemGetAllocationGranularity", functions.memGetAllocationGranularity);
+  lookUp("cuMemCreate", functions.memCreate);
+  lookUp("cuMemRelease", functions.memRelease);
+  lookUp("cuMemAddressReserve", functions.memAddressReserve);
+  lookUp("cuMemAddressFree", functions.memAddressFree);
+  lookUp("cuMemMap", functions.memMap);
+  lookUp("cuMemUnmap", functions.memUnmap);
+  lookUp("cuMemSetAccess", functions.memSetAccess);
+  lookUp("cuMemRetainAllocationHandle", functions.memRetainAllocationHandle);
+  lookUp("cuMemGetAllocationPropertiesFromHandle", functions.memGetAllocationPropertiesFromHandle);
+  lookUp("cuMemExportToShareableHandle", functions.memExportToShareableHandle);
+  lookUp("cuMemImportFromShareableHandle", functions.memImportFromShareableHandle);
   return functions;
 }
 
@@ -60,6 +73,12 @@ Driver const& driver() {
 void failCuda(cudaError_t status, std::string_view action) {
   cudaGetLastError();
   fail(codeFor(status), "{}: {} ({})", action, cudaGetErrorString(status), cudaGetErrorName(status));
+}
+
+void checkSupported(cudaError_t status, std::string_view action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  fail(ErrorCode::Unsupported, "{}: {} ({})", action, cudaGetErrorString(status), cudaGetErrorName(status));
 }
 
 bool hasAttribute(Memory gpu, cudaDeviceAttr attribute) {

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "cuda/driver.hpp"
+#include "cuda/pointers.hpp"
 #include "host/mapping.hpp"
 #include "kvferry/detail/fail.hpp"
 
@@ -12,35 +13,6 @@ namespace {
 std::shared_ptr<std::byte> own(void* data, Memory gpu, cudaError_t (*release)(void*)) {
   return {static_cast<std::byte*>(data),
           [gpu, release](std::byte* address) { releaseQuietly(gpu, [&] { return release(address); }); }};
-}
-
-/// For calls whose failure only means that another path must be taken.
-void checkSupported(cudaError_t status, std::string_view action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  fail(ErrorCode::Unsupported, "{}: {} ({})", action, cudaGetErrorString(status), cudaGetErrorName(status));
-}
-
-cudaPointerAttributes attributesOf(void const* address) {
-  cudaPointerAttributes attributes{};
-  checkSupported(cudaPointerGetAttributes(&attributes, address), "cannot look up an address");
-  return attributes;
-}
-
-Extent allocationAround(void const* address) {
-  CUdeviceptr base = 0;
-  std::size_t size = 0;
-  auto const status = driver().memGetAddressRange(&base, &size, reinterpret_cast<CUdeviceptr>(address));
-  checkSupported(static_cast<cudaError_t>(status), "cannot find the allocation of a GPU address");
-  return {reinterpret_cast<std::byte*>(base), size};
-}
-
-bool isKnownToRefuseIpc(void const* address) {
-  // The driver writes a boolean of unspecified width.
-  std::uint64_t capable = 0;
-  return driver().pointerGetAttribute(&capable, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-                                      reinterpret_cast<CUdeviceptr>(address)) == CUDA_SUCCESS &&
-         capable == 0;
 }
 
 }  // namespace
@@ -102,15 +74,12 @@ Bytes pageLockedBytesAt(std::byte const* address, Memory gpu) {
 
 Extent ipcAllocationOf(std::byte const* address, Memory gpu) {
   DeviceScope const scope(gpu);
-  auto const attributes = attributesOf(address);
-  if (attributes.type != cudaMemoryTypeDevice || attributes.device != gpu.device()) {
+  if (!isDeviceMemory(address, gpu)) {
     fail(ErrorCode::Unsupported, "the memory is not device memory of {}: it is managed, or lies elsewhere",
          gpu.toString());
   }
   if (isKnownToRefuseIpc(address)) {
-    fail(ErrorCode::Unsupported,
-         "CUDA IPC takes only memory from cudaMalloc, not from cudaMallocAsync or the virtual memory API (PyTorch's "
-         "expandable segments, an engine's sleep mode)");
+    fail(ErrorCode::Unsupported, "CUDA IPC takes only memory from cudaMalloc, not from cudaMallocAsync");
   }
   return allocationAround(address);
 }

@@ -34,7 +34,7 @@ void seal(MemoryFile const& file, int seals) {
 [[noreturn]] void failAsGone(int pid) {
   fail(ErrorCode::Unsupported,
        "process {} does not hold the exported memory: the peer has ended or withdrawn it, or is in another PID "
-       "namespace (containers need to share one)",
+       "namespace (containers need to share one, or a --socket-dir)",
        pid);
 }
 
@@ -82,6 +82,10 @@ MemoryFile MemoryFile::openFrom(int pid, int fd, std::string const& token, bool 
   requireNamed(theirs, token, pid);
   FileDescriptor const handle(::open(theirs.c_str(), O_PATH | O_CLOEXEC));
   if (!handle) failToReach(pid);
+  return openGiven(pid, handle, token, writable);
+}
+
+MemoryFile MemoryFile::openGiven(int pid, FileDescriptor const& handle, std::string const& token, bool writable) {
   auto const ours = fmt::format("/proc/self/fd/{}", handle.get());
   requireNamed(ours, token, pid);
   FileDescriptor opened(::open(ours.c_str(), (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));

@@ -20,6 +20,9 @@ struct MemoryFile {
 
   /// Opens descriptor `fd` of process `pid`, only if it is this user's memory file with that token. Throws Unsupported.
   static MemoryFile openFrom(int pid, int fd, std::string const& token, bool writable);
+
+  /// The same for a descriptor that process `pid` has handed over.
+  static MemoryFile openGiven(int pid, FileDescriptor const& handle, std::string const& token, bool writable);
 };
 
 }  // namespace kvferry::detail::bufferpool

@@ -1,6 +1,7 @@
 #include "gpu_memory.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "virtual_memory.hpp"
 
 namespace kvferry::detail::cuda {
 namespace {
@@ -43,6 +44,15 @@ Bytes pageLockedBytesAt(std::byte const*, Memory) { absent(); }
 Extent ipcAllocationOf(std::byte const*, Memory) { absent(); }
 IpcHandle ipcHandleOf(std::byte*, Memory) { absent(); }
 IpcMapping openIpcHandle(IpcHandle const&, Memory) { absent(); }
+
+bool canShareSegments(Memory) { absent(); }
+std::shared_ptr<std::byte> allocateSegment(Memory, Bytes) { absent(); }
+bool isInSegment(std::byte const*, Memory) { absent(); }
+Segment segmentAt(std::byte const*, Memory) { absent(); }
+std::shared_ptr<std::byte> mapSegments(std::span<Bytes const>, std::function<FileDescriptor()> const&, Memory, Access) {
+  absent();
+}
+void openSegmentsTo(Extent, Memory) { absent(); }
 
 bool OrderedPool::isSupported(Memory) noexcept { return false; }
 std::unique_ptr<OrderedPool> OrderedPool::create(Memory) { absent(); }

@@ -1,15 +1,16 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
+#include <numeric>
 
 #include "host/mapping.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/sharing.hpp"
-#include "sharing/manifest.hpp"
+#include "sharing/exporter.hpp"
 #include "sharing/weak_table.hpp"
+#include "virtual_memory.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -24,18 +25,9 @@ struct Mapped {
   Bytes size = 0;
 };
 
-Manifest readManifest(Reference const& reference) {
-  auto const file = MemoryFile::openFrom(reference.pid, reference.fd, reference.token, false);
-  if (file.size > Manifest::kLargest) fail(ErrorCode::Unsupported, "the peer's manifest is too large");
-  std::string text(file.size, '\0');
-  if (::pread(file.fd.get(), text.data(), text.size(), 0) != std::ssize(text)) failSystem("cannot read the manifest");
-  return Manifest::parse(text);
-}
-
 /// Imports of one pool share a mapping, and so its page tables and its pin.
-std::shared_ptr<Mapped> mapFile(int pid, Manifest::Region const& region, Access access) {
+std::shared_ptr<Mapped> mapFile(MemoryFile const& file, Access access) {
   bool const writable = access == Access::ReadWrite;
-  auto const file = MemoryFile::openFrom(pid, region.fd, region.token, writable);
   auto const name = file.token + (writable ? " rw" : " r");
   if (auto known = WeakTable<Mapped>::find(name)) return known;
   auto mapped = std::make_shared<Mapped>(
@@ -49,26 +41,30 @@ class MappedImport final : public Import {
  public:
   MappedImport(std::shared_ptr<LocalExport> const& local, Memory user)
       : memory_(user.isCuda() ? user : local->memory), extents_(local->extents), note_(local->note) {
-    if (std::ranges::count(local->owners, nullptr) > 0) {
+    if (local->owners.contains(nullptr)) {
       fail(ErrorCode::Unsupported,
            "the peer is in this process, where CUDA IPC cannot be used, and its GPU memory is not kvferry's to keep "
            "alive");
     }
-    owners_ = local->owners;
+    owners_.assign(local->owners.begin(), local->owners.end());
     if (local->memory.isCuda()) {
       onAnotherGpu_ = memory_ != local->memory;
       cuda::enablePeerAccess(memory_, local->memory);
+      if (onAnotherGpu_) {
+        for (auto const run : local->segmentRuns) cuda::openSegmentsTo(run, memory_);
+      }
     } else {
       pins_.push_back(pinHostMemory(extents_, user));
     }
   }
 
-  MappedImport(int pid, Manifest const& manifest, Options const& options)
-      : memory_(options.user), note_(manifest.note) {
+  MappedImport(Exporter exporter, Options const& options) : memory_(options.user), note_(exporter.manifest().note) {
+    auto const& manifest = exporter.manifest();
     std::vector<Extent> regions;
     if (!manifest.gpuUuid.empty()) chooseGpu(manifest.gpuUuid);
     for (auto const& region : manifest.regions) {
-      regions.push_back(manifest.gpuUuid.empty() ? mapHost(pid, region, options.writable) : mapGpu(region));
+      regions.push_back(manifest.gpuUuid.empty() ? mapHost(exporter, region, options.writable)
+                                                 : mapGpu(exporter, region, options.writable));
     }
     for (auto const& piece : manifest.pieces) extents_.push_back(locate(piece, regions));
   }
@@ -96,26 +92,39 @@ class MappedImport final : public Import {
     onAnotherGpu_ = owner != memory_;
   }
 
-  Extent mapGpu(Manifest::Region const& region) {
+  Extent mapGpu(Exporter& exporter, Manifest::Region const& region, bool writable) {
+    if (auto const& sizes = region.segments; !sizes.empty()) {
+      auto const base = cuda::mapSegments(
+          sizes, [&] { return exporter.nextSegment(); }, memory_, writable ? Access::ReadWrite : Access::Read);
+      owners_.push_back(base);
+      return {base.get(), std::accumulate(sizes.begin(), sizes.end(), Bytes{0})};
+    }
+    if (!exporter.isVisible()) {
+      fail(ErrorCode::Unsupported,
+           "the peer is in another PID namespace, where memory that cudaMalloc gave does not open: give its manager "
+           "across_containers, or its PyTorch expandable_segments:True");
+    }
     auto const [base, size] = cuda::openIpcHandle(region.handle, memory_);
     owners_.push_back(base);
     return {base.get(), size};
   }
 
-  Extent mapHost(int pid, Manifest::Region const& region, bool writable) {
-    if (!memory_.isCuda()) return mapAndPin(pid, region, writable ? Access::ReadWrite : Access::Read);
+  Extent mapHost(Exporter& exporter, Manifest::Region const& region, bool writable) {
+    // A GPU may be able to pin only what is mapped writable.
+    auto const file = exporter.nextFile(region, writable || memory_.isCuda());
+    if (!memory_.isCuda()) return mapAndPin(file, writable ? Access::ReadWrite : Access::Read);
     if (!writable && cuda::canRegisterReadOnly(memory_)) {
       try {
-        return mapAndPin(pid, region, Access::Read);
+        return mapAndPin(file, Access::Read);
       } catch (Error const& error) {
         log(LogLevel::Debug, "mapping the peer's pool writable, as read-only failed: {}", error.what());
       }
     }
-    return mapAndPin(pid, region, Access::ReadWrite);
+    return mapAndPin(file, Access::ReadWrite);
   }
 
-  Extent mapAndPin(int pid, Manifest::Region const& region, Access access) {
-    auto const mapped = mapFile(pid, region, access);
+  Extent mapAndPin(MemoryFile const& file, Access access) {
+    auto const mapped = mapFile(file, access);
     Extent const whole{mapped->bytes.get(), mapped->size};
     auto pin = pinHostMemory({&whole, 1}, memory_, access);
     owners_.push_back(mapped);
@@ -152,7 +161,7 @@ std::unique_ptr<Import> Import::open(std::string_view text, Options const& optio
       return std::make_unique<MappedImport>(local, options.user);
     }
   }
-  return std::make_unique<MappedImport>(reference.pid, readManifest(reference), options);
+  return std::make_unique<MappedImport>(Exporter(reference, options.socketDir), options);
 } catch (Error const& error) {
   // Whatever kept the mapping from being made, the staged path may still work.
   if (error.code() == ErrorCode::DeviceFault) throw;

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <sstream>
+#include <utility>
 
 #include "kvferry/detail/fail.hpp"
 
@@ -23,6 +24,22 @@ std::string const& thisBootId() {
     return std::ifstream("/proc/sys/kernel/random/boot_id") >> text ? text : "unknown";
   }();
   return id;
+}
+
+/// Their sum cannot overflow.
+std::vector<Bytes> segmentsFrom(json const& list) {
+  auto sizes = list.get<std::vector<Bytes>>();
+  Bytes room = Bytes{1} << 56U;
+  auto const fits = [&](Bytes size) { return size != 0 && size <= std::exchange(room, room - size); };
+  if (sizes.empty() || !std::ranges::all_of(sizes, fits)) {
+    fail(ErrorCode::Unsupported, "the peer's manifest of exported memory is malformed: a segment has a bad size");
+  }
+  return sizes;
+}
+
+json toJson(Manifest::Region const& region, bool onGpu) {
+  if (!onGpu) return {{"fd", region.fd}, {"token", region.token}};
+  return region.segments.empty() ? json{{"handle", region.handle}} : json{{"segments", region.segments}};
 }
 
 }  // namespace
@@ -52,12 +69,15 @@ Manifest Manifest::parse(std::string_view text) try {
   auto const line = text.substr(0, text.find('\n'));
   auto const root = json::parse(line);
   Manifest manifest{.gpuUuid = root.at("gpu").get<std::string>(),
-                    .note = std::string(text.substr(std::min(text.size(), line.size() + 1)))};
+                    .note = std::string(text.substr(std::min(text.size(), line.size() + 1))),
+                    .folderFd = root.value("folder", -1)};
   for (auto const& entry : root.at("regions")) {
     auto& region = manifest.regions.emplace_back();
     if (manifest.gpuUuid.empty()) {
       entry.at("fd").get_to(region.fd);
       entry.at("token").get_to(region.token);
+    } else if (entry.contains("segments")) {
+      region.segments = segmentsFrom(entry.at("segments"));
     } else {
       entry.at("handle").get_to(region.handle);
     }
@@ -72,10 +92,8 @@ Manifest Manifest::parse(std::string_view text) try {
 
 std::string Manifest::toString() const {
   json root{{"gpu", gpuUuid}, {"regions", json::array()}, {"pieces", json::array()}};
-  for (auto const& region : regions) {
-    root["regions"].push_back(gpuUuid.empty() ? json{{"fd", region.fd}, {"token", region.token}}
-                                              : json{{"handle", region.handle}});
-  }
+  if (folderFd >= 0) root["folder"] = folderFd;
+  for (auto const& region : regions) root["regions"].push_back(toJson(region, !gpuUuid.empty()));
   for (auto const& piece : pieces) root["pieces"].push_back(json::array({piece.region, piece.offset, piece.size}));
   return root.dump() + '\n' + note;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,11 +31,12 @@ struct Reference {
 struct Manifest {
   static constexpr Bytes kLargest = 64_MiB;
 
-  /// One allocation: a memfd of the exporter's, or a CUDA IPC handle.
+  /// A memfd of the exporter's, a CUDA IPC handle, or GPU segments that lie side by side.
   struct Region {
     int fd = -1;
     std::string token;
     cuda::IpcHandle handle{};
+    std::vector<Bytes> segments;  ///< Their sizes.
   };
 
   /// An extent. An empty one lies in no region.
@@ -49,6 +51,10 @@ struct Manifest {
   std::vector<Piece> pieces;
   std::string note;
 
+  /// The exporter's descriptor of its socket folder, if it has one. Its socket there gives the manifest's descriptor,
+  /// and then that of each memfd or segment, in the order of the regions.
+  int folderFd = -1;
+
   /// Checks only the form: the pieces are still to be checked against what is mapped. Throws Unsupported.
   static Manifest parse(std::string_view text);
 
@@ -61,7 +67,8 @@ struct LocalExport {
   Memory memory;
   std::vector<Extent> extents;
   std::string note;
-  std::vector<std::shared_ptr<void>> owners;  ///< For each region its Allocation, or null for foreign memory.
+  std::set<std::shared_ptr<void>> owners;  ///< The extents' Allocations, and null if any is foreign memory.
+  std::vector<Extent> segmentRuns;         ///< The regions that are made of GPU segments.
 };
 
 }  // namespace kvferry::detail::bufferpool

@@ -12,7 +12,9 @@ constexpr Duration kStreamTimeout = std::chrono::minutes(5);
 
 Layout allocatePool(CacheSpec const& spec, KvCacheOptions const& options, CacheCapacity const& capacity) {
   // A PP stage with no cache has an empty pool.
-  auto memory = Allocation::exportable(options.memory, std::max<Bytes>(capacity.poolBytes, 1));
+  auto memory = Allocation::exportable(
+      options.memory, std::max<Bytes>(capacity.poolBytes, 1),
+      options.acrossContainers ? Allocation::Reach::SocketFolder : Allocation::Reach::PidNamespace);
   // Attention kernels read whole blocks, and a stale NaN survives being masked. Host pages start as zeros.
   if (options.memory.isCuda()) fillBytes(memory->data(), options.memory, std::byte{0}, memory->size());
   Layout layout = layOutPool(spec, options.topology, options.rank, poolShape(options, capacity.blocks), options.memory,

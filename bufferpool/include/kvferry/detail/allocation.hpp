@@ -12,8 +12,14 @@ namespace kvferry::detail {
 /// Allocation throws OutOfMemory, or Unsupported for a GPU that is not there.
 class Allocation {
  public:
-  /// Memory that other processes can map (see sharing.hpp): a memfd on the host, cudaMalloc on a GPU.
-  static std::shared_ptr<Allocation> exportable(Memory memory, Bytes size);
+  /// How far GPU memory can be shared. Host memory goes either way.
+  enum class Reach {
+    PidNamespace,  ///< From cudaMalloc. It needs no socket folder, and release 0.1.0 can map it.
+    SocketFolder,  ///< From cuMemCreate, if the GPU can share that. It is exported only with a socket folder.
+  };
+
+  /// Memory that other processes can map (see sharing.hpp). On the host it is a memfd.
+  static std::shared_ptr<Allocation> exportable(Memory memory, Bytes size, Reach reach = Reach::PidNamespace);
 
   /// Private memory. On the host it is page-locked and addressable by kernels if `pinnedFor` is a GPU.
   static std::shared_ptr<Allocation> plain(Memory memory, Bytes size, Memory pinnedFor = {});

@@ -15,6 +15,8 @@
 ///
 /// The descriptors and CUDA IPC handles are written to a sealed memfd, the manifest, which the other process opens
 /// through /proc. The kernel therefore decides who may map a pool, and no handle or address crosses the network.
+/// With a socket folder, the manifest and the descriptors are also handed over a Unix socket there, which reaches other
+/// PID namespaces. GPU memory from CUDA's virtual memory API is shared only in that way.
 namespace kvferry::detail {
 
 /// A run of bytes. Extents may overlap, and may lie in different allocations.
@@ -26,8 +28,9 @@ struct Extent {
 class Export {
  public:
   /// Throws Unsupported, with the reason, for memory that cannot be exported: host memory that is not from
-  /// Allocation::exportable, or GPU memory that is not from cudaMalloc. `note` is for the importer.
-  /// It keeps the Allocations that the extents lie in alive; other memory must outlive every Import of it.
+  /// Allocation::exportable, or GPU memory that is neither from cudaMalloc nor, with a `socketDir`, from cuMemCreate
+  /// with POSIX handles. Throws InvalidArgument for a `socketDir` that is missing or not writable. `note` is for the
+  /// importer. It keeps the Allocations that the extents lie in alive; other memory must outlive every Import of it.
   static std::unique_ptr<Export> create(Memory memory, std::span<Extent const> extents, std::string_view note,
                                         std::string const& socketDir = {});
 
@@ -43,7 +46,7 @@ class Import {
   struct Options {
     Memory user;            ///< A GPU whose kernels must be able to address the mapping, or the host.
     bool writable = false;  ///< Otherwise host memory is mapped read-only, where the driver allows.
-    std::string socketDir;
+    std::string socketDir;  ///< Where the exporter's is mounted here. Needed only from another PID namespace.
   };
 
   /// May take seconds for a large pool. Throws Unsupported with a reason that an operator can act on: another host,
