@@ -47,3 +47,10 @@ if(NOT KVFERRY_HWLOC_DIR OR NOT KVFERRY_HWLOC_LIBRARY)
   message(FATAL_ERROR "kvferry needs hwloc 2.1 or later. Install libhwloc-dev (Debian, Ubuntu) or libhwloc "
                       "(conda-forge).")
 endif()
+
+# Portable vector code.
+find_path(KVFERRY_HWY_DIR hwy/highway.h)
+find_library(KVFERRY_HWY_LIBRARY hwy)
+if(NOT KVFERRY_HWY_DIR OR NOT KVFERRY_HWY_LIBRARY)
+  message(FATAL_ERROR "kvferry needs Highway 1.0 or later. Install libhwy-dev (Debian, Ubuntu) or libhwy (conda-forge).")
+endif()

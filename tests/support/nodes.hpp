@@ -34,9 +34,12 @@ inline CacheSpec hybridSpec() {
 /// Small chunks, so that small requests take many.
 inline TransceiverOptions smallOptions(Path path) { return {.path = path, .lanes = 2, .chunkBytes = 16_KiB}; }
 
-/// What staging holds besides its slots, on a path that maps no pool: each lane's block tables, on the GPU and pinned.
-inline Bytes tableBytes(Memory memory, unsigned lanes) {
-  return memory.isCuda() ? 2 * detail::Copier::bytesOnGpu(detail::Copier::Tables::Short) * lanes : 0;
+/// The most that small staging holds besides its slots, on a path that maps no pool: the block tables of a queue and of
+/// one batch, on the GPU and pinned.
+inline Bytes tableBytes(Memory memory) {
+  using detail::Copier;
+  return memory.isCuda() ? 2 * (Copier::bytesOnGpu(Copier::Tables::Short) + Copier::bytesOnGpu(Copier::Tables::Batch))
+                         : 0;
 }
 
 /// One rank: a pool that checks itself, and its transceiver.

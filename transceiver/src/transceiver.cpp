@@ -13,7 +13,12 @@ TransferKind Transfer::kind() const { return state_->access->kind; }
 
 Ticket const& Transfer::ticket() const& { return state_->ticket; }
 
-std::optional<Outcome> Transfer::wait(Duration timeout) const { return state_->table->wait(*state_, timeout); }
+std::optional<Outcome> Transfer::wait(Duration timeout) const {
+  if (state_->bytesStartedByCall == 0 || state_->ended) return state_->table->wait(*state_, timeout);
+  auto const called = Clock::now();
+  if (auto const node = state_->node.lock()) node->help(*state_, timeout);
+  return state_->table->wait(*state_, timeout - std::min(timeout, Clock::now() - called));
+}
 
 std::shared_ptr<void> Transfer::watch(std::function<void()> onEnd) const {
   return state_->table->watch(state_, std::move(onEnd));
@@ -98,7 +103,10 @@ void Transceiver::renew(Ticket const& ticket) {
 
 void Transceiver::release(Ticket const& ticket) { node().runtime().release(ticket.id, node().planOf(ticket)); }
 
-std::vector<Outcome> Transceiver::poll(Duration timeout) { return node().table().poll(timeout); }
+std::vector<Outcome> Transceiver::poll(Duration timeout) {
+  node().runtime().helpOnce();
+  return node().table().poll(timeout);
+}
 
 int Transceiver::pollFd() const { return node().table().pollFd(); }
 

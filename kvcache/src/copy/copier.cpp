@@ -8,18 +8,20 @@ namespace kvferry::detail {
 using namespace kvcache;
 
 std::unique_ptr<Copier> Copier::create(Memory executor, Tables tables) {
-  return executor.isCuda() ? makeCudaCopier(executor, bytesOnGpu(tables)) : makeCpuCopier(instructionSets().back());
+  return executor.isCuda() ? makeCudaCopier(executor, tables) : makeCpuCopier(instructionSets().back());
 }
 
 Bytes Copier::bytesOnGpu(Tables tables) {
-  return gpu::kHeaderBytes + gpu::kTables * (tables == Tables::Long ? 3_MiB : 128_KiB);
+  return gpu::kHeaderBytes + gpu::kTables * (tables == Tables::Long    ? 3_MiB
+                                             : tables == Tables::Batch ? 512_KiB
+                                                                       : 128_KiB);
 }
 
-std::uint64_t Copier::run(Copy const& copy, unsigned maxSms) {
+Copier::Done Copier::complete(Copy const& copy, unsigned maxSms) {
   add(copy, 0, maxSms);
   flush();
   for (;;) {
-    if (auto const done = poll()) return done->checksum;
+    if (auto const done = poll()) return *done;
     std::this_thread::yield();
   }
 }

@@ -13,6 +13,6 @@ enum class InstructionSet { Portable, Avx2, Avx512 };
 std::vector<InstructionSet> instructionSets();
 
 std::unique_ptr<Copier> makeCpuCopier(InstructionSet instructions);
-std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Bytes bytes);
+std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Copier::Tables tables);
 
 }  // namespace kvferry::detail::kvcache

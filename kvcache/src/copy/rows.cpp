@@ -10,12 +10,14 @@ namespace {
 constexpr std::array<BlockId, 1> kOnlyBlock{0};
 constexpr auto kEndless = static_cast<std::uint32_t>(kMaxTokens);
 
+std::byte* offsetOf(std::byte* chunk, Bytes offset) { return chunk != nullptr ? chunk + offset : nullptr; }
+
 }  // namespace
 
 CacheSpec const& specOf(Copy const& copy) {
   if (auto const* paged = std::get_if<Paged>(&copy.source)) return paged->layout->spec;
   auto const* paged = std::get_if<Paged>(&copy.destination);
-  if (paged == nullptr || !std::holds_alternative<Dense>(copy.source)) {
+  if (paged == nullptr || std::holds_alternative<Nowhere>(copy.source)) {
     fail(ErrorCode::Internal, "a copy needs a source, and a pool on at least one side");
   }
   return paged->layout->spec;
@@ -46,8 +48,10 @@ BoxRows::End BoxRows::resolve(Side const& side, TokenSet const& tokens, Bytes de
   if (paged == nullptr) {
     placement.strides = {.block = 0, .head = shape_.cellBytes, .token = Bytes{shape_.heads} * shape_.cellBytes};
     placement.blockSize = Divider::by(kEndless);
-    auto const* dense = std::get_if<Dense>(&side);
-    return {.ids = kOnlyBlock, .dense = dense != nullptr ? dense->data + denseOffset : nullptr};
+    if (auto const* dense = std::get_if<Dense>(&side))
+      return {.ids = kOnlyBlock, .dense = offsetOf(dense->data, denseOffset)};
+    auto const* encoded = std::get_if<Encoded>(&side);
+    return {.ids = kOnlyBlock, .dense = encoded != nullptr ? offsetOf(encoded->data, denseOffset) : nullptr};
   }
   Layout const& layout = *paged->layout;
   auto const& group = layout.spec.groups[box_.group];

@@ -17,7 +17,8 @@ struct CopyRow {
 /// Resolves some tokens of a box against both sides of a copy, one layer at a time.
 class BoxRows {
  public:
-  /// `denseOffset` is where the whole box starts in a Dense side. `tokens` counts from the box's first.
+  /// `denseOffset` is where the whole box starts in a Dense side, or among an Encoded side's plain cells.
+  /// `tokens` counts from the box's first.
   BoxRows(Copy const& copy, Box const& box, Bytes denseOffset, Range tokens);
 
   /// `layer` is one of the box's.

@@ -14,6 +14,9 @@ namespace {
 /// Keeps a copy's tokens far below kMaxTokens at any block size.
 constexpr std::size_t kMaxBlocksInCopy = 4096;
 
+/// These fill PCIe, and more would only keep the engine waiting.
+constexpr unsigned kPcieSms = 8;
+
 /// The caller's work gives no wake-up, so it is polled: without pause at first, and then in naps.
 constexpr Duration kSpin = std::chrono::milliseconds(100);
 constexpr Duration kNap = std::chrono::microseconds(100);
@@ -75,7 +78,8 @@ BlockMover::BlockMover(Layout const& pool, PoolShape hostTier)
       hostTier_(allocateHostTier(pool, std::move(hostTier))),
       zeros_(allocateZeros(pool_)),
       shard_(Shard::of(pool.spec, pool.topology, pool.rank)),
-      copier_(Copier::create(pool.memory, Copier::Tables::Short)) {}
+      copier_(Copier::create(pool.memory, Copier::Tables::Short)),
+      engine_(pool.memory.isCuda() && hostTier_.owner ? CopyEngine::create(pool.memory) : nullptr) {}
 
 void BlockMover::run(BlockMoves moves, After const& after, Duration timeout) {
   waitFor(after, pool_.memory, timeout);
@@ -112,7 +116,26 @@ void BlockMover::copyInGroup(std::span<BlockMove const> moves, Layout const& fro
   for (std::uint32_t part = 0; part < held.heads.size(); ++part) {
     boxes.push_back({group, part, held.layers, held.heads[part], {.end = tokens}});
   }
-  copier_->run({.boxes = boxes, .source = Paged{&from, &source}, .destination = Paged{&to, &destination}});
+  Copy const copy{.boxes = boxes, .source = Paged{&from, &source}, .destination = Paged{&to, &destination}};
+  if (from.memory == to.memory) {
+    copier_->run(copy);
+  } else if (!copyWithoutSms(copy)) {
+    copier_->run(copy, kPcieSms);
+  }
+}
+
+bool BlockMover::copyWithoutSms(Copy const& copy) {
+  auto const pitched = engine_ ? listPitched(copy) : std::vector<PitchedCopy>();
+  if (pitched.empty()) return false;
+  try {
+    bool const accepted = engine_->add(pitched);
+    while (!engine_->poll()) std::this_thread::yield();
+    if (!accepted) engine_.reset();
+    return accepted;
+  } catch (...) {
+    engine_.reset();
+    throw;
+  }
 }
 
 }  // namespace kvferry::detail::kvcache

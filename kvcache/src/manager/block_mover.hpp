@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "kvferry/detail/copy.hpp"
+#include "kvferry/detail/copy_engine.hpp"
 #include "kvferry/detail/pool_layout.hpp"
 
 namespace kvferry::detail::kvcache {
@@ -39,11 +39,14 @@ class BlockMover {
   void copy(std::vector<BlockMove>& moves, Layout const& from, Layout const& to);
   void copyInGroup(std::span<BlockMove const> moves, Layout const& from, Layout const& to);
 
+  bool copyWithoutSms(Copy const& copy);
+
   Layout pool_;
   Layout hostTier_;
   Layout zeros_;
   Shard shard_;
   std::unique_ptr<Copier> copier_;
+  std::unique_ptr<CopyEngine> engine_;  ///< For a GPU with a host tier, until it has refused a copy.
 };
 
 }  // namespace kvferry::detail::kvcache

@@ -18,8 +18,10 @@ constexpr std::uint64_t kMaxBlocks = std::uint64_t{1} << 28U;
 /// For a PP stage with no cache, whose budget sets no limit although each block takes bookkeeping.
 constexpr std::uint64_t kMaxEmptyBlocks = std::uint64_t{1} << 20U;
 
-/// At least what stagingLimit() gives for default options, which this folder cannot call.
-constexpr Bytes kDefaultGpuStaging = 78_MiB;
+/// At least what a transceiver with default options holds, which this folder cannot ask. On a GPU that is as much as
+/// the pool has, within these bounds.
+constexpr Bytes kLeastGpuStaging = 64_MiB;
+constexpr Bytes kMostGpuStaging = 256_MiB;
 constexpr Bytes kDefaultHostStaging = 24_MiB;
 
 void requireValid(KvCacheOptions const& options) {
@@ -137,16 +139,16 @@ Bytes budgetOf(KvCacheOptions const& options) {
 }
 
 /// A transceiver's share of a budget and, on a GPU, the manager's own buffers.
-Bytes setAside(CacheSpec const& spec, KvCacheOptions const& options) {
+Bytes setAside(CacheSpec const& spec, KvCacheOptions const& options, Bytes budget) {
   if (!options.memory.isCuda()) return options.stagingBytes.value_or(kDefaultHostStaging);
   // CUDA takes device memory in pages of 2 MiB, which also leaves room for a server's copier of request bodies.
   Bytes const own = roundUp(2 * Copier::bytesOnGpu(Copier::Tables::Short) + largestCell(spec), 2_MiB);
-  return checkedSum(options.stagingBytes.value_or(kDefaultGpuStaging), own);
+  return checkedSum(options.stagingBytes.value_or(std::clamp(budget / 2, kLeastGpuStaging, kMostGpuStaging)), own);
 }
 
 CacheCapacity fromBudget(BlockBudget const& apportioner, CacheSpec const& spec, KvCacheOptions const& options) {
   Bytes const budget = budgetOf(options);
-  Bytes const staging = setAside(spec, options);
+  Bytes const staging = setAside(spec, options, budget);
   Bytes const left = budget - std::min(budget, staging);
   Tokens const tokens = apportioner.mostTokensThat(
       [&](std::vector<std::uint32_t> const& blocks) { return apportioner.fitIn(blocks, left); });

@@ -1,7 +1,8 @@
-kvferry_test(plan kvferry_kvcache)
+kvferry_test(plan kvferry_kvcache ${KVFERRY_HWY_LIBRARY})
 
 # To choose the CPU's instruction set, and to run the kernel's own code on the host.
 target_include_directories(test_plan PRIVATE ${PROJECT_SOURCE_DIR}/kvcache/src)
+target_include_directories(test_plan SYSTEM PRIVATE ${KVFERRY_HWY_DIR})
 
 function(plan_command_test name expected)
   add_test(NAME plan.Command.${name} COMMAND kvferry_cli plan --model layers=4,kv_heads=2,head_size=128 ${ARGN})

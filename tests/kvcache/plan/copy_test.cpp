@@ -193,6 +193,50 @@ TEST(Copy, RunsHoldAChunksBytesInItsOrder) {
   EXPECT_GT(checker.checked, 400U);
 }
 
+/// Makes whatever copy it can as pitched ones.
+struct PitchingCopier final : Copier {
+  bool hasRoom() override { return true; }
+  void flush() override {}
+  std::optional<Done> poll() override { return engine->poll() ? Done{} : copier->poll(); }
+
+  void add(Copy const& copy, std::uint64_t cookie, unsigned maxSms) override {
+    auto const pitched = listPitched(copy);
+    if (pitched.empty()) return copier->add(copy, cookie, maxSms);
+    EXPECT_TRUE(engine->add(pitched));
+    withRows += std::ranges::any_of(pitched, [](auto const& each) { return each.rows > 1; }) ? 1 : 0;
+  }
+
+  std::unique_ptr<Copier> copier = Copier::create({});
+  std::unique_ptr<CopyEngine> engine = makeEmulatedCopyEngine();
+  unsigned withRows = 0;
+};
+
+TEST(Pitched, MatchesTheReferenceBetweenRandomSides) {
+  PitchingCopier copier;
+  checkSeeds({0, 600}, copier);
+  EXPECT_GT(copier.withRows, 20U);
+}
+
+TEST(Pitched, TakesEachBlockAcrossItsLayersIfThatFillsTheLink) {
+  auto const listFor = [](MemoryOrder from, MemoryOrder to, std::uint32_t heads, bool checksum = false) {
+    Pair pair(specWith(16, heads, 256), {.blocks = 8, .order = from}, {.blocks = 8, .order = to, .seed = 5}, 96);
+    auto list = listPitched({pair.boxes, pair.source(), pair.destination(), checksum});
+    auto const engine = makeEmulatedCopyEngine();
+    engine->add(list);
+    while (!engine->poll()) {
+    }
+    EXPECT_TRUE(list.empty() || pair.receiver.holdsOnly(pair.wanted, 1));
+    EXPECT_EQ(suitsPitchedCopies(pair.sender.layout()), heads == 8);
+    return list.size();
+  };
+  using enum MemoryOrder;
+  EXPECT_EQ(listFor(TokenMajor, PartsInBlock, 8), 12U);
+  EXPECT_EQ(listFor(HeadMajor, LayersInBlock, 8), 12U);
+  EXPECT_EQ(listFor(TokenMajor, HeadMajor, 8), 0U);
+  EXPECT_EQ(listFor(TokenMajor, PartsInBlock, 1), 0U);
+  EXPECT_EQ(listFor(TokenMajor, PartsInBlock, 8, /*checksum=*/true), 0U);
+}
+
 TEST(Copy, LargeOnesAreRightWithEachInstructionSet) {
   for (auto const set : instructionSets()) checkLargeCopies(*makeCpuCopier(set), {}, {}, {});
 }

@@ -2,10 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <deque>
 
+#include "copy/gpu/coded_tile.hpp"
 #include "copy/gpu/device.hpp"
 #include "kvferry/error.hpp"
 
@@ -32,6 +34,27 @@ struct AlignedAccess {
     check(address, kWidth);
     std::memcpy(address, &word, kWidth);
   }
+};
+
+struct EmulatedWarp {
+  template <class State>
+  using Lanes = std::array<State, kWarp>;
+
+  static void each(auto& lanes, auto step) {
+    for (std::uint32_t lane = 0; lane < kWarp; ++lane) step(lane, lanes[lane]);
+  }
+
+  static std::uint64_t scan(auto& lanes) {
+    std::uint64_t sum = 0;
+    for (auto& lane : lanes) sum += std::exchange(lane.tally, sum);
+    return sum;
+  }
+
+  std::uint64_t add(std::uint32_t slot, std::uint64_t value) const {
+    return std::exchange(sums.at(slot), sums.at(slot) + value);
+  }
+
+  std::array<std::uint64_t, kSums>& sums;
 };
 
 class EmulatedDevice final : public CopyDevice {
@@ -68,10 +91,17 @@ class EmulatedDevice final : public CopyDevice {
   };
 
   void execute(Launch const& launch, std::byte const* table) {
-    for (std::uint32_t tile = 0; tile < launch.tiles; ++tile) {
+    // Backwards, since nothing may depend on the order in which a GPU runs the tiles.
+    for (std::uint32_t tile = launch.tiles; tile-- > 0;) {
       KernelJob const& job = *findJob(launch, table, tile);
       std::uint64_t sum = 0;
-      for (std::uint32_t lane = 0; lane < kWarp; ++lane) sum += moveTile<AlignedAccess>(job, table, tile, lane);
+      if (job.coding.tiles != nullptr) {
+        EXPECT_TRUE(launch.codes);
+        EmulatedWarp warp{sums_};
+        sum = codeTile<AlignedAccess>(warp, job, table, tile, sums_.at(job.coding.tally));
+      } else {
+        for (std::uint32_t lane = 0; lane < kWarp; ++lane) sum += moveTile<AlignedAccess>(job, table, tile, lane);
+      }
       if (job.sum != kNoSum) sums_.at(job.sum) += sum;
     }
     for (std::uint32_t i = 0; i < launch.sumCount; ++i) {
@@ -91,7 +121,39 @@ class EmulatedDevice final : public CopyDevice {
   std::uint64_t finished_ = 0;
 };
 
+class EmulatedEngine final : public detail::CopyEngine {
+ public:
+  explicit EmulatedEngine(std::uint32_t mostRows) : mostRows_(mostRows) {}
+
+  bool add(std::span<detail::PitchedCopy const> copies) override {
+    auto const refused = std::ranges::find_if(copies, [&](auto const& copy) { return copy.rows > mostRows_; });
+    lists_.emplace_back(copies.begin(), refused);
+    return refused == copies.end();
+  }
+
+  bool poll() override {
+    if (lists_.empty() || ++polls_ % 3 != 0) return false;
+    for (auto const& copy : lists_.front()) {
+      EXPECT_TRUE(copy.rows == 1 || std::min(copy.toPitch, copy.fromPitch) >= copy.width);
+      for (std::uint32_t row = 0; row < copy.rows; ++row) {
+        std::memcpy(copy.to + row * copy.toPitch, copy.from + row * copy.fromPitch, copy.width);
+      }
+    }
+    lists_.pop_front();
+    return true;
+  }
+
+ private:
+  std::uint32_t mostRows_;
+  std::deque<std::vector<detail::PitchedCopy>> lists_;
+  unsigned polls_ = 0;
+};
+
 }  // namespace
+
+std::unique_ptr<detail::CopyEngine> makeEmulatedCopyEngine(std::uint32_t mostRows) {
+  return std::make_unique<EmulatedEngine>(mostRows);
+}
 
 std::unique_ptr<detail::Copier> makeEmulatedGpuCopier(Bytes tableBytes, std::uint64_t refusedLaunch) {
   return makeCopier(std::make_unique<EmulatedDevice>(tableBytes, refusedLaunch));

@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "kvferry/detail/codec.hpp"
+
 namespace kvferry::test {
 namespace {
 
@@ -55,7 +57,8 @@ GroupSpec randomGroup(Dice& dice, Scenario const& scenario) {
   }
   for (std::uint32_t parts = dice.between(1, 3); parts > 0; --parts) {
     group.parts.push_back({fmt::format("part{}", parts), dice.among(heads),
-                           dice.among({1, 2, 3, 4, 8, 12, 16, 16, 24, 32, 37, 64, 80, 128, 134}), "opaque"});
+                           dice.among({1, 2, 3, 4, 8, 12, 16, 16, 24, 32, 37, 64, 80, 128, 134}),
+                           std::array{"bf16", "opaque", "fp32", "fp8"}[(scenario.seed + parts) % 4]});
   }
   group.retention = static_cast<Retention>(dice.among({0, 0, 0, 1, 1, 2, 3}));
   if (group.retention == Retention::Window) {
@@ -127,10 +130,16 @@ std::uint64_t stage(Dice& dice, Copier& copier, Node const& from, Node const& to
     }
     checkBoxes(from.pool.layout(), from.blocks, piece);
     checkBoxes(layout, to.blocks, piece);
-    auto const packed = copier.run({piece, from.paged(), Dense{chunk}, true});
+    auto const shape = EncodedShape::of(layout.spec, piece);
+    bool const encodes = shape.isValid() && shape.mostBytes() <= chunkBytes &&
+                         reinterpret_cast<std::uintptr_t>(chunk) % 16 == 0 && dice.oneIn(2);
+    auto const packed = copier.complete({piece, from.paged(), encodes ? Side(Encoded{chunk}) : Dense{chunk}, true});
     bool const verifies = dice.oneIn(2);
-    EXPECT_EQ(copier.run({piece, Dense{chunk}, to.paged(), verifies}), verifies ? packed : 0);
-    checksum += packed;
+    auto const unpacked = copier.complete(
+        {piece, encodes ? Side(Encoded{chunk, packed.encodedBytes}) : Dense{chunk}, to.paged(), verifies});
+    EXPECT_EQ(unpacked.checksum, verifies ? packed.checksum : 0);
+    EXPECT_FALSE(unpacked.malformed);
+    checksum += packed.checksum;
     moved += size;
   }
   EXPECT_EQ(moved, bytesOf(layout.spec, boxes));

@@ -216,10 +216,13 @@ TEST(Defaults, StagingIsBoundedOnEveryPath) {
     for (unsigned const lanes : {1, 8, 64}) {
       auto const limit = stagingLimit(spec, "cuda", {.path = path, .lanes = lanes});
       EXPECT_LE(limit.hostBytes, 256_MiB);
-      // Block tables count too: 9 MiB for the lane that makes direct copies, and 388 KiB for any other.
-      Bytes const tables = lanes * 388_KiB + (path == Path::Auto || path == Path::Direct ? 9_MiB - 384_KiB : 0);
-      EXPECT_GE(limit.gpuBytes, tables);
-      EXPECT_LE(limit.gpuBytes, path == Path::Nccl ? 256_MiB : 64_MiB + tables);
+      // Block tables count too: 9 MiB for direct copies, and 1.5 MiB for each of six batches.
+      if (path == Path::Direct) {
+        EXPECT_EQ(limit.gpuBytes, 9_MiB + 8_KiB);
+      } else {
+        EXPECT_GE(limit.gpuBytes, 240_MiB);
+      }
+      EXPECT_LE(limit.gpuBytes, 256_MiB);
     }
   }
   TestNode node(smallSpec(), {}, {});
@@ -228,7 +231,7 @@ TEST(Defaults, StagingIsBoundedOnEveryPath) {
 
 TEST(Defaults, ACapOnTheFallbackChangesOnlyTheFallback) {
   auto const usual = TestNode(smallSpec(), {}, {}).node.status().staging;
-  for (Bytes const cap : {0_MiB, 1_MiB, 3_MiB}) {
+  for (Bytes const cap : {0_MiB, 2_MiB, 6_MiB}) {
     auto const capped = TestNode(smallSpec(), {}, {.fallbackBytes = cap}).node.status().staging;
     EXPECT_EQ(capped.chunkBytes, usual.chunkBytes);
     EXPECT_EQ(capped.allocatedBytes, usual.allocatedBytes);

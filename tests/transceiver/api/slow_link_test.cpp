@@ -130,7 +130,7 @@ TEST_F(SlowLink, ABurstEndsOneTransferAfterAnother) {
 TEST(PathWindow, GrowsToTwiceWhatThePathHoldsAndNoFurther) {
   constexpr Bytes kChunk = 100'000;
   constexpr Duration kOnTheLink = 100us;  // 1 GB/s, so that 20 ms hold 20 MB.
-  detail::transceiver::PathWindow window;
+  detail::transceiver::PathWindow window({});
   std::deque<TimePoint> arrivals;
   TimePoint now;
   TimePoint lastArrival;
@@ -145,6 +145,24 @@ TEST(PathWindow, GrowsToTwiceWhatThePathHoldsAndNoFurther) {
   }
   EXPECT_NEAR(static_cast<double>(window.bytes()), 40e6, 1e6);
   EXPECT_LT(now - TimePoint(), 5000 * kOnTheLink + 8 * 20ms);
+}
+
+TEST(PathWindow, CoversAGpusWaitThatTheShortestTripDidNotShow) {
+  constexpr Bytes kChunk = 1'000'000;
+  detail::transceiver::PathWindow window(6ms);
+  TimePoint now;
+  std::uint64_t asked = 0;
+  window.onAsked(asked, now);
+  window.onArrived(asked++, 1000, now += 10us);
+
+  // Whatever has been asked for moves in the engine's next gap, up to what a link of 20 GB/s takes.
+  std::uint64_t moved = 0;
+  for (std::uint64_t gap = 0, arrived = asked; gap < 6; ++gap) {
+    while (asked - arrived < 8 || (asked - arrived) * kChunk < window.bytes()) window.onAsked(asked++, now);
+    now += 3ms;
+    for (moved = 0; arrived < asked && moved < 60; ++moved) window.onArrived(arrived++, kChunk, now);
+  }
+  EXPECT_EQ(moved, 60U);
 }
 
 }  // namespace

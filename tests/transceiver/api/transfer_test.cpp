@@ -235,8 +235,8 @@ TEST_P(Transfers, StagingStaysWithinItsCapAndStopsAllocating) {
     EXPECT_GT(later.fallbackUses, warm.fallbackUses);
     EXPECT_EQ(later.allocations, warm.allocations);
     EXPECT_EQ(later.registrations, warm.registrations);
-    EXPECT_LE(later.allocatedBytes, 64_KiB + tableBytes(GetParam().generation, later.lanes));
-    EXPECT_LE(context->node.status().staging.allocatedBytes, 64_KiB + tableBytes(GetParam().context, later.lanes));
+    EXPECT_LE(later.allocatedBytes, 64_KiB + tableBytes(GetParam().generation));
+    EXPECT_LE(context->node.status().staging.allocatedBytes, 64_KiB + tableBytes(GetParam().context));
   }
 }
 

@@ -1,5 +1,8 @@
 #include "runtime/tuning.hpp"
 
+#include <thread>
+
+#include "kvferry/detail/system.hpp"
 #include "support/nodes.hpp"
 
 namespace kvferry::test {
@@ -7,9 +10,7 @@ namespace {
 
 using detail::transceiver::Tuning;
 
-Tuning tuningOnAGpu(TransceiverOptions const& options) {
-  return Tuning::choose(smallSpec(), Memory::cuda(0), options, /*gpuSlotsHelp=*/true);
-}
+Tuning tuningOnAGpu(TransceiverOptions const& options) { return Tuning::choose(smallSpec(), Memory::cuda(0), options); }
 
 TEST(Defaults, TheTwoThirdsOfTheSlotsThatALonePeerMayTakeArePreallocated) {
   for (unsigned lanes = 1; lanes <= 64; ++lanes) {
@@ -32,6 +33,25 @@ TEST(Defaults, SlotsOnTheGpuAndTheHostAddUpToWhatWasAskedFor) {
       EXPECT_LE(tuning.gpuSlots.fallback, fallback);
     }
   }
+}
+
+TEST(Defaults, AGpusStagingFollowsItsPoolAndNotItsLanes) {
+  for (Bytes pool = 1_MiB; pool < 1_GiB; pool += 7_MiB) {
+    auto const one = Tuning::choose(smallSpec(), Memory::cuda(0), {.lanes = 1}, {.poolBytes = pool});
+    auto const many = Tuning::choose(smallSpec(), Memory::cuda(0), {.lanes = 32}, {.poolBytes = pool});
+    EXPECT_EQ(one.gpuSlots.total(), many.gpuSlots.total());
+    EXPECT_EQ(one.gpuSlots.total(), one.hostSlots.total());
+    auto const bytes = one.tableBytes + 2 * one.chunkBytes * one.gpuSlots.total();
+    EXPECT_LE(bytes, std::clamp(pool, 64_MiB, 256_MiB)) << pool;
+    EXPECT_GE(bytes + 8_MiB, std::clamp(pool, 64_MiB, 256_MiB)) << pool;
+  }
+}
+
+TEST(Defaults, RanksThatShareAHostShareItsCores) {
+  auto const lanes = [](unsigned ranks) { return Tuning::choose(smallSpec(), {}, {}, {.ranks = ranks}).lanes; };
+  EXPECT_EQ(lanes(1), std::min(detail::usableCores(), 8U));
+  EXPECT_LE(lanes(2), std::max(std::thread::hardware_concurrency() / 2, 1U));
+  EXPECT_EQ(lanes(64), lanes(8));
 }
 
 TEST(Defaults, ADirectCopyFromAnotherGpuLeavesMostSmsToTheEngine) {

@@ -199,8 +199,63 @@ TEST_P(StalledPeer, AReceiverDelaysNobodyElseAndCannotKeepTheBlocks) {
   EXPECT_TRUE(generation.isClean());
 }
 
+/// The offer is on its sender's board, so that the fetch needs no answer.
+class PostedOffer : public OnEveryPath {
+ protected:
+  static void beginPosted(Peer& context, Peer& generation) {
+    ASSERT_TRUE(moves(context, generation));
+    context.offer("posted");
+    context.awaitPhase("posted", {"offered"});
+    context.suspend();
+    generation.fetch("posted", context, {.blocker = Blocker::Condition});
+    generation.awaitPhase("posted", {"waiting"});
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(On, PostedOffer,
+                         testing::Values(PathCase{"Direct", Path::Direct, {}},
+                                         PathCase{"GpuDirect", Path::Direct, Memory::cuda(0)}),
+                         testing::PrintToStringParamName());
+
+TEST_P(PostedOffer, IsFetchedWhileItsSenderIsSuspendedAndEndsWhenThatWakes) {
+  Peer context(sending);
+  Peer generation(receiving);
+  beginPosted(context, generation);
+  generation.ask(Unblock{});
+  EXPECT_TRUE(succeeded(generation.await("posted")));
+  context.resume();
+  EXPECT_TRUE(succeeded(context.await("posted")));
+  EXPECT_TRUE(context.isClean());
+  EXPECT_TRUE(generation.isClean());
+}
+
+TEST_P(PostedOffer, FailsItsFetchIfItEndsBeforeTheCopy) {
+  Peer context(sending);
+  Peer generation(receiving);
+  beginPosted(context, generation);
+  generation.suspend();
+  context.resume();
+  context.ask(Cancel{"posted"});
+  EXPECT_TRUE(failedWith(context.await("posted"), {Cancelled}));
+  context.offer("successor");
+  generation.resume();
+  generation.ask(Unblock{});
+  EXPECT_TRUE(failedWith(generation.await("posted"), {Cancelled}));
+  EXPECT_TRUE(generation.isClean());
+}
+
+TEST_P(PostedOffer, FailsItsFetchIfItsSenderIsKnownToHaveDied) {
+  Peer context(sending);
+  Peer generation(receiving);
+  beginPosted(context, generation);
+  context.kill();
+  EXPECT_TRUE(failedWith(generation.await("posted"), {PeerLost}));
+  generation.ask(Unblock{});
+  EXPECT_TRUE(generation.isClean());
+}
+
 TEST(StalledPeers, SendersThatStopOneAfterAnotherCannotKeepEverySlot) {
-  test::Setup const setup{.path = Path::Tcp, .stagingBytes = 6 * 32_KiB, .fallbackBytes = 0};
+  test::Setup const setup{.path = Path::Tcp, .stagingBytes = 4 * 32_KiB, .fallbackBytes = 0};
   Peer generation(setup);
   Peer healthy(setup);
   Peer first(setup);

@@ -195,8 +195,8 @@ TEST(GpuStagingBetweenProcesses, ARequestOfAHundredTimesTheCapStaysUnderIt) {
     Peer context(setup);
     Peer generation(setup);
     EXPECT_TRUE(moves(context, generation, 100 * cap / 2_KiB));
-    EXPECT_LE(context.vitals().allocatedStaging, cap + tableBytes(setup.memory, setup.lanes));
-    EXPECT_LE(generation.vitals().allocatedStaging, cap + tableBytes(setup.memory, setup.lanes));
+    EXPECT_LE(context.vitals().allocatedStaging, cap + tableBytes(setup.memory));
+    EXPECT_LE(generation.vitals().allocatedStaging, cap + tableBytes(setup.memory));
   }
 }
 

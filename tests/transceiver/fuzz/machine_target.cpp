@@ -33,7 +33,7 @@ Settings const& settings() {
     self.identity.lanes = 2;
     self.identity.chunkBytes = kChunkBytes;
     self.identity.network = {.host = "here"};
-    return Settings{layout, self, Path::Auto, {}, false, true, 1min, 1min, 4, kSlots, 1};
+    return Settings{layout, self, Path::Auto, {}, false, true, 1min, 1min, 4, kSlots, 8, kChunkBytes, nullptr, 1};
   }();
   return instance;
 }
@@ -192,7 +192,8 @@ std::vector<std::string> machineSeeds() {
              wire::Fetch{
                  .attempt = 9, .id = "offer", .sender = self.identity.descriptor, .tokens = kTokens, .early = true},
              Credit{9, 1, 0, {box}, false, 128, true}}) +
-      step(FinishJobs) + steps(FromReceiver, {Finish{9, true}});
+      step(FinishJobs) + steps(FromReceiver, {Credit{.attempt = 9, .tag = 2, .boxes = {box}, .held = true}}) +
+      step(FinishJobs) + steps(FromReceiver, {Go{2}}) + step(FinishJobs) + steps(FromReceiver, {Finish{9, true}});
   auto const fetchEarly = steps(FromSender, {current}) + step(FinishJobs) +
                           steps(FromSender, {Grant{.attempt = 1, .ready = {kTokens, kTokens}, .payload = "token"}}) +
                           step(FinishJobs) + steps(FromSender, {ChecksumReply{1, 2}, ChecksumReply{1, 3}});

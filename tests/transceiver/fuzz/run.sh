@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs each fuzz target with libFuzzer, AddressSanitizer and UndefinedBehaviorSanitizer. `./run fuzz` builds them first.
 #
-#   ./run fuzz [SECONDS [TARGET...]]     10 s each by default, for message, machine, framing, ticket and config
+#   ./run fuzz [SECONDS [TARGET...]]     10 s each by default, for message, machine, framing, chunk, ticket and config
 #
 # Corpora and failing inputs go to build/fuzz, and `build/fuzz/TARGET FILE` replays one with the variable below.
 set -euo pipefail
@@ -9,7 +9,7 @@ cd "$(dirname "$0")/../../.."
 
 seconds=${1:-10}
 targets=("${@:2}")
-((${#targets[@]})) || targets=(message machine framing ticket config)
+((${#targets[@]})) || targets=(message machine framing chunk ticket config)
 out=build/fuzz
 export UCX_MEM_MMAP_HOOK_MODE=none # Its hooks would overwrite the sanitizer's own.
 

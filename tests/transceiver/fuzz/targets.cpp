@@ -95,8 +95,8 @@ std::vector<std::string> configSeeds() {
 std::span<Target const> targets() {
   static constexpr std::array kTargets{
       Target{"message", runMessage, messageSeeds}, Target{"machine", runMachine, machineSeeds},
-      Target{"framing", runFraming, framingSeeds}, Target{"ticket", runTicket, ticketSeeds},
-      Target{"config", runConfig, configSeeds}};
+      Target{"framing", runFraming, framingSeeds}, Target{"chunk", runChunk, chunkSeeds},
+      Target{"ticket", runTicket, ticketSeeds},    Target{"config", runConfig, configSeeds}};
   return kTargets;
 }
 

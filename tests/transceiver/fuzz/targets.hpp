@@ -29,6 +29,10 @@ std::vector<std::string> machineSeeds();
 bool runFraming(std::string_view input);
 std::vector<std::string> framingSeeds();
 
+/// The decoder of compressed chunks, and then the encoder on what that wrote.
+bool runChunk(std::string_view input);
+std::vector<std::string> chunkSeeds();
+
 inline void require(bool holds, char const* what) {
   if (!holds) throw std::logic_error(what);
 }

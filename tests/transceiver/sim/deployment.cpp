@@ -12,7 +12,7 @@ GroupSpec randomGroup(Dice& dice, CacheSpec const& spec) {
   }
   if (group.layers.empty()) group.layers.push_back(0);
   for (auto part = dice.between(1, 2); part > 0; --part) {
-    group.parts.push_back({fmt::format("p{}", part), dice.among({1U, 2U, 2U, 4U}), dice.among({8U, 8U, 11U}), "raw"});
+    group.parts.push_back({fmt::format("p{}", part), dice.among({1U, 2U, 2U, 4U}), dice.among({8U, 11U, 16U}), "bf16"});
   }
   using enum Retention;
   group.retention = spec.groups.empty() ? dice.among({All, All, All, Window}) : dice.among({Window, State, Cross});
@@ -69,7 +69,11 @@ Deployment::Deployment(Dice& dice) : wedges(dice.oneIn(25)), peerTimeout(wedges 
                .lanes = dice.between(1, 3),
                .slots = dice.among({1U, 2U, 3U, 6U}),
                .chunkBytes = dice.among({100U, 256U, 512U, 1024U}),
-               .segmentEntries = dice.among({1U, 2U, 1000U})}));
+               .segmentEntries = dice.among({1U, 2U, 1000U}),
+               .boardSlots = dice.among({0U, 1U, 4U}),
+               .packsAhead = dice.oneIn(2),
+               .leastWindow = dice.among({1U, 8U}),
+               .encodes = !dice.oneIn(4)}));
     }
     return node;
   };

@@ -32,6 +32,10 @@ struct Host {
   unsigned slots = 1;  ///< In each direction.
   Bytes chunkBytes = 0;
   unsigned segmentEntries = 0;
+  unsigned boardSlots = 0;
+  bool packsAhead = false;  ///< It says that its cache is on a GPU, and so is sent held credits.
+  unsigned leastWindow = 1;
+  bool encodes = false;
 
   TimePoint linkFreeAt;
   Process* process = nullptr;  ///< The latest, which may be dead.

@@ -93,8 +93,13 @@ void Network::map(Process& receiver, ConnectionId id) {
       receiver.machine().onMapFailed(id, "it is on another host");
       return;
     }
-    auto mapping = std::make_shared<detail::transceiver::Mapping const>(detail::transceiver::Mapping{
-        sender.pool().layout(), Link::SharedMemory, receiver.host().chunkBytes, receiver.host().lanes, Memory::host()});
+    auto mapping = std::make_shared<detail::transceiver::Mapping const>(
+        detail::transceiver::Mapping{.layout = sender.pool().layout(),
+                                     .link = Link::SharedMemory,
+                                     .pieceBytes = receiver.host().chunkBytes,
+                                     .lanes = receiver.host().lanes,
+                                     .sliceTokens = world_.dice.among<Tokens>({0, 0, 1, 4}),
+                                     .board = sender.board()});
     connection.mapping = mapping;
     receiver.machine().onMapped(id, std::move(mapping));
   });
@@ -136,7 +141,8 @@ void Network::transmit(Process& process, Job& job) {
   }
   auto const trusts = [&](Host const* host) { return std::ranges::count(host->trusted, connection.link) != 0; };
   bool const mayGoInClear = !deployment_.hasSecret || (trusts(connection.from) && trusts(connection.to));
-  require(job.wireBytes == 0 || job.wireBytes == job.bytes + (mayGoInClear ? 0 : detail::ChunkCipher::kOverhead),
+  require(job.wireBytes == 0 || job.wireBytes == job.encodedLimit.value_or(job.bytes) +
+                                                     (mayGoInClear ? 0 : detail::ChunkCipher::kOverhead),
           "a chunk is in clear where it must not be, or the reverse");
   auto& linkFreeAt = process.host().linkFreeAt;
   linkFreeAt = std::max(linkFreeAt, world_.now()) + deployment_.byteTime * static_cast<Duration::rep>(job.wireBytes);

@@ -1,5 +1,6 @@
 #include "transceiver/sim/process.hpp"
 
+#include "kvferry/detail/codec.hpp"
 #include "machine/handshake.hpp"
 
 namespace kvferry::sim {
@@ -8,13 +9,18 @@ namespace {
 using detail::transceiver::JobStage;
 
 detail::transceiver::Settings settingsFor(Deployment const& deployment, Host const& host, Layout const& layout,
-                                          Descriptor const& descriptor) {
+                                          Descriptor const& descriptor, detail::transceiver::OfferBoard* board) {
   detail::wire::Welcome self{.identity = detail::transceiver::identityOf(layout)};
   self.identity.descriptor = descriptor;
   if (host.path != Path::Tcp) self.identity.paths.emplace_back("ucx");
   if (host.path != Path::Ucx) self.identity.paths.emplace_back("tcp");
   self.identity.network = {.host = host.strict || host.exportable ? "shared" : host.address, .trusted = host.trusted};
   if (host.hasRdma) self.identity.network->links = {Link::Rdma};
+  if (host.encodes) {
+    self.identity.network->codec = detail::kCodecVersion;
+    self.identity.network->alwaysEncodes = true;
+  }
+  self.identity.gpu = host.packsAhead;
   self.identity.lanes = host.lanes;
   self.identity.chunkBytes = host.chunkBytes;
   (host.exportable ? self.pool : self.poolProblem) = "simulated";
@@ -28,6 +34,8 @@ detail::transceiver::Settings settingsFor(Deployment const& deployment, Host con
           .peerTimeout = deployment.peerTimeout,
           .maxTransfers = Pool::kMaxRequests,
           .window = host.slots,
+          .leastWindow = host.leastWindow,
+          .board = board,
           .segmentEntries = host.segmentEntries};
 }
 
@@ -56,8 +64,12 @@ Process::Process(World& world, Deployment const& deployment, Network& network, C
   for (auto const direction : {Direction::Send, Direction::Recv}) {
     slots_.insert(slots_.end(), host.slots, {direction, std::vector<std::byte>(host.chunkBytes)});
   }
-  machine_.emplace(settingsFor(deployment, host, pool_.layout(), descriptor_), static_cast<Actions&>(*this),
-                   world.now());
+  if (host.boardSlots != 0) {
+    boardMemory_.resize(detail::transceiver::OfferBoard::bytesFor(host.boardSlots, 256));
+    board_.emplace(boardMemory_, host.boardSlots);
+  }
+  machine_.emplace(settingsFor(deployment, host, pool_.layout(), descriptor_, board_ ? &*board_ : nullptr),
+                   static_cast<Actions&>(*this), world.now());
   host.process = this;
 }
 
@@ -118,6 +130,16 @@ void Process::send(ConnectionId id, detail::wire::Message const& message) {
     require(goodbye->code != "protocol", "{} accused an honest peer: {}", host_.address, goodbye->message);
     world_.note("goodbye " + goodbye->code, host_.address, goodbye->message);
   }
+  if (auto const* fetch = std::get_if<detail::wire::Fetch>(&message); fetch != nullptr && fetch->posted) {
+    posted_.insert(fetch->attempt);
+  } else if (auto const* check = std::get_if<detail::wire::Check>(&message)) {
+    if (posted_.erase(check->attempt) != 0) world_.note("posting withdrawn during a fetch");
+  } else if (auto const* finish = std::get_if<detail::wire::Finish>(&message)) {
+    if (posted_.erase(finish->attempt) != 0 && finish->succeeded) world_.note("posted fetch ok");
+    if (finish->succeeded && finish->wireBytes) world_.note("encoded fetch ok");
+  } else if (std::holds_alternative<detail::wire::Go>(message)) {
+    world_.note("held credit let go");
+  }
   network_.send(*this, id, message);
 }
 
@@ -171,8 +193,12 @@ void Process::start(Job started) {
   require(job.lane < host_.lanes, "there is no lane {}", job.lane);
   bool const usesSlot =
       job.stage() == JobStage::Receive || job.isProbe || (job.stage() == JobStage::Pack && job.access);
-  require(job.slot.has_value() == usesSlot, "a job's slot is amiss");
-  if (job.slot) hold(job);
+  if (job.stage() == JobStage::Send) {
+    require(!job.slot || slots_.at(*job.slot).holder == job.connection, "a chunk that was held back has lost its slot");
+  } else {
+    require(job.slot.has_value() == usesSlot, "a job's slot is amiss");
+    if (job.slot) hold(job);
+  }
   after(lag(), [this, &job] { startStage(job); });
 }
 
@@ -215,7 +241,8 @@ void Process::copy(Job& job) {
     job.copyError = Error(ErrorCode::OutOfMemory, "the copy could not be launched");
     return;
   }
-  job.copied = copier().run(job.copyOf(job.stage(), pool_.layout(), job.slot ? slot(*job.slot).data() : nullptr));
+  job.noteCopied(
+      copier().complete(job.copyOf(job.stage(), pool_.layout(), job.slot ? slot(*job.slot).data() : nullptr)));
 }
 
 void Process::onWireDone(Job& job, Bytes bytes, std::optional<Error> const& error) {

@@ -3,6 +3,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -43,6 +44,7 @@ class Process final : private detail::transceiver::Actions {
   Pool& pool() { return pool_; }
   Pool const& pool() const { return pool_; }
   detail::transceiver::Machine& machine() { return *machine_; }
+  detail::transceiver::BoardView board() const { return detail::transceiver::BoardView(boardMemory_); }
   Descriptor const& descriptor() const { return descriptor_; }
 
   /// Runs an event in this process, and a tick after it. It waits while the process is suspended, and is dropped once
@@ -112,6 +114,9 @@ class Process final : private detail::transceiver::Actions {
   Pool pool_;
   std::vector<Slot> slots_;
   std::list<Job> jobs_;
+  std::vector<std::byte> boardMemory_;
+  std::optional<detail::transceiver::OfferBoard> board_;
+  std::set<detail::wire::Attempt> posted_;  ///< Its attempts whose grants came from a board.
   std::optional<detail::transceiver::Machine> machine_;
 
   bool alive_ = true;

@@ -50,7 +50,8 @@ TEST_F(Sim, KeepsThePromises) {
       "goodbye timeout", "process killed", "process suspended", "process drained", "machine lost",
       "mapping outlived its sender", "held offer ok", "retry after some ranks succeeded ok",
       "growing offer ok, direct", "growing offer ok, ucx", "growing offer ok, tcp", "encrypted transfer ok",
-      "stepped down ok", "early credit served", "early credit declined"}) {
+      "stepped down ok", "early credit served", "early credit declined", "posted fetch ok",
+      "posting withdrawn during a fetch", "held credit let go", "encoded fetch ok"}) {
     EXPECT_TRUE(tally.contains(what)) << "no seed reached: " << what;
   }
   // clang-format on

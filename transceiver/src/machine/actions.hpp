@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -68,7 +69,10 @@ struct Settings {
   Duration maxLease{};
   Duration peerTimeout{};
   std::size_t maxTransfers = 0;
-  unsigned window = 0;  ///< The most slots for one peer.
+  unsigned window = 0;       ///< The most slots for one peer.
+  unsigned leastWindow = 8;  ///< The chunks that one peer may have in flight, however short its path.
+  Bytes hostChunkBytes = std::numeric_limits<Bytes>::max();  ///< The longest chunk between two caches on hosts.
+  OfferBoard* board = nullptr;                               ///< It outlives the machine.
 
   /// The block-table entries in a direct transfer's first segment.
   std::size_t segmentEntries = 4096;

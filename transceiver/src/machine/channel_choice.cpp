@@ -102,6 +102,11 @@ ChannelTerms termsOf(Settings const& settings, std::optional<wire::Network> cons
                     !(trusts(own, ready.link) && (!peer || trusts(*peer, ready.link)));
   if (terms.encrypted && !peer) refuseInClear(ready.link);
 
+  if (peer && own.codec && peer->codec >= own.codec) {
+    bool const always = own.alwaysEncodes.value_or(false) || peer->alwaysEncodes.value_or(false);
+    terms.compression = always ? Compression::On : Compression::Auto;
+  }
+
   bool const onHost = terms.encrypted || choice.hostSlots;
   terms.gpuSlots = ready.gpuSlots && !onHost;
   if (ready.link == Link::CudaIpc && onHost) {

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "kvferry/transceiver_options.hpp"
 #include "machine/actions.hpp"
 
 /// Which data channel two nodes get, and whether it is encrypted. Both ends work from the same two greetings.
@@ -29,6 +30,7 @@ struct ChannelTerms {
   bool encrypted = false;
   bool gpuSlots = false;
   std::string reason;  ///< Why it is not faster.
+  Compression compression = Compression::Off;
 };
 
 /// Throws LinkRefused if chunks must be encrypted, and the peer cannot do that.

@@ -40,7 +40,6 @@ void DrainingTransfers::report(Ending& ending) {
   auto& outcome = ending.outcome;
   outcome.id = access.id;
   outcome.kind = access.kind;
-  outcome.wireBytes = outcome.bytes;
   outcome.elapsed = context_.now - access.created;
   outcome.waiting = ending.started.value_or(context_.now) - access.created;
   context_.actions.finish(access, std::move(outcome));

@@ -29,7 +29,7 @@ void runProbeStage(Job& job, std::span<std::byte> chunk) {
   }
   if (differences != 0) fail(ErrorCode::Corrupt, "a test chunk arrived with other bytes than were sent");
   job.copied = 0;
-  job.wireBytes = job.bytes;
+  if (fills) job.wireBytes = job.bytes;
 }
 
 }  // namespace
@@ -39,27 +39,38 @@ Copy Job::copyOf(JobStage stage, Layout const& layout, std::byte* slotData) cons
   if (stage == JobStage::Read) return {boxes, Paged{&mapping->layout, sourceBlocks.get()}, blocks, checksum};
   if (stage == JobStage::Checksum) return {boxes, blocks, Nowhere{}, checksum};
   KVFERRY_CHECK(slotData != nullptr);
-  if (stage == JobStage::Pack) return {boxes, blocks, Dense{slotData}, checksum};
+  if (stage == JobStage::Pack)
+    return {boxes, blocks, encodedLimit ? Side(Encoded{slotData}) : Dense{slotData}, checksum};
   KVFERRY_CHECK(stage == JobStage::Unpack);
-  return {boxes, Dense{slotData}, blocks, checksum};
+  return {boxes, encodedLimit ? Side(Encoded{slotData, chunkBytes()}) : Dense{slotData}, blocks, checksum};
 }
 
-void Job::endCopy() {
-  if (kind == TransferKind::Offer && slot && copied) wireBytes = bytes;
-  moveOn(*this);
+void Job::noteCopied(Copier::Done const& done) {
+  if (done.malformed) {
+    copyError = makeError(ErrorCode::Corrupt, "the compressed chunk {} is malformed", tag);
+    return;
+  }
+  copied = done.checksum;
+  if (kind == TransferKind::Offer && slot) wireBytes = encodedLimit ? done.encodedBytes : bytes;
+}
+
+void Job::endCopy() { moveOn(*this); }
+
+bool Job::fits(Bytes arrived) const {
+  return encodedLimit ? arrived > overhead() && arrived <= wholeWireBytes() : arrived == wholeWireBytes();
 }
 
 void Job::runOnHost(std::span<std::byte> slotBytes, ChunkCipher const* cipher) {
   KVFERRY_CHECK(wholeWireBytes() <= slotBytes.size() && (cipher != nullptr || !encrypted));
-  auto const chunk = slotBytes.first(wholeWireBytes());
   try {
     if (stage() == JobStage::Encrypt) {
-      cipher->encrypt(tag, chunk);
-      wireBytes = chunk.size();
+      wireBytes += overhead();
+      cipher->encrypt(tag, slotBytes.first(wireBytes));
     } else if (stage() == JobStage::Decrypt) {
-      if (!cipher->decrypt(tag, chunk)) fail(ErrorCode::Corrupt, "chunk {} was altered or replaced on its way", tag);
+      if (!cipher->decrypt(tag, slotBytes.first(wireBytes)))
+        fail(ErrorCode::Corrupt, "chunk {} was altered or replaced on its way", tag);
     } else {
-      runProbeStage(*this, chunk.first(bytes));
+      runProbeStage(*this, slotBytes.first(bytes));
     }
     moveOn(*this);
   } catch (Error const& error) {
@@ -78,7 +89,7 @@ void Job::abort(Error const& error) {
 void Job::endWire(Bytes moved, std::optional<Error> const& error) {
   wireError = error;
   wireBytes = error ? 0 : moved;
-  if (stage() == JobStage::Receive && wireBytes != 0 && wireBytes != wholeWireBytes()) {
+  if (stage() == JobStage::Receive && wireBytes != 0 && !fits(wireBytes)) {
     copyError =
         makeError(ErrorCode::Corrupt, "a chunk of {} bytes was announced, and {} arrived", wholeWireBytes(), wireBytes);
   }

@@ -9,6 +9,7 @@
 #include "kvferry/detail/control.hpp"
 #include "kvferry/detail/copy.hpp"
 #include "machine/block_access.hpp"
+#include "machine/offer_board.hpp"
 #include "protocol/messages.hpp"
 
 namespace kvferry::detail::transceiver {
@@ -23,6 +24,12 @@ struct Mapping {
   unsigned lanes = 1;    ///< over how many lanes,
   Memory executor;       ///< on which processor,
   unsigned maxSms = 0;   ///< and on how much of it.
+  unsigned depth = 3;    ///< The pieces queued for each lane, which hide the hand-overs between threads.
+
+  /// If not 0, a piece takes this many tokens of every layer where it can, which suits pitched copies.
+  Tokens sliceTokens = 0;
+
+  BoardView board;
 };
 
 enum class JobStage {
@@ -46,7 +53,7 @@ inline constexpr std::array kProbeSendingStages{JobStage::Fill, JobStage::Encryp
 inline constexpr std::array kProbeReceivingStages{JobStage::Receive, JobStage::Decrypt, JobStage::Verify};
 
 /// One piece of a transfer, which a lane takes through a list of stages. It comes back through Machine::onJobDone,
-/// exactly once, with its result filled in.
+/// exactly once for each start, with its result filled in.
 struct Job {
   TransferKind kind = TransferKind::Fetch;
   std::span<JobStage const> stages;  ///< Those that are left.
@@ -64,6 +71,10 @@ struct Job {
   bool encrypted = false;
   bool isProbe = false;
   bool isEarly = false;  ///< It was credited before the grant came.
+  bool isHeld = false;   ///< Its credit went without a slot, so the sender must not send it before a Go.
+
+  /// If the chunk is encoded, the most that it can come to.
+  std::optional<Bytes> encodedLimit;
 
   /// The sender's pool and tables, on the direct route.
   std::shared_ptr<Mapping const> mapping;
@@ -80,6 +91,9 @@ struct Job {
   /// The copy that one of the stages Read, Checksum, Pack and Unpack makes.
   Copy copyOf(JobStage stage, Layout const& layout, std::byte* slotData) const;
 
+  /// Takes the result of that copy.
+  void noteCopied(Copier::Done const& done);
+
   /// Moves on from a stage that copies, whether or not it set `copied`.
   void endCopy();
 
@@ -92,8 +106,16 @@ struct Job {
   /// Moves on from Send or Receive. A chunk that did not arrive whole ends the job.
   void endWire(Bytes moved, std::optional<Error> const& error);
 
-  /// Its length on the wire, unless it is declined.
-  Bytes wholeWireBytes() const { return bytes + (encrypted ? ChunkCipher::kOverhead : 0); }
+  /// Whether a chunk of this length can be the one that was asked for.
+  bool fits(Bytes arrived) const;
+
+  /// Its length on the wire unless it is declined: exactly, or at most if it is encoded.
+  Bytes wholeWireBytes() const { return encodedLimit.value_or(bytes) + overhead(); }
+
+  /// What a chunk that has arrived came to, before it was encrypted.
+  Bytes chunkBytes() const { return wireBytes - overhead(); }
+
+  Bytes overhead() const { return encrypted ? ChunkCipher::kOverhead : 0; }
 };
 
 }  // namespace kvferry::detail::transceiver

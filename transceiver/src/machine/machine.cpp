@@ -86,6 +86,19 @@ void Machine::fetch(FetchRequest request) {
   }
   if (request.gate) pollGatesSoon();
   receiver_.add(std::move(request));
+  takePostedGrants();
+}
+
+void Machine::startPieces() {
+  draining_.sweep();
+  receiver_.pump();
+}
+
+/// They go the way of a grant that has come in a frame, and before any frame that could follow it.
+void Machine::takePostedGrants() {
+  for (auto& posted : receiver_.takePostedGrants()) {
+    guarded(posted.first, [&](Liveness&) { receiver_.onMessage(posted.first, posted.second); });
+  }
 }
 
 void Machine::probe(std::string const& address, bool measures, RouteCallback callback) {
@@ -140,6 +153,7 @@ void Machine::guarded(ConnectionId connection, std::function<void(Liveness&)> co
     log(LogLevel::Warning, "closing the connection with {}: {}", printable(peer), reason.what());
     drop(connection, reason);
   }
+  takePostedGrants();
 }
 
 void Machine::drop(ConnectionId connection, Error const& error) {
@@ -231,6 +245,7 @@ void Machine::onChannelFailed(ConnectionId id, Error const& error) {
 }
 
 void Machine::onJobDone(Job const& job) {
+  if (job.isHeld && job.kind == TransferKind::Offer && sender_.holdBack(job)) return;
   if (job.slot) {
     context_.actions.returnSlot(*job.slot);
     jams_[job.kind == TransferKind::Offer ? 1 : 0] = {};

@@ -23,6 +23,9 @@ class Machine {
   void setTime(TimePoint now) { context_.now = now; }
   TimePoint tick();
 
+  /// The part of tick() that a direct fetch waits for. It dials nobody and opens nothing, and tick() must still follow.
+  void startPieces();
+
   // The caller's requests. No two offers, and no two fetches, that have not ended may share an id.
   void offer(OfferRequest request);
   void markReady(BlockAccess const& offer, Mark mark);
@@ -82,6 +85,7 @@ class Machine {
   /// Runs an event on a connection that is still open, and closes the connection if it throws.
   void guarded(ConnectionId connection, std::function<void(Liveness&)> const& event);
 
+  void takePostedGrants();
   void drop(ConnectionId connection, Error const& error);
   void ping(ConnectionId id, Liveness& connection);
   void onPong(ConnectionId id, Liveness& connection);

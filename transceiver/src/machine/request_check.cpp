@@ -25,27 +25,37 @@ bool bothGiveAndDiffer(std::optional<Value> const& ours, std::optional<Value> co
   return ours && theirs && ours != theirs;
 }
 
-std::optional<std::string> differenceOf(CacheSpec const& spec, BlockAccess const& access, wire::Fetch const& fetch) {
-  auto const& offered = access.blocks;
+template <class Message>
+void describeInto(Message& message, CacheSpec const& spec, BlockAccess const& access) {
+  message.id = access.id;
+  message.tokens = access.blocks.tokens;
+  message.crossTokens = crossTokensOf(spec, access.blocks);
+  message.salt = access.blocks.salt;
+  message.tokenHash = access.blocks.tokenHash;
+  message.tokenDigest = tokenDigestOf(access.blocks);
+  message.inputDigest = access.inputDigest;
+}
+
+std::optional<std::string> differenceOf(wire::Posting const& offered, wire::Fetch const& fetch) {
   if (fetch.tokens != offered.tokens) {
     return fmt::format("{} tokens were offered, and {} asked for", offered.tokens, fetch.tokens);
   }
-  if (auto const cross = crossTokensOf(spec, offered); cross != fetch.crossTokens) {
-    return fmt::format("{} cross-attention tokens were offered, and {} asked for", fmt::join(cross, ", "),
+  if (offered.crossTokens != fetch.crossTokens) {
+    return fmt::format("{} cross-attention tokens were offered, and {} asked for", fmt::join(offered.crossTokens, ", "),
                        printable(fmt::format("{}", fmt::join(fetch.crossTokens, ", "))));
   }
   if (fetch.salt != offered.salt) return "the salts are not equal";
-  if (fetch.inputDigest && fetch.inputDigest != access.inputDigest) {
-    return access.inputDigest.empty()   ? "only the fetch has an input key"
+  if (fetch.inputDigest && fetch.inputDigest != offered.inputDigest) {
+    return offered.inputDigest.empty()  ? "only the fetch has an input key"
            : fetch.inputDigest->empty() ? "only the offer has an input key"
                                         : "the input keys are not equal";
   }
-  if (bothGiveAndDiffer(fetch.tokenDigest, tokenDigestOf(offered)) ||
+  if (bothGiveAndDiffer(fetch.tokenDigest, offered.tokenDigest) ||
       bothGiveAndDiffer(fetch.tokenHash, offered.tokenHash)) {
     return "the tokens are not the same";
   }
   // Release 0.1.0 states its input key only inside its token hash.
-  if (!fetch.inputDigest && !access.inputDigest.empty() && !(fetch.tokenHash && offered.tokenHash)) {
+  if (!fetch.inputDigest && !offered.inputDigest.empty() && !(fetch.tokenHash && offered.tokenHash)) {
     return "the offer has an input key, which kvferry 0.1.0 on the generation side can compare only if both sides "
            "give token ids";
   }
@@ -55,23 +65,23 @@ std::optional<std::string> differenceOf(CacheSpec const& spec, BlockAccess const
 }  // namespace
 
 void describeRequest(CacheSpec const& spec, BlockAccess const& wanted, wire::Fetch& fetch) {
-  fetch.id = wanted.id;
-  fetch.tokens = wanted.blocks.tokens;
-  fetch.crossTokens = crossTokensOf(spec, wanted.blocks);
-  fetch.salt = wanted.blocks.salt;
-  fetch.tokenHash = wanted.blocks.tokenHash;
-  fetch.tokenDigest = tokenDigestOf(wanted.blocks);
-  fetch.inputDigest = wanted.inputDigest;
+  describeInto(fetch, spec, wanted);
 }
 
-std::optional<Error> compareRequest(CacheSpec const& spec, BlockAccess const& offered, wire::Fetch const& fetch) {
-  auto const difference = differenceOf(spec, offered, fetch);
+wire::Posting describeOffer(CacheSpec const& spec, BlockAccess const& offered) {
+  wire::Posting posting;
+  describeInto(posting, spec, offered);
+  return posting;
+}
+
+std::optional<Error> compareRequest(wire::Posting const& offered, wire::Fetch const& fetch) {
+  auto const difference = differenceOf(offered, fetch);
   if (!difference) return std::nullopt;
   return makeError(ErrorCode::Mismatch, "the fetch of '{}' differs from its offer: {}", fetch.id, *difference);
 }
 
-bool vouchesFor(BlockAccess const& offered, wire::Fetch const& fetch) {
-  return offered.blocks.tokenDigest && fetch.tokenDigest && fetch.inputDigest;
+bool vouchesFor(bool offerHasDigest, wire::Fetch const& fetch) {
+  return offerHasDigest && fetch.tokenDigest && fetch.inputDigest;
 }
 
 std::optional<Error> checkGrant(BlockAccess const& wanted, wire::Grant const& grant) {

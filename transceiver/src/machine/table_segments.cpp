@@ -47,7 +47,7 @@ void checkTablesUpTo(Layout const& layout, Blocks const& blocks, Tokens end, Cut
 }
 
 void TableSegments::add(Layout const& sender, Blocks blocks, Tokens end) {
-  Tokens const begin = segments_.empty() ? 0 : segments_.back().end;
+  Tokens const begin = this->end();
   if (end <= begin || end > blocks.tokens) {
     fail(ErrorCode::Protocol, "a stretch runs from token {} to {}, of {}", begin, end, blocks.tokens);
   }

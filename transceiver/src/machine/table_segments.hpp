@@ -34,6 +34,9 @@ class TableSegments {
   /// As Cutter::next, but within one segment, whose blocks the job gets too.
   Bytes cut(Cutter& cutter, Bytes maxBytes, std::span<Tokens const> ready, Job& job);
 
+  /// The tokens that the segments so far cover.
+  Tokens end() const { return segments_.empty() ? 0 : segments_.back().end; }
+
  private:
   struct Received {
     Tokens end = 0;

@@ -49,8 +49,13 @@ KVFERRY_SCHEMA(Ticket, "ticket", field("id", m.id); field("ranks", m.ranks); fie
 KVFERRY_SCHEMA(Route, "route", field("link", m.link); field("path", m.path); field("reason", m.reason));
 KVFERRY_SCHEMA(BlockTable, "table", field("first", m.firstBlock); field.bulk("ids", m.ids); field("tokens", m.tokens));
 KVFERRY_SCHEMA(Network, "network",
-  field("gpu_slots", m.gpuSlots); field("host", m.host); field("links", m.links); field("problem", m.problem);
-  field("trusted", m.trusted));
+  field("always_encodes", m.alwaysEncodes); field("codec", m.codec); field("gpu_slots", m.gpuSlots);
+  field("host", m.host); field("links", m.links); field("problem", m.problem); field("trusted", m.trusted));
+KVFERRY_SCHEMA(Posting, "posting",
+  field("cross_tokens", m.crossTokens); field("id", m.id); field.binary("input_digest", m.inputDigest);
+  field.binary("payload", m.payload); field.binary("salt", m.salt); field("stretch_end", m.segmentEnd);
+  field("tables", m.tables); field.binary("token_digest", m.tokenDigest); field("token_hash", m.tokenHash);
+  field("tokens", m.tokens));
 KVFERRY_SCHEMA(Identity, "identity",
   field("block_sizes", m.blockSizes); field("chunk_bytes", m.chunkBytes); field("descriptor", m.descriptor);
   field("gpu", m.gpu); field("lanes", m.lanes); field("network", m.network); field("paths", m.paths);
@@ -71,24 +76,27 @@ KVFERRY_SCHEMA(Open, "open",
 KVFERRY_SCHEMA(Probe, "probe", field("bytes", m.bytes); field("lane", m.lane); field("tag", m.tag); field.type(kName));
 KVFERRY_SCHEMA(Fetch, "fetch",
   field("attempt", m.attempt); field("cross_tokens", m.crossTokens); field("early", m.early); field("id", m.id);
-  field.binary("input_digest", m.inputDigest); field("route", m.route); field.binary("salt", m.salt);
-  field("sender", m.sender); field.binary("token_digest", m.tokenDigest); field("token_hash", m.tokenHash);
-  field("tokens", m.tokens); field.type(kName));
+  field.binary("input_digest", m.inputDigest); field("posted", m.posted); field("route", m.route);
+  field.binary("salt", m.salt); field("sender", m.sender); field.binary("token_digest", m.tokenDigest);
+  field("token_hash", m.tokenHash); field("tokens", m.tokens); field.type(kName));
 KVFERRY_SCHEMA(Credit, "credit",
-  field("attempt", m.attempt); field.binary("boxes", m.boxes); field("checksum", m.checksum); field("early", m.early);
-  field("lane", m.lane); field("left", m.left); field("tag", m.tag); field.type(kName));
+  field("attempt", m.attempt); field.binary("boxes", m.boxes); field("checksum", m.checksum); field("codec", m.codec);
+  field("early", m.early); field("held", m.held); field("lane", m.lane); field("left", m.left); field("tag", m.tag);
+  field.type(kName));
+KVFERRY_SCHEMA(Go, "go", field("tag", m.tag); field.type(kName));
 KVFERRY_SCHEMA(ChecksumRequest, "audit",
   field("attempt", m.attempt); field.binary("boxes", m.boxes); field("tag", m.tag); field.type(kName));
 KVFERRY_SCHEMA(Check, "check", field("attempt", m.attempt); field.type(kName));
 KVFERRY_SCHEMA(Finish, "finish",
-  field("attempt", m.attempt); field("bytes", m.bytes); field("succeeded", m.succeeded); field.type(kName));
+  field("attempt", m.attempt); field("bytes", m.bytes); field("succeeded", m.succeeded); field.type(kName);
+  field("wire_bytes", m.wireBytes));
 KVFERRY_SCHEMA(Release, "release",
   field("after_fetch", m.afterFetch); field("id", m.id); field("incarnation", m.incarnation); field.type(kName));
 KVFERRY_SCHEMA(Renew, "renew", field("id", m.id); field("incarnation", m.incarnation); field.type(kName));
 
 KVFERRY_SCHEMA(Welcome, "welcome",
-  field("identity", m.identity); field("pool", m.pool); field("pool_problem", m.poolProblem); field.type(kName);
-  field("version", m.version));
+  field("board", m.board); field("identity", m.identity); field("pool", m.pool); field("pool_problem", m.poolProblem);
+  field.type(kName); field("version", m.version));
 KVFERRY_SCHEMA(Grant, "grant",
   field("attempt", m.attempt); field.binary("payload", m.payload); field("ready", m.ready);
   field("stretch_end", m.segmentEnd); field("tables", m.tables); field.type(kName); field("vouched", m.vouched));
@@ -140,6 +148,10 @@ Message decode(std::span<std::uint8_t const> frame) {
     fail(ErrorCode::Protocol, "malformed {}message: {}", type.empty() ? "" : type + " ", error.what());
   }
 }
+
+std::vector<std::uint8_t> encodePosting(Posting const& posting) { return FieldWriter::document(posting); }
+
+Posting decodePosting(std::span<std::uint8_t const> bytes) { return FieldReader(bytes).document<Posting>(); }
 
 std::vector<std::uint8_t> encodeTicket(Ticket const& ticket) { return FieldWriter::document(ticket); }
 

@@ -27,6 +27,9 @@ struct Network {
   std::vector<Link> trusted;  ///< TransceiverOptions::trustedLinks
   bool gpuSlots = false;
   std::string problem;  ///< Why UCX did not start, if it did not.
+
+  std::optional<std::uint32_t> codec;  ///< The newest version of encoded chunks that it takes, unless it takes none.
+  std::optional<bool> alwaysEncodes;   ///< Its compression is On.
 };
 
 /// What each end says of itself.
@@ -105,6 +108,9 @@ struct Fetch {
 
   /// Credits may follow before the grant. They are served only if the offer is there and all ready when this arrives.
   std::optional<bool> early;
+
+  /// The epoch of the Posting that the receiver took as its grant.
+  std::optional<std::uint64_t> posted;
 };
 
 /// A chunk that the receiver has a slot for. It is answered on the data channel whatever becomes of the attempt.
@@ -114,8 +120,15 @@ struct Credit {
   std::uint32_t lane = 0;
   std::vector<Box> boxes;
   bool checksum = false;
-  std::optional<Bytes> left;  ///< What the attempt has yet to ask for, which decides its turn.
-  std::optional<bool> early;  ///< It was sent before the grant came.
+  std::optional<Bytes> left;           ///< What the attempt has yet to ask for, which decides its turn.
+  std::optional<bool> early;           ///< It was sent before the grant came.
+  std::optional<std::uint32_t> codec;  ///< The chunk is to be encoded, in this version.
+  std::optional<bool> held;            ///< It has no slot yet. It can be packed, and must then wait for a Go.
+};
+
+/// The held credits up to this tag have their slots.
+struct Go {
+  std::uint64_t tag = 0;
 };
 
 /// Asks for the checksum of cells that the receiver reads directly.
@@ -135,6 +148,7 @@ struct Finish {
   Attempt attempt = 0;
   bool succeeded = false;
   Bytes bytes = 0;
+  std::optional<Bytes> wireBytes;  ///< If not `bytes`.
 };
 
 struct Release {
@@ -155,8 +169,9 @@ struct Renew {
 struct Welcome {
   std::uint32_t version = kNewestVersion;
   Identity identity;
-  std::string pool;         ///< Export::reference, or empty if the pool cannot be mapped.
-  std::string poolProblem;  ///< Why not.
+  std::string pool;                  ///< Export::reference, or empty if the pool cannot be mapped.
+  std::string poolProblem;           ///< Why not.
+  std::optional<std::string> board;  ///< Export::reference of its OfferBoard.
 };
 
 /// The offer exists and matches.
@@ -207,8 +222,28 @@ struct Refuse {
   std::string message;
 };
 
+/// An offer that is all ready, on its sender's OfferBoard: which request it is, as in Fetch, and what Grant would say.
+struct Posting {
+  std::string id;
+  Tokens tokens = 0;
+  std::vector<Tokens> crossTokens;
+  std::string salt;
+  std::optional<std::uint64_t> tokenHash;
+  std::optional<std::string> tokenDigest;
+  std::string inputDigest;
+
+  std::vector<BlockTable> tables;
+  Tokens segmentEnd = 0;
+  std::string payload;
+};
+
+std::vector<std::uint8_t> encodePosting(Posting const& posting);
+
+/// Throws Protocol. Any bytes are safe to pass.
+Posting decodePosting(std::span<std::uint8_t const> bytes);
+
 using Message =
-    std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Probe, Fetch, Credit, ChecksumRequest, Check,
+    std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Probe, Fetch, Credit, Go, ChecksumRequest, Check,
                  Finish, Release, Renew, Welcome, Grant, Segment, Ready, ChecksumReply, Confirm, Refuse>;
 
 std::vector<std::uint8_t> encode(Message const& message);

@@ -1,5 +1,8 @@
 #include "runtime/data_plane.hpp"
 
+#include <algorithm>
+
+#include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/pool_layout.hpp"
@@ -9,21 +12,33 @@ namespace kvferry::detail::transceiver {
 
 DataPlane::DataPlane(Layout const& layout, TransceiverOptions const& options, TransportFactory const& ownTransport,
                      std::string const& listenHost, Recorder& recorder, Events const& events)
-    : tuning_(Tuning::choose(layout.spec, layout.memory, options, false)),
-      shared_{layout, tuning_, recorder, events.jobsDone, events.failed},
-      transportStarted_(events.transportStarted) {
-  try {
-    if (!tuning_.mapsPools)
-      fail(ErrorCode::Unsupported, "the sender was told to use the path {}", toString(options.path));
-    export_ = exportLayout(layout, options.socketDir);
-  } catch (Error const& error) {
-    poolProblem_ = error.what();
-  }
-  for (unsigned i = 0; i < tuning_.lanes; ++i) lanes_.push_back(std::make_unique<Lane>(i, shared_));
+    : tuning_(Tuning::choose(layout.spec, layout.memory, options, Site::of(layout))),
+      context_{.layout = layout,
+               .tuning = tuning_,
+               .recorder = recorder,
+               .report = events.jobsDone,
+               .fail = events.failed,
+               .toLane =
+                   [this](Work work) {
+                     auto& lane = *lanes_.at(work.job.lane);
+                     lane.submit(std::move(work));
+                     lane.wake();
+                   },
+               .toGpu =
+                   [this](Work work) {
+                     gpu_->submit(std::move(work));
+                     gpu_->wake();
+                   }},
+      transportStarted_(events.transportStarted),
+      lanesToWake_(tuning_.lanes) {
+  exportPool(options);
+  for (unsigned i = 0; i < tuning_.lanes; ++i) lanes_.push_back(std::make_unique<Lane>(i, context_));
   if (tuning_.staged != nullptr) startTransports(options, ownTransport, listenHost, events);
   if (tuning_.mapsPools) mapper_.emplace(layout, tuning_, options.socketDir, events.failed);
   try {
     auto const cores = coresNear(layout.memory, tuning_.lanes);
+    if (layout.memory.isCuda() || tuning_.mapsPools)
+      gpu_.emplace(context_, staging_ ? &*staging_ : nullptr).start(cores);
     for (auto const& lane : lanes_) lane->start(transports_.get(), cores);
   } catch (...) {
     stop();
@@ -31,13 +46,29 @@ DataPlane::DataPlane(Layout const& layout, TransceiverOptions const& options, Tr
   }
 }
 
+void DataPlane::exportPool(TransceiverOptions const& options) {
+  // Only the pages that postings have used take memory.
+  constexpr std::uint32_t kBoardSlots = 256;
+  constexpr Bytes kLongestPosting = 32_KiB;
+  try {
+    if (!tuning_.mapsPools)
+      fail(ErrorCode::Unsupported, "the sender was told to use the path {}", toString(options.path));
+    export_ = exportLayout(context_.layout, options.socketDir);
+    auto const memory = Allocation::exportable(Memory::host(), OfferBoard::bytesFor(kBoardSlots, kLongestPosting));
+    Extent const whole{memory->data(), memory->size()};
+    boardExport_ = Export::create(Memory::host(), {&whole, 1}, "", options.socketDir);
+    board_.emplace(std::span(whole.data, whole.size), kBoardSlots);
+  } catch (Error const& error) {
+    if (!export_) poolProblem_ = error.what();
+  }
+}
+
 DataPlane::~DataPlane() { stop(); }
 
 bool DataPlane::canStopBy(TimePoint deadline) {
-  for (auto const& lane : lanes_) {
-    for (; !lane->canStop(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
-      if (Clock::now() >= deadline) return false;
-    }
+  while (!std::ranges::all_of(lanes_, &Lane::canStop) || (gpu_ && !gpu_->canStop())) {
+    if (Clock::now() >= deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return true;
 }
@@ -45,13 +76,14 @@ bool DataPlane::canStopBy(TimePoint deadline) {
 void DataPlane::stop() {
   if (transports_) transports_->stopStarting();
   for (auto const& lane : lanes_) lane->stop();
+  if (gpu_) gpu_->stop();
   if (staging_) staging_->stopGrowing();
   closeChannels();
 }
 
 void DataPlane::startTransports(TransceiverOptions const& options, TransportFactory const& ownTransport,
                                 std::string const& listenHost, Events const& events) {
-  auto const& layout = shared_.layout;
+  auto const& layout = context_.layout;
   transports_ = std::make_unique<Transports>(
       options.path, ownTransport,
       Transport::Options{
@@ -70,7 +102,6 @@ void DataPlane::startTransports(TransceiverOptions const& options, TransportFact
   }
   for (;;) {
     auto& primary = transports_->primary();
-    tuning_ = Tuning::choose(layout.spec, layout.memory, options, primary.abilities().gpuSlots);
     staging_.emplace(tuning_, layout.memory, events.slotsAdded, events.failed);
     try {
       return staging_->registerWith(primary);
@@ -83,9 +114,10 @@ void DataPlane::startTransports(TransceiverOptions const& options, TransportFact
 void DataPlane::introduce(wire::Welcome& self) const {
   self.identity.lanes = tuning_.lanes;
   self.identity.chunkBytes = tuning_.chunkBytes;
-  self.identity.network = {.host = sharedMemoryDomain(), .gpuSlots = tuning_.gpuSlots.total() != 0};
+  self.identity.network = {.host = sharedMemoryDomain(), .gpuSlots = staging_ && staging_->hasWireOnGpu()};
   if (transports_) transports_->introduce(self.identity);
   if (export_) self.pool = export_->reference();
+  if (boardExport_) self.board = boardExport_->reference();
   self.poolProblem = poolProblem_;
 }
 
@@ -140,19 +172,55 @@ void DataPlane::closeChannels() {
 }
 
 void DataPlane::start(Job job) {
-  Lane::Wire wire{.buffer = job.slot ? staging_->buffer(*job.slot) : WireBuffer{}};
-  if (auto const entry = channels_.find(job.connection); entry != channels_.end()) {
+  Work work{std::move(job)};
+  if (work.job.slot) work.buffer = staging_->buffer(*work.job.slot);
+  if (auto const entry = channels_.find(work.job.connection); entry != channels_.end()) {
     auto const& [request, channel, signals] = entry->second;
-    wire.channel = channel;
-    wire.cipher = request.session.cipher;
-    if (transports_->find(request.carrier) != &transports_->primary()) wire.buffer.registration = nullptr;
+    work.channel = channel;
+    work.cipher = request.session.cipher;
+    if (transports_->find(request.carrier) != &transports_->primary()) work.buffer.registration = nullptr;
   }
-  auto& lane = *lanes_.at(job.lane);
-  lane.submit(std::move(job), std::move(wire));
+  if (needsGpu(work.job)) {
+    wakesGpu_ = true;
+    gpu_->submit(std::move(work));
+  } else {
+    auto const lane = work.job.lane;
+    lanesToWake_.at(lane) = true;
+    lanes_[lane]->submit(std::move(work));
+  }
+}
+
+/// A decline does not, so that it leaves even if the GPU is stuck.
+bool DataPlane::needsGpu(Job const& job) const {
+  if (job.mapping) return job.mapping->executor.isCuda();
+  if (!context_.layout.memory.isCuda() || job.stage() == JobStage::Send || job.stage() == JobStage::Receive)
+    return false;
+  return job.access || job.isProbe;
 }
 
 void DataPlane::commit() {
-  for (auto const& lane : lanes_) lane->commit();
+  if (std::exchange(wakesGpu_, false)) gpu_->wake();
+  for (std::size_t i = 0; i < lanes_.size(); ++i) {
+    if (lanesToWake_[i]) lanes_[i]->wake();
+    lanesToWake_[i] = false;
+  }
+}
+
+void DataPlane::helpGpu() {
+  if (gpu_) gpu_->help();
+}
+
+bool DataPlane::helpCpu(BlockAccess const& access) {
+  for (auto const& lane : lanes_) {
+    if (auto work = lane->takeBack(access)) {
+      copyOnCpu(*work, *helpersCopier_, context_);
+      std::vector<Job> done;
+      done.push_back(std::move(work->job));
+      context_.report(done);
+      return true;
+    }
+  }
+  return false;
 }
 
 void DataPlane::describe(StagingStatus& status) const {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kvferry/detail/sharing.hpp"
+#include "runtime/gpu_worker.hpp"
 #include "runtime/lane.hpp"
 #include "runtime/mapper.hpp"
 #include "runtime/staging.hpp"
@@ -14,8 +15,8 @@
 
 namespace kvferry::detail::transceiver {
 
-/// Owns whatever moves bytes: the lanes, the transports and their channels, staging and mappings. For one thread at a
-/// time.
+/// Owns whatever moves bytes: the lanes, the GPU's worker, the transports and their channels, staging and mappings. For
+/// one thread at a time, and one more that helps.
 class DataPlane {
  public:
   /// Called from the data plane's own threads.
@@ -35,6 +36,9 @@ class DataPlane {
   Tuning const& tuning() const { return tuning_; }
   Staging& staging() { return *staging_; }
   Mapper& mapper() { return *mapper_; }
+
+  /// Null if the pool cannot be mapped.
+  OfferBoard* board() { return board_ ? &*board_ : nullptr; }
 
   /// Fills in what a peer needs to know of the pool and the staging.
   void introduce(wire::Welcome& self) const;
@@ -56,14 +60,19 @@ class DataPlane {
   void closeChannel(ConnectionId connection);
   void closeChannels();
 
-  /// The lanes see their jobs together, at the next commit(), so that small ones can share a kernel.
+  /// The threads are woken for their jobs together, at the next commit().
   void start(Job job);
   void commit();
 
-  /// Keeps the lane that makes a GPU's direct copies from sleeping.
-  void stayAwake(TimePoint until) { lanes_.front()->stayAwake(until); }
+  // For a caller's thread, which may be faster than waking one of ours. Neither waits for anything.
 
-  /// Tells the lanes to stop. Returns false if one is still waiting for the GPU at `deadline`.
+  /// Launches a direct copy on the GPU, or sees one end.
+  void helpGpu();
+
+  /// Makes one of this transfer's direct copies on the CPU, if no lane has seen it yet. Returns whether there was one.
+  bool helpCpu(BlockAccess const& access);
+
+  /// Tells the lanes to stop. Returns false if one, or the GPU's worker, is still waiting for the GPU at `deadline`.
   bool canStopBy(TimePoint deadline);
 
   void describe(StagingStatus& status) const;
@@ -77,20 +86,29 @@ class DataPlane {
 
   void startTransports(TransceiverOptions const& options, TransportFactory const& ownTransport,
                        std::string const& listenHost, Events const& events);
+  void exportPool(TransceiverOptions const& options);
+  bool needsGpu(Job const& job) const;
   void stop();
 
   Tuning tuning_;
-  Lane::Shared const shared_;
+  WorkContext const context_;
   std::function<void(ConnectionId)> const transportStarted_;
   std::string poolProblem_;
 
   // Each is used by those after it: transports wake the lanes and hold the registrations, and jobs hold mappings.
   std::unique_ptr<Export> export_;
+  std::unique_ptr<Export> boardExport_;
+  std::optional<OfferBoard> board_;
   std::optional<Mapper> mapper_;
   std::optional<Staging> staging_;
   std::vector<std::unique_ptr<Lane>> lanes_;
+  std::optional<GpuWorker> gpu_;
   std::unique_ptr<Transports> transports_;
   std::unordered_map<ConnectionId, DataChannel> channels_;
+
+  std::vector<bool> lanesToWake_;
+  bool wakesGpu_ = false;
+  std::unique_ptr<Copier> const helpersCopier_ = Copier::create(Memory::host());
 };
 
 }  // namespace kvferry::detail::transceiver

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <array>
 
 #include "kvferry/detail/cuda.hpp"
@@ -10,26 +11,10 @@
 namespace kvferry::detail::transceiver {
 namespace {
 
-using namespace std::chrono_literals;
-
-/// A kernel gives no wake-up, so the lane polls for it: without pause at first, and then in naps.
-constexpr Duration kKernelSpin = 3ms;
-constexpr Duration kKernelNap = 100us;
-
-/// Copies smaller than this share a launch. A larger one has its own, so that its end is seen as soon as it comes.
-constexpr Bytes kSharedLaunchBytes = 32_MiB;
-
-/// The same for staged chunks, which cross PCIe on a few SMs while the wire or the next chunk waits for their slot.
-constexpr Bytes kSharedChunkBytes = 1_MiB;
-
 /// The kernel copies shorter runs of a pool more slowly than we pack them.
 constexpr Bytes kShortestLentRun = 4_KiB;
 
 }  // namespace
-
-Lane::Lane(unsigned index, Shared const& shared) : index_(index), shared_(shared) {
-  queues_[shared.layout.memory.device()].copier = Copier::create(shared.layout.memory, shared.tuning.tablesOf(index));
-}
 
 Lane::~Lane() { stop(); }
 
@@ -41,11 +26,10 @@ void Lane::start(Transports const* transports, std::optional<cpu_set_t> const& c
       if (cores) ::sched_setaffinity(0, sizeof *cores, &*cores);
       run();
     } catch (...) {
-      queues_.clear();  // A copier waits for its launches.
       for (auto const& task : tasks_) {
         if (task.entered) task.job.access->leave();
       }
-      shared_.fail(std::current_exception());
+      context_.fail(std::current_exception());
     }
   });
 }
@@ -61,27 +45,26 @@ void Lane::stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Lane::submit(Job job, Wire wire) {
-  auto const task = submitted_.emplace(submitted_.end(), *this, std::move(job), std::move(wire));
+void Lane::submit(Work work) {
+  std::list<Task> one;
+  auto const task = one.emplace(one.end(), *this, std::move(work));
   task->self = task;
+  Lock const lock(mutex_);
+  inbox_.splice(inbox_.end(), one);
 }
 
-void Lane::commit() {
-  if (submitted_.empty()) return;
-  {
-    Lock const lock(mutex_);
-    inbox_.splice(inbox_.end(), submitted_);
-  }
-  wake();
+std::optional<Work> Lane::takeBack(BlockAccess const& access) {
+  Lock const lock(mutex_);
+  auto const task = std::ranges::find_if(
+      inbox_, [&](Task const& each) { return each.job.mapping && each.job.access.get() == &access; });
+  if (task == inbox_.end()) return std::nullopt;
+  Work work = std::move(static_cast<Work&>(*task));
+  inbox_.erase(task);
+  return work;
 }
 
 void Lane::wake() {
   if (!signalled_.exchange(true) && sleeping_) bell_.ring();
-}
-
-void Lane::stayAwake(TimePoint until) {
-  awakeUntil_ = until;
-  wake();
 }
 
 void Lane::run() {
@@ -99,9 +82,8 @@ bool Lane::step() {
   bool busy = admit();
   if (transports_ != nullptr) transports_->forEach([&](Transport& transport) { busy |= transport.progress(index_); });
   if (deferred_) std::rethrow_exception(deferred_);
-  busy |= launchCopies();
-  busy |= collectCopies();
-  reportFinished();
+  busy |= copyNext();
+  passOnFinished();
   return busy;
 }
 
@@ -124,21 +106,23 @@ bool Lane::admit() {
 void Lane::startStage(Task& task) {
   auto& job = task.job;
   KVFERRY_CHECK(job.isDone() || task.channel || (job.stage() != JobStage::Send && job.stage() != JobStage::Receive));
-  if (job.isDone()) {
+  if (job.isDone() || (job.stage() == JobStage::Unpack && context_.layout.memory.isCuda())) {
     finished_.push_back(&task);
   } else if (job.stage() == JobStage::Send) {
     task.channel->send(index_, job.tag, task.buffer, job.wireBytes, task);
   } else if (job.stage() == JobStage::Receive) {
     findRuns(task);
     task.channel->receive(index_, job.tag, task.buffer, task);
-  } else if (job.stage() == JobStage::Encrypt || job.stage() == JobStage::Decrypt) {
+  } else if (job.stage() == JobStage::Encrypt || job.stage() == JobStage::Decrypt || (job.isProbe && toCopy_.empty())) {
     runOnHost(task);
   } else if (!job.access && !job.isProbe) {
-    endCopy(task);  // Its attempt has ended, and the credit must be declined even if the GPU is stuck or has failed.
+    job.endCopy();  // Its attempt has ended, and the credit must be declined even if the GPU is stuck or has failed.
+    startStage(task);
   } else if (job.stage() == JobStage::Pack && findRuns(task)) {
-    shared_.recorder.record(job, JobStage::Pack, task.since);
-    job.copied = 0;
-    endCopy(task);
+    context_.recorder.record(job, JobStage::Pack, task.since);
+    job.noteCopied({});
+    job.endCopy();
+    startStage(task);
   } else {
     toCopy_.push_back(&task);
   }
@@ -169,102 +153,33 @@ void Lane::runOnHost(Task& task) {
     waitsForGpu_ = false;
   } else {
     job.runOnHost({slot.data, slot.capacity}, task.cipher.get());
-    shared_.recorder.record(job, stage, task.since);
+    context_.recorder.record(job, stage, task.since);
   }
   startStage(task);
 }
 
-bool Lane::launchCopies() {
-  bool launched = false;
-  for (Bytes batch = 0; !toCopy_.empty();) {
-    auto& task = *toCopy_.front();
-    if (task.job.isProbe) {
-      if (copying_ != 0) break;  // A lane's chunks leave in the order of their tags.
-      toCopy_.pop_front();
-      runOnHost(task);
-      return true;
-    }
-    auto const executor = task.job.mapping ? task.job.mapping->executor : shared_.layout.memory;
-    auto& queue = queues_[executor.device()];
-    try {
-      if (!queue.copier) queue.copier = Copier::create(executor, shared_.tuning.tablesOf(index_));
-      if (!queue.copier->hasRoom()) break;
-    } catch (Error const& error) {
-      task.job.copyError = error;
-    }
-    toCopy_.pop_front();
-    launched = true;
-    if (task.job.copyError || !enter(task)) {
-      endCopy(task);
-      continue;
-    }
-    batch += task.job.bytes;
-    bool const full = batch >= (task.buffer.data != nullptr ? kSharedChunkBytes : kSharedLaunchBytes);
-    launch(queue, task);
-    // The CPU has done the copy by now, and the chunk should go on while it is still in the cache.
-    if (!executor.isCuda() || full) break;
+/// One at a time, so that a chunk goes on while it is still in the cache. Probes wait their turn here too, since a
+/// lane's chunks leave in the order of their tags.
+bool Lane::copyNext() {
+  if (toCopy_.empty()) return false;
+  auto& task = *toCopy_.front();
+  toCopy_.pop_front();
+  if (task.job.isProbe) {
+    runOnHost(task);
+    return true;
   }
-  return launched;
-}
-
-void Lane::launch(CopyQueue& queue, Task& task) {
-  auto const& job = task.job;
-  auto const& tuning = shared_.tuning;
-  auto const sms = job.mapping                   ? job.mapping->maxSms
-                   : !job.slot                   ? tuning.directSms
-                   : task.buffer.memory.isCuda() ? tuning.gpuSlotSms
-                                                 : tuning.hostSlotSms;
+  madeQuiet_ |= copyOnCpu(task, *copier_, context_);
   task.since = Clock::now();
-  queue.copying.push_back(&task);
-  try {
-    queue.copier->add(job.copyOf(job.stage(), shared_.layout, task.buffer.data), 0, sms);
-  } catch (Error const& error) {
-    failCopies(queue, error);
-  }
-}
-
-bool Lane::collectCopies() {
-  auto const before = copying_;
-  for (auto& [device, queue] : queues_) {
-    if (queue.copying.empty()) continue;
-    try {
-      queue.copier->flush();
-      Bytes sent = 0;
-      while (auto const done = queue.copier->poll()) {
-        auto& task = *queue.copying.front();
-        queue.copying.pop_front();
-        task.job.copied = done->checksum;
-        if (task.job.stage() == JobStage::Pack) sent += task.job.bytes;
-        leave(task, task.job.stage());
-        endCopy(task);
-        // Over TCP a send keeps the thread busy, so the GPU is given the chunks that came meanwhile before the next.
-        if (sent >= kSharedChunkBytes) break;
-      }
-    } catch (Error const& error) {
-      failCopies(queue, error);
-    }
-  }
-  return copying_ != before;
-}
-
-void Lane::failCopies(CopyQueue& queue, Error const& error) {
-  queue.copier.reset();
-  for (auto* task : std::exchange(queue.copying, {})) {
-    task->job.copyError = error;
-    leave(*task, task->job.stage());
-    endCopy(*task);
-  }
+  startStage(task);
+  return true;
 }
 
 bool Lane::enter(Task& task) {
   KVFERRY_CHECK(!task.entered);
-  task.entered = task.job.access->enter();
-  if (task.entered) ++copying_;
-  return task.entered;
+  return task.entered = task.job.access->enter();
 }
 
 void Lane::leave(Task& task) {
-  --copying_;
   task.entered = false;
   madeQuiet_ |= task.job.access->leave();
 }
@@ -273,13 +188,13 @@ void Lane::leave(Task& task) {
 /// four copies, if nothing has to be computed from its bytes.
 bool Lane::findRuns(Task& task) const {
   auto const& job = task.job;
-  if (shared_.layout.memory.isCuda() || !job.access || job.encrypted || job.checksum || !task.channel ||
-      !task.channel->borrows())
+  if (context_.layout.memory.isCuda() || !job.access || job.encrypted || job.checksum || job.encodedLimit ||
+      !task.channel || !task.channel->borrows())
     return false;
   // A chunk that is being packed must not be overtaken, since the receiver may have a slot only for that one.
-  if (job.kind == TransferKind::Offer && (!toCopy_.empty() || copying_ != 0)) return false;
+  if (job.kind == TransferKind::Offer && !toCopy_.empty()) return false;
   auto const most = std::min<std::size_t>(job.bytes / kShortestLentRun, WireCompletion::kMostRuns);
-  task.runs = listRuns({&shared_.layout, &job.access->blocks}, job.boxes, most);
+  task.runs = listRuns({&context_.layout, &job.access->blocks}, job.boxes, most);
   return !task.runs.empty();
 }
 
@@ -288,26 +203,18 @@ WireCompletion::Runs Lane::lend(Task& task, Bytes bytes) {
   return task.lent ? WireCompletion::Runs(task.runs) : WireCompletion::Runs();
 }
 
-void Lane::leave(Task& task, JobStage stage) {
-  leave(task);
-  shared_.recorder.record(task.job, stage, task.since);
-}
-
-void Lane::endCopy(Task& task) {
-  task.job.endCopy();
-  startStage(task);
-}
-
 /// The CPU can unpack from the transport's own buffer, which saves a copy and keeps the slot out of the cache.
 bool Lane::unpackInPlace(Task& task, std::span<std::byte const> chunk) noexcept {
   auto& job = task.job;
-  if (shared_.layout.memory.isCuda() || job.encrypted || job.isProbe || chunk.size() != job.bytes) return false;
+  if (context_.layout.memory.isCuda() || job.encrypted || job.isProbe || !job.fits(chunk.size())) return false;
   try {
-    auto& copier = queues_.at(Memory::host().device()).copier;
-    if (!copier || !enter(task)) return false;
-    shared_.recorder.record(job, JobStage::Receive, task.since);
-    job.copied = copier->run(job.copyOf(JobStage::Unpack, shared_.layout, const_cast<std::byte*>(chunk.data())));
-    leave(task, JobStage::Unpack);
+    if (!enter(task)) return false;
+    context_.recorder.record(job, JobStage::Receive, task.since);
+    job.wireBytes = chunk.size();
+    job.noteCopied(
+        copier_->complete(job.copyOf(JobStage::Unpack, context_.layout, const_cast<std::byte*>(chunk.data()))));
+    leave(task);
+    context_.recorder.record(job, JobStage::Unpack, task.since);
   } catch (...) {
     deferred_ = std::current_exception();
   }
@@ -318,36 +225,34 @@ void Lane::onWireDone(Task& task, Bytes bytes, std::optional<Error> const& error
   if (deferred_) return;
   auto& job = task.job;
   bool const unpacked = job.stage() == JobStage::Receive && job.copied;
-  if (!error && bytes != 0 && !unpacked) shared_.recorder.record(job, job.stage(), task.since);
+  if (!error && bytes != 0 && !unpacked) context_.recorder.record(job, job.stage(), task.since);
   // An access that has closed stays closed, so if the last read was into the blocks, all were.
   if (job.stage() == JobStage::Receive && task.lent && !error) {
     job.copied = 0;
-    shared_.recorder.record(job, JobStage::Unpack, task.since);
+    context_.recorder.record(job, JobStage::Unpack, task.since);
   }
   job.endWire(bytes, error);
   startStage(task);
 }
 
-void Lane::reportFinished() {
-  if (finished_.empty() && !madeQuiet_) return;
+void Lane::passOnFinished() {
   for (auto* task : finished_) {
-    report_.push_back(std::move(task->job));
+    if (task->job.isDone()) {
+      report_.push_back(std::move(task->job));
+    } else {
+      context_.toGpu(std::move(static_cast<Work&>(*task)));
+    }
     tasks_.erase(task->self);
   }
   finished_.clear();
-  madeQuiet_ = false;
-  shared_.report(report_);
+  if (std::exchange(madeQuiet_, false) || !report_.empty()) context_.report(report_);
   report_.clear();
 }
 
 void Lane::rest(Duration idle) {
-  bool const awaitsKernel = copying_ != 0;
-  if (idle < (awaitsKernel ? kKernelSpin : shared_.tuning.spin) || Clock::now() < awakeUntil_.load()) {
-    std::this_thread::yield();
-    return;
-  }
+  if (idle < context_.tuning.spin) return std::this_thread::yield();
 
-  auto atMost = awaitsKernel ? kKernelNap : Duration::max();
+  auto atMost = Duration::max();
   std::array<pollfd, 1 + kMostTransports> fds{{{bell_.fd(), POLLIN, 0}}};
   nfds_t count = 1;
   if (transports_ != nullptr) {

@@ -4,47 +4,23 @@
 
 #include <atomic>
 #include <deque>
-#include <functional>
 #include <list>
-#include <map>
 #include <memory>
 #include <thread>
 #include <vector>
 
-#include "kvferry/detail/copy.hpp"
 #include "kvferry/detail/mutex.hpp"
 #include "kvferry/detail/system.hpp"
-#include "machine/actions.hpp"
-#include "runtime/recorder.hpp"
 #include "runtime/transports.hpp"
-#include "runtime/tuning.hpp"
+#include "runtime/work.hpp"
 
 namespace kvferry::detail::transceiver {
 
-/// One thread that takes jobs through their stages, with its own transport workers and its own stream. It never waits
-/// for a slot, a peer or a caller's event, so every job that can advance does.
+/// One thread that takes jobs through the stages that need a CPU or a wire, with its own transport workers. It never
+/// waits for a slot, a peer or a caller's event, so every job that can advance does.
 class Lane {
  public:
-  struct Shared {
-    Layout const& layout;
-    Tuning const& tuning;
-    Recorder& recorder;
-
-    /// Takes jobs that are done. Also called with none, when an access has become quiet.
-    std::function<void(std::vector<Job>&)> report;
-
-    /// Told an unexpected error, after which the lane has let go of all blocks and does nothing more.
-    std::function<void(std::exception_ptr)> fail;
-  };
-
-  /// What a staged job needs besides the blocks.
-  struct Wire {
-    WireBuffer buffer;
-    std::shared_ptr<Channel> channel;
-    std::shared_ptr<ChunkCipher const> cipher;
-  };
-
-  Lane(unsigned index, Shared const& shared);
+  Lane(unsigned index, WorkContext const& context) : index_(index), context_(context) {}
   ~Lane();
 
   /// `transports` may be null, and must stay until stop() has returned.
@@ -56,19 +32,16 @@ class Lane {
   /// Jobs are abandoned, and destroyed with the lane.
   void stop();
 
-  /// The lane sees the jobs together, at the next commit(), so that small ones can share a kernel. For one thread.
-  void submit(Job job, Wire wire);
-  void commit();
-
-  /// From any thread.
+  /// These three are for any thread. The lane takes its jobs in the order of submit(), and sees them after a wake().
+  void submit(Work work);
   void wake();
 
-  /// Wakes the lane, and makes it poll for jobs until then. From any thread.
-  void stayAwake(TimePoint until);
+  /// A direct copy for this transfer that the lane has not seen yet.
+  std::optional<Work> takeBack(BlockAccess const& access);
 
  private:
-  struct Task final : WireCompletion, Wire {
-    Task(Lane& lane, Job job, Wire wire) : Wire(std::move(wire)), lane(lane), job(std::move(job)) {}
+  struct Task final : WireCompletion, Work {
+    Task(Lane& lane, Work work) : Work(std::move(work)), lane(lane) {}
 
     void onWireDone(Bytes bytes, std::optional<Error> const& error) override { lane.onWireDone(*this, bytes, error); }
     bool takeInPlace(std::span<std::byte const> chunk) noexcept override { return lane.unpackInPlace(*this, chunk); }
@@ -77,7 +50,6 @@ class Lane {
     void giveBack() override { lane.leave(*this); }
 
     Lane& lane;
-    Job job;
     std::vector<std::span<std::byte>> runs;  ///< The blocks' memory, if the channel uses that in place of the slot.
     bool lent = false;                       ///< The last request for it was granted.
     bool entered = false;                    ///< It is inside its BlockAccess.
@@ -85,52 +57,38 @@ class Lane {
     std::list<Task>::iterator self;
   };
 
-  /// One processor's copier, and its copies in the order that they will finish.
-  struct CopyQueue {
-    std::unique_ptr<Copier> copier;
-    std::deque<Task*> copying;
-  };
-
   void run();
   bool step();
   bool admit();
   void startStage(Task& task);
   void runOnHost(Task& task);
-  bool launchCopies();
-  void launch(CopyQueue& queue, Task& task);
-  bool collectCopies();
-  void failCopies(CopyQueue& queue, Error const& error);
+  bool copyNext();
   bool enter(Task& task);
   void leave(Task& task);
-  void leave(Task& task, JobStage stage);
   bool findRuns(Task& task) const;
   WireCompletion::Runs lend(Task& task, Bytes bytes);
-  void endCopy(Task& task);
   bool unpackInPlace(Task& task, std::span<std::byte const> chunk) noexcept;
   void onWireDone(Task& task, Bytes bytes, std::optional<Error> const& error);
-  void reportFinished();
+  void passOnFinished();
   void rest(Duration idle);
 
   unsigned const index_;
-  Shared const& shared_;
+  WorkContext const& context_;
   Transports const* transports_ = nullptr;
 
-  std::list<Task> submitted_;  ///< The submitting thread's.
   Mutex mutex_;
   std::list<Task> inbox_ KVFERRY_GUARDED_BY(mutex_);
 
   // The lane thread's.
+  std::unique_ptr<Copier> const copier_ = Copier::create(Memory::host());
   std::list<Task> tasks_;
   std::deque<Task*> toCopy_;
-  std::map<int, CopyQueue> queues_;  ///< By device.
-  std::size_t copying_ = 0;
-  std::vector<Task*> finished_;
+  std::vector<Task*> finished_;  ///< Here. Those with stages left go to the GPU.
   std::vector<Job> report_;
   bool madeQuiet_ = false;
   std::exception_ptr deferred_;  ///< From a call by the transport, which must not throw.
 
   Doorbell bell_;
-  std::atomic<TimePoint> awakeUntil_;
   std::atomic<bool> signalled_ = false;
   std::atomic<bool> sleeping_ = false;
   std::atomic<bool> waitsForGpu_ = false;

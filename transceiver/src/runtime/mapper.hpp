@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 
+#include "kvferry/detail/sharing.hpp"
 #include "kvferry/detail/work_queue.hpp"
 #include "machine/actions.hpp"
 #include "runtime/tuning.hpp"
@@ -27,6 +28,8 @@ class Mapper {
 
  private:
   std::shared_ptr<Mapping const> open(wire::Welcome const& welcome);
+  void planAcrossPcie(Mapping& mapping, Layout const& sender) const;
+  std::unique_ptr<Import> openBoard(std::string const& reference) const;
   std::shared_ptr<void> pinOwnPool(Memory gpu);
 
   Layout const& layout_;

@@ -40,9 +40,7 @@ Node::Node(Layout layout, TransceiverOptions const& options, TransportFactory co
       layers_(Shard::of(layout_->spec, layout_->topology, layout_->rank).layers),
       lease_(options.lease),
       timeout_(options.timeout),
-      table_(std::make_shared<TransferTable>(
-          *layout_, options.maxTransfers,
-          Tuning::choose(layout_->spec, layout_->memory, options, false).directSpin / 4)),
+      table_(std::make_shared<TransferTable>(*layout_, options.maxTransfers)),
       runtime_(layout_, options, ownTransport, *table_) {}
 
 Runtime& Node::runtime() {
@@ -137,8 +135,12 @@ std::shared_ptr<TransferState> Node::fetch(Ticket ticket, Blocks blocks, FetchOp
   state->written = BlockClaims::writtenBy(*layout_, state->access->blocks, request.plan);
   request.access = state->access;
   table_->admit(state);
-  runtime_.post([request = std::move(request)](Machine& machine) mutable { machine.fetch(std::move(request)); });
+  runtime_.fetch(std::move(request), *state);
   return state;
+}
+
+void Node::help(TransferState const& fetch, Duration timeout) {
+  if (::getpid() == process_) runtime_.help(fetch, timeout);
 }
 
 void Node::markReady(TransferState& offer, ReadyOptions options) {

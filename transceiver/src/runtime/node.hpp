@@ -23,6 +23,7 @@ class Node : public std::enable_shared_from_this<Node> {
 
   std::shared_ptr<TransferState> offer(std::string id, Blocks blocks, OfferOptions options);
   std::shared_ptr<TransferState> fetch(Ticket ticket, Blocks blocks, FetchOptions const& options);
+  void help(TransferState const& fetch, Duration timeout);
   void markReady(TransferState& offer, ReadyOptions options);
 
   /// Whom this rank deals with for a ticket.

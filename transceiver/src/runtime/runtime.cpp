@@ -2,8 +2,10 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 
+#include "kvferry/detail/codec.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "machine/handshake.hpp"
@@ -13,8 +15,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// The sender refuses a peer with more than 4,096 chunks unanswered.
-constexpr std::size_t kLargestWindow = 1024;
+/// Longer than the control thread holds the machine for one event, and shorter than waking it.
+constexpr Duration kWaitForMachine = 15us;
+
+/// A caller copies no more than this for its own fetch, which takes well within any wait that is worth calling one.
+constexpr Bytes kMostBytesForCaller = 8_MiB;
+constexpr Duration kShortestHelpingWait = 1ms;
 
 std::string advertised(std::string const& advertise, Address bound) {
   if (!advertise.empty()) {
@@ -35,6 +41,29 @@ std::string advertised(std::string const& advertise, Address bound) {
 
 }  // namespace
 
+bool Runtime::tryHere(auto&& event) noexcept {
+  std::unique_lock<std::mutex> lock(mutex_, std::try_to_lock);
+  for (auto const until = lock ? TimePoint() : Clock::now() + kWaitForMachine; !lock && !lock.try_lock();) {
+    if (Clock::now() >= until) return false;
+  }
+  mutex_.assumeHeld();
+  isOffThread_ = true;
+  runLocked(event);
+  isOffThread_ = false;
+  return true;
+}
+
+void Runtime::helpWith(auto&& action) noexcept {
+  std::unique_lock<std::mutex> const lock(helpMutex_, std::try_to_lock);
+  if (!lock) return;
+  helpMutex_.assumeHeld();
+  try {
+    if (helped_ != nullptr) action(*helped_);
+  } catch (...) {
+    onFault(std::current_exception());
+  }
+}
+
 Runtime::Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const& options,
                  TransportFactory const& ownTransport, TransferTable& table)
     : layout_(std::move(layout)),
@@ -47,7 +76,7 @@ Runtime::Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const&
                                    .secrets = secrets,
                                    .insecure = options.insecure,
                                    .connectTimeout = std::max<Duration>(options.peerTimeout, 2s),
-                                   .spin = Tuning::choose(layout_->spec, layout_->memory, options, false).spin},
+                                   .spin = Tuning::choose(layout_->spec, layout_->memory, options).spin},
                                   *this);
   listenAddress_ = control_->address().toString();
   descriptor_ = {advertised(options.advertise, control_->address()), layout_->topology, layout_->rank,
@@ -62,6 +91,10 @@ Runtime::Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const&
     data_ = std::make_unique<DataPlane>(*layout_, options, ownTransport, control_->address().host, recorder_, events);
     machine_ =
         std::make_unique<Machine>(settingsFor(options, !secrets.empty()), static_cast<Actions&>(*this), Clock::now());
+    hasBoard_ = data_->board() != nullptr;
+    waitSpin_ = data_->tuning().waitSpin;
+    Lock const helping(helpMutex_);
+    helped_ = data_.get();
     control_->start();
   } catch (...) {
     shutDown();
@@ -71,7 +104,8 @@ Runtime::Runtime(std::shared_ptr<Layout const> layout, TransceiverOptions const&
 
 Settings Runtime::settingsFor(TransceiverOptions const& options, bool hasSecret) const {
   auto const& tuning = data().tuning();
-  auto const window = std::min(kLargestWindow, std::max(tuning.hostSlots.total(), tuning.gpuSlots.total()));
+  auto const window =
+      std::min<std::size_t>(StagedRoute::kMostCredits, 2 * std::max(tuning.hostSlots.total(), tuning.gpuSlots.total()));
   Settings settings{.layout = layout_,
                     .self = {.identity = identityOf(*layout_)},
                     .path = options.path,
@@ -81,10 +115,19 @@ Settings Runtime::settingsFor(TransceiverOptions const& options, bool hasSecret)
                     .maxLease = options.maxLease,
                     .peerTimeout = options.peerTimeout,
                     .maxTransfers = options.maxTransfers,
-                    .window = static_cast<unsigned>(window)};
+                    .window = static_cast<unsigned>(window),
+                    .leastWindow = tuning.leastWindow,
+                    .hostChunkBytes = tuning.hostChunkBytes,
+                    .board = data().board()};
   settings.self.identity.descriptor = descriptor_;
   data().introduce(settings.self);
-  settings.self.identity.network.value().trusted = options.trustedLinks;
+  auto& network = settings.self.identity.network.value();
+  network.trusted = options.trustedLinks;
+  bool const isAligned = !layout_->memory.isCuda() || tuning.chunkBytes % 16 == 0;
+  if (options.compression != Compression::Off && isAligned && isCompressible(layout_->spec)) {
+    network.codec = kCodecVersion;
+    if (options.compression == Compression::On) network.alwaysEncodes = true;
+  }
   return settings;
 }
 
@@ -112,6 +155,9 @@ bool Runtime::close() noexcept {
 void Runtime::shutDown() noexcept {
   control_->stop();
   callbacks_.close();
+  Lock helping(helpMutex_);
+  helped_ = nullptr;
+  helping.unlock();
   Lock lock(mutex_);
   machine_.reset();
   auto data = std::move(data_);
@@ -155,7 +201,6 @@ void Runtime::failTransfers() {
 
 void Runtime::finish(BlockAccess const& transfer, Outcome outcome) {
   auto const state = table_.find(transfer);
-  if (transfer.kind == TransferKind::Fetch) fetchesArePinned_ = state->pin != nullptr;
   // Whatever is queued may be one of this transfer's conditions, or an earlier outcome.
   if (state->pin || !callbacks_.isIdle()) {
     callbacks_.post([this, state, outcome = std::move(outcome)]() mutable {
@@ -167,10 +212,45 @@ void Runtime::finish(BlockAccess const& transfer, Outcome outcome) {
 }
 
 void Runtime::offer(OfferRequest request) {
-  post([this, request = std::move(request)](Machine& machine) mutable {
-    if (servesDirect_) control_->stayAwake(Clock::now() + data().tuning().directSpin);
-    machine.offer(std::move(request));
-  });
+  auto const add = [&](Machine& machine) { machine.offer(std::move(request)); };
+  if (hasBoard_ && !request.first.gate && tryHere(add)) return wakeControl();
+  post([request = std::move(request)](Machine& machine) mutable { machine.offer(std::move(request)); });
+}
+
+void Runtime::fetch(FetchRequest request, TransferState& state) {
+  bool const isPinned = state.pin != nullptr;
+  auto const begin = [&](Machine& machine) {
+    mutex_.assumeHeld();
+    directBytesStarted_ = 0;
+    machine.fetch(std::move(request));
+    machine.startPieces();
+    state.bytesStartedByCall = directBytesStarted_;
+  };
+  if (!hasMapped_ || request.gate || !tryHere(begin)) {
+    return post([request = std::move(request)](Machine& machine) mutable { machine.fetch(std::move(request)); });
+  }
+  helpOnce();
+  wakeControl();
+  // The outcome will pass through that thread, which can wake while the copy runs.
+  if (isPinned && state.bytesStartedByCall != 0) callbacks_.stayAwake(Clock::now() + 300us);
+}
+
+void Runtime::helpOnce() noexcept {
+  helpWith([](DataPlane& data) { data.helpGpu(); });
+}
+
+void Runtime::help(TransferState const& state, Duration timeout) noexcept {
+  if (!layout_->memory.isCuda()) {
+    if (state.bytesStartedByCall > kMostBytesForCaller || timeout < kShortestHelpingWait) return;
+    return helpWith([&](DataPlane& data) {
+      while (data.helpCpu(*state.access)) {
+      }
+    });
+  }
+  auto const until = std::min(deadlineAfter(Clock::now(), timeout), state.access->created + waitSpin_);
+  for (helpOnce(); !state.ended && Clock::now() < until; helpOnce()) {
+    if (waitSpin_ < 1ms) std::this_thread::yield();
+  }
 }
 
 void Runtime::release(std::string id, FetchPlan plan) {
@@ -183,11 +263,21 @@ void Runtime::release(std::string id, FetchPlan plan) {
 
 bool Runtime::hasUnsentNotes() {
   bool unsent = false;
-  withMachine([&](Machine& machine) { unsent = postedReleases_ != 0 || machine.hasUnsentNotes(); });
+  withMachine([&](Machine& machine) {
+    mutex_.assumeHeld();
+    unsent = postedReleases_ != 0 || !outbox_.empty() || machine.hasUnsentNotes();
+  });
   return unsent;
 }
 
 void Runtime::reportJobs(std::vector<Job>& jobs) {
+  auto const isDirect = [](Job const& job) { return job.mapping != nullptr; };
+  auto const isLast = [](Job const& job) { return job.left == job.bytes; };
+  auto const report = [&](Machine& machine) {
+    for (auto const& job : jobs) machine.onJobDone(job);
+  };
+  if (std::ranges::all_of(jobs, isDirect) && std::ranges::any_of(jobs, isLast) && tryHere(report)) return wakeControl();
+
   Lock lock(jobsMutex_);
   std::move(jobs.begin(), jobs.end(), std::back_inserter(jobsDone_));
   if (std::exchange(jobsPosted_, true)) return;
@@ -209,23 +299,27 @@ void Runtime::describe(Status& status) {
   });
 }
 
-/// Keeps awake the threads that a direct transfer is about to need, and that the next one will.
-void Runtime::anticipate(wire::Message const& sent) {
-  auto const spin = data().tuning().directSpin;
-  if (spin == Duration::zero()) return;
-  if (auto const* fetch = std::get_if<wire::Fetch>(&sent); fetch != nullptr && fetch->route.path == Path::Direct) {
-    auto const until = Clock::now() + spin;
-    control_->stayAwake(until);
-    data().stayAwake(until);
-    if (fetchesArePinned_) callbacks_.stayAwake(until);
-  } else if (auto const* grant = std::get_if<wire::Grant>(&sent)) {
-    servesDirect_ = !grant->tables.empty();
-    if (servesDirect_) control_->stayAwake(Clock::now() + spin);
-  }
+void Runtime::start(Job job) {
+  mutex_.assumeHeld();
+  if (job.mapping) directBytesStarted_ += job.bytes;
+  data().start(std::move(job));
 }
 
 void Runtime::send(ConnectionId connection, wire::Message const& message) {
-  anticipate(message);
+  mutex_.assumeHeld();
+  if (isOffThread_) return void(outbox_.emplace_back(connection, message));
+  flushOutbox();
+  sendNow(connection, message);
+}
+
+void Runtime::flushOutbox() {
+  mutex_.assumeHeld();
+  for (auto const& [connection, message] : outbox_)
+    message ? sendNow(connection, *message) : control_->close(connection);
+  outbox_.clear();
+}
+
+void Runtime::sendNow(ConnectionId connection, wire::Message const& message) {
   auto const frame = wire::encode(message);
   try {
     control_->send(connection, frame);
@@ -235,12 +329,15 @@ void Runtime::send(ConnectionId connection, wire::Message const& message) {
 }
 
 void Runtime::close(ConnectionId connection) {
-  control_->close(connection);
+  mutex_.assumeHeld();
+  outbox_.emplace_back(connection, std::nullopt);
+  if (!isOffThread_) flushOutbox();
   data().closeChannel(connection);
 }
 
 void Runtime::map(ConnectionId connection, wire::Welcome const& welcome) {
   data().mapper().map(welcome, [this, connection](std::shared_ptr<Mapping const> mapping, std::string const& reason) {
+    if (mapping) hasMapped_ = true;
     post([connection, mapping = std::move(mapping), reason](Machine& machine) {
       if (mapping) {
         machine.onMapped(connection, mapping);
@@ -297,6 +394,7 @@ void Runtime::onClosed(ConnectionId connection, Error const& error) {
 TimePoint Runtime::onIdle() {
   auto next = TimePoint::max();
   withMachine([&](Machine& machine) {
+    flushOutbox();
     next = machine.tick();
     data().commit();
     conditions_.flush(*control_);

@@ -17,6 +17,8 @@ namespace kvferry::detail::transceiver {
 /// Runs a Machine against the real world: the control thread feeds it events, and the data plane carries out its jobs.
 ///
 /// The control thread never waits and never runs the caller's code. Pins, conditions and watchers run on `callbacks_`.
+/// A direct transfer can be shorter than a thread's wake-up, so its events run on whichever thread has them, if the
+/// machine is free. What they send is left for the control thread.
 /// An unexpected exception on any thread stops the machine for good, and ends every transfer with Internal.
 class Runtime final : private Actions, private ControlPlane::Handler {
  public:
@@ -36,8 +38,13 @@ class Runtime final : private Actions, private ControlPlane::Handler {
     }
   }
 
-  /// Posts an offer, and keeps the control thread awake for a fetch that is likely to be direct.
+  /// These run here, or are posted. An offer that runs here is on the board when this returns.
   void offer(OfferRequest request);
+  void fetch(FetchRequest request, TransferState& state);
+
+  /// For a caller who waits, or polls: moves direct copies on, until the fetch has ended or there is nothing to do.
+  void help(TransferState const& state, Duration timeout) noexcept;
+  void helpOnce() noexcept;
 
   void release(std::string id, FetchPlan plan);
 
@@ -58,6 +65,10 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   /// Does nothing once the machine has stopped.
   void withMachine(auto&& event) noexcept {
     Lock const lock(mutex_);
+    runLocked(event);
+  }
+
+  void runLocked(auto&& event) noexcept KVFERRY_REQUIRES(mutex_) {
     if (!machine_ || table_.hasFault()) return;
     machine_->setTime(Clock::now());
     try {
@@ -67,6 +78,14 @@ class Runtime final : private Actions, private ControlPlane::Handler {
     }
   }
 
+  /// Runs an event that dials nobody and opens nothing, unless the machine stays busy. wakeControl() must follow.
+  bool tryHere(auto&& event) noexcept;
+  void wakeControl() noexcept {
+    post([](Machine&) {});
+  }
+
+  void helpWith(auto&& action) noexcept;
+
   /// For the machine's own calls, which withMachine() makes under the lock.
   DataPlane& data() const {
     mutex_.assumeHeld();
@@ -74,7 +93,8 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   }
 
   Settings settingsFor(TransceiverOptions const& options, bool hasSecret) const;
-  void anticipate(wire::Message const& sent);
+  void sendNow(ConnectionId connection, wire::Message const& message);
+  void flushOutbox();
   void reportJobs(std::vector<Job>& jobs);
   void failTransfers();
   void shutDown() noexcept;
@@ -90,7 +110,7 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   std::size_t freeSlots(Direction way, bool gpu) const override { return data().staging().freeSlots(way, gpu); }
   std::optional<SlotId> takeSlot(Direction way, bool gpu) override { return data().staging().take(way, gpu); }
   void returnSlot(SlotId slot) override { data().staging().giveBack(slot); }
-  void start(Job job) override { data().start(std::move(job)); }
+  void start(Job job) override;
   void layersArrived(BlockAccess const& fetch, std::span<std::uint32_t const> layers) override {
     table_.layersArrived(fetch, layers);
   }
@@ -112,8 +132,9 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   Descriptor descriptor_;
   std::string listenAddress_;
   std::atomic<std::size_t> postedReleases_ = 0;
-  bool servesDirect_ = false;      ///< The last grant was for the direct path.
-  bool fetchesArePinned_ = false;  ///< The last one was, and so ended on the callbacks' thread.
+  std::atomic<bool> hasMapped_ = false;  ///< Some fetch has been direct.
+  bool hasBoard_ = false;
+  Duration waitSpin_{};
 
   WorkQueue callbacks_;
   ConditionPoller conditions_{callbacks_};
@@ -127,6 +148,15 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   mutable Mutex mutex_;
   std::unique_ptr<DataPlane> data_ KVFERRY_GUARDED_BY(mutex_);
   std::unique_ptr<Machine> machine_ KVFERRY_GUARDED_BY(mutex_);
+  bool isOffThread_ KVFERRY_GUARDED_BY(mutex_) = false;
+  Bytes directBytesStarted_ KVFERRY_GUARDED_BY(mutex_) = 0;
+
+  /// What events that ran elsewhere have sent, in order. No message stands for closing the connection.
+  std::vector<std::pair<ConnectionId, std::optional<wire::Message>>> outbox_ KVFERRY_GUARDED_BY(mutex_);
+
+  /// One caller at a time helps. It is only ever tried, except to clear `helped_`.
+  Mutex helpMutex_;
+  DataPlane* helped_ KVFERRY_GUARDED_BY(helpMutex_) = nullptr;
 };
 
 }  // namespace kvferry::detail::transceiver

@@ -50,7 +50,6 @@ constexpr std::array kStagedPaths{
                .registersSlots = false,
                .lanes = 1,
                .chunkBytes = 8_MiB,
-               .window = 10,
                .create = createNccl},
     StagedPath{.option = Path::Tcp, .carrier = Carrier::Tcp, .protocol = "tcp", .create = createTcp},
 };

@@ -31,7 +31,6 @@ struct StagedPath {
   /// Defaults that replace those chosen from the machine.
   std::optional<unsigned> lanes;
   std::optional<Bytes> chunkBytes;
-  std::optional<std::size_t> window;
 
   std::unique_ptr<Transport> (*create)(Transport::Options const&, UcxOptions const&) = nullptr;
 };

@@ -13,9 +13,9 @@
 
 namespace kvferry::detail::transceiver {
 
-/// The data path's chunk buffers. Each direction holds one slot of a CacheTransBufferManager and has it cut into
-/// chunks, with more from the manager's fallback under load. Those are allocated and registered on a thread of their
-/// own, so no call here blocks. Thread-safe.
+/// The data path's chunk buffers. It holds both slots of a CacheTransBufferManager and has them cut into chunks, with
+/// more from the manager's fallback under load. Those are allocated and registered on a thread of their own, so no call
+/// here blocks. Either direction can take any chunk, but leaves the other a sixteenth of them. Thread-safe.
 class Staging {
  public:
   /// `onGrown` is called on that thread when there are more chunks. The transport holds the registrations, so call
@@ -26,23 +26,30 @@ class Staging {
   void registerWith(Transport& transport);
   void stopGrowing() { allocator_.close(); }
 
+  /// Whether a link that would gain from slots on the GPU gets them. If not, it gets the host's.
+  bool hasWireOnGpu() const { return hasWireOnGpu_; }
+
   std::size_t freeSlots(Direction direction, bool gpu) const;
   std::optional<SlotId> take(Direction direction, bool gpu);
+
+  /// A chunk on the GPU, whether or not the wire could use it.
+  std::optional<SlotId> takeOnGpu(Direction direction) { return takeFrom(supplies_[1], direction); }
+
   void giveBack(SlotId id);
   WireBuffer buffer(SlotId id) const;
 
   void describe(StagingStatus& status) const;
 
  private:
-  /// The chunks of one kind of memory, for one direction.
+  /// The chunks of one kind of memory. The arrays are by Direction.
   struct Supply {
-    CacheTransBufferManager* manager = nullptr;
-    Direction direction = Direction::Send;
+    std::optional<CacheTransBufferManager> manager;
     SlotCounts counts;
-    CacheTransBufferManager::BufferId slot;
+    std::array<CacheTransBufferManager::BufferId, 2> slots;
 
-    std::size_t allocated = 0;
-    std::deque<SlotId> free;  ///< Taken from the back, where the slot's chunks return: the last is still in the cache.
+    std::array<std::size_t, 2> fromFallback{};
+    std::array<std::size_t, 2> held{};
+    std::deque<SlotId> free;  ///< Taken from the back, where the slots' chunks return: the last is still in the cache.
     bool growing = false;
     TimePoint retryAt;
   };
@@ -51,21 +58,22 @@ class Staging {
     WireBuffer buffer;
     Supply* supply = nullptr;
     bool isFallback = false;
-    bool taken = false;
+    std::optional<Direction> takenFor;
   };
 
-  std::size_t indexOf(Direction direction, bool gpu) const;
-  void addChunks(Supply& supply, std::size_t fromFallback);
-  void grow(Supply& supply, std::size_t chunks);
+  static std::size_t freeIn(Supply const& supply, Direction direction);
+  std::optional<SlotId> takeFrom(Supply& supply, Direction direction);
+  void addChunks(Supply& supply, Direction half, std::size_t fromFallback);
+  void grow(Supply& supply, Direction half, std::size_t chunks);
 
   Bytes const chunkBytes_;
   Memory const cache_;
   std::function<void()> const onGrown_;
   Transport* transport_ = nullptr;
-  std::array<std::optional<CacheTransBufferManager>, 2> managers_;  ///< Host, then GPU.
+  bool hasWireOnGpu_ = false;
 
   mutable Mutex mutex_;
-  std::array<Supply, 4> supplies_;  ///< Their fields from `allocated` on are guarded too.
+  std::array<Supply, 2> supplies_;  ///< Host, then GPU. Their fields from `fromFallback` on are guarded too.
   std::vector<Chunk> chunks_ KVFERRY_GUARDED_BY(mutex_);
   std::vector<BufferLease> fallbackLeases_ KVFERRY_GUARDED_BY(mutex_);
   std::uint64_t fallbackUses_ KVFERRY_GUARDED_BY(mutex_) = 0;

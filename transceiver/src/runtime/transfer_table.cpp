@@ -234,10 +234,6 @@ void TransferTable::updateBell() {
 
 std::optional<Outcome> TransferTable::wait(TransferState& state, Duration timeout) {
   auto const deadline = deadlineAfter(Clock::now(), timeout);
-  if (state.access->kind == TransferKind::Fetch) {
-    auto const until = std::min(deadline, state.access->created + spin_);
-    while (!state.ended && Clock::now() < until) std::this_thread::yield();
-  }
   Lock lock(mutex_);
   if (!state.outcome && timeout > Duration::zero()) {
     state.changed.wait_until(lock, deadline, [&] { return state.outcome.has_value(); });

@@ -37,6 +37,9 @@ struct TransferState {
   bool streaming = false;
   bool leavesGap = false;  ///< A fetch that skips more than Blocks::cachedTokens, which nobody may have written.
 
+  /// The direct copies that fetch() itself started. A caller who waits can then see them through.
+  Bytes bytesStartedByCall = 0;
+
   std::atomic<bool> byLayer = false;
   std::atomic<bool> ended = false;
 
@@ -62,9 +65,7 @@ class TransferTable {
  public:
   using StatePtr = std::shared_ptr<TransferState>;
 
-  /// A wait polls, and does not sleep, while its fetch is younger than `spin`.
-  TransferTable(Layout const& layout, std::size_t maxTransfers, Duration spin)
-      : maxTransfers_(maxTransfers), spin_(spin), claims_(layout) {}
+  TransferTable(Layout const& layout, std::size_t maxTransfers) : maxTransfers_(maxTransfers), claims_(layout) {}
 
   /// Throws Closed, Internal, Busy, DuplicateId or InvalidArgument. Otherwise complete() must follow.
   void admit(StatePtr const& state);
@@ -123,7 +124,6 @@ class TransferTable {
   void updateBell() KVFERRY_REQUIRES(mutex_);
 
   std::size_t const maxTransfers_;
-  Duration const spin_;
   std::atomic<bool> refusing_ = false;
   std::atomic<bool> faulted_ = false;
   std::atomic<bool> lostBlocks_ = false;

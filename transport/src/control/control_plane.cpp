@@ -91,8 +91,6 @@ class AsioControlPlane final : public ControlPlane {
 
   void post(std::function<void()> task) override { loop_.post(std::move(task)); }
 
-  void stayAwake(TimePoint until) override { loop_.stayAwake(until); }
-
   ConnectionId dial(Address const& address) override {
     auto const c = add(newConnectionId(), address.toString(),
                        ControlConnection::Dial{deadlineAfter(Clock::now(), options_.connectTimeout)});

@@ -75,9 +75,6 @@ class EventLoop {
     return guarded([&] { due = step(); }) ? due : Clock::now() + kRetryAfterFault;
   }
 
-  /// For the loop's own thread.
-  void stayAwake(TimePoint until) { awakeUntil_ = until; }
-
   /// `endBurst` follows each burst, and returns the time by which it must run again.
   void run(std::function<TimePoint()> const& endBurst) {
     auto const work = boost::asio::make_work_guard(io_);
@@ -103,7 +100,7 @@ class EventLoop {
   }
 
   void awaitEvents(TimePoint due) {
-    auto const spinUntil = std::max(Clock::now() + spin_, awakeUntil_);
+    auto const spinUntil = Clock::now() + spin_;
     for (;;) {
       if (io_.poll() > 0 || signalled_.load(std::memory_order_relaxed)) return;
       auto const now = Clock::now();
@@ -137,7 +134,6 @@ class EventLoop {
 
   Duration const spin_;
   std::function<void(std::exception_ptr)> const onFault_;
-  TimePoint awakeUntil_;
   boost::asio::io_context io_{1};
   Timer alarm_{io_.get_executor()};
   TimePoint alarmAt_ = TimePoint::max();

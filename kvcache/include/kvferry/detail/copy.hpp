@@ -24,10 +24,17 @@ struct Dense {
   std::byte* data = nullptr;
 };
 
+/// A staging chunk in the lossless format of codec.hpp, whose EncodedShape is valid. On a GPU it is aligned to 16
+/// bytes.
+struct Encoded {
+  std::byte* data = nullptr;
+  Bytes size = 0;  ///< A source's length, which is not trusted. A destination has room for EncodedShape::mostBytes().
+};
+
 /// As a destination: the source is only read, for its checksum.
 struct Nowhere {};
 
-using Side = std::variant<Paged, Dense, Nowhere>;
+using Side = std::variant<Paged, Dense, Encoded, Nowhere>;
 
 /// At least one side is Paged, and checkBoxes has passed for each that is.
 struct Copy {
@@ -45,18 +52,21 @@ struct Copy {
 std::vector<std::span<std::byte>> listRuns(Paged pool, std::span<Box const> boxes, std::size_t most);
 
 /// Runs copies in order, on the CPU or on one stream of a GPU. For one thread at a time.
-/// Its tables are allocated at construction. Any call throws if the GPU fails, and not always DeviceFault. The copier
-/// must then be destroyed, which waits for the launches that still touch the memory.
+/// A GPU's tables are allocated at construction. Any call throws if the GPU fails, and not always DeviceFault. The
+/// copier must then be destroyed, which waits for the launches that still touch the memory.
 class Copier {
  public:
   struct Done {
     std::uint64_t cookie = 0;
     std::uint64_t checksum = 0;
+    Bytes encodedBytes = 0;  ///< The length of an Encoded destination.
+    bool malformed = false;  ///< An Encoded source was. The boxes' cells then hold anything.
   };
 
   /// How much of a block table one launch on a GPU takes. A copy with more is split into several launches.
   enum class Tables {
     Short,  ///< Enough for a staging chunk.
+    Batch,  ///< Enough for 24 MiB of chunks in fragments of 256 bytes.
     Long,   ///< Enough for both sides of 256K tokens at one token a block.
   };
 
@@ -85,8 +95,11 @@ class Copier {
   /// Kernel launches so far.
   virtual std::uint64_t launches() const { return 0; }
 
-  /// Adds, flushes and waits, with no other copy pending. Returns the checksum.
-  std::uint64_t run(Copy const& copy, unsigned maxSms = 0);
+  /// Adds, flushes and waits, with no other copy pending.
+  Done complete(Copy const& copy, unsigned maxSms = 0);
+
+  /// The same, for its checksum.
+  std::uint64_t run(Copy const& copy, unsigned maxSms = 0) { return complete(copy, maxSms).checksum; }
 };
 
 }  // namespace kvferry::detail

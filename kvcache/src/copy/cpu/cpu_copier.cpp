@@ -2,14 +2,20 @@
 
 #include <deque>
 #include <memory_resource>
+#include "codec/cpu_tiles.hpp"
+#include "codec/encoded_side.hpp"
 #include "copy/copiers.hpp"
 #include "copy/cpu/row_walker.hpp"
+#include "kvferry/detail/rounding.hpp"
 
 namespace kvferry::detail::kvcache {
 namespace {
 
 /// A smaller copy is better left in the cache.
 constexpr Bytes kStreamingBytes = 128_KiB;
+
+/// The codec works on about this much of a row at a time, gathered where it stays in the cache.
+constexpr Bytes kSlabBytes = 64_KiB;
 
 /// Streaming pays only for whole lines, so it needs runs that are aligned or long.
 bool suitsStreaming(CopyRow const& row) {
@@ -63,7 +69,8 @@ class CpuCopier final : public Copier {
 
   bool hasRoom() override { return true; }
   void add(Copy const& copy, std::uint64_t cookie, unsigned /*maxSms*/) override {
-    done_.push_back({cookie, copyNow(copy)});
+    done_.push_back(copyNow(copy));
+    done_.back().cookie = cookie;
   }
   void flush() override {}
 
@@ -75,30 +82,83 @@ class CpuCopier final : public Copier {
   }
 
  private:
-  std::uint64_t copyNow(Copy const& copy) const {
-    CacheSpec const& spec = specOf(copy);
-    bool const toPool = std::holds_alternative<Paged>(copy.destination);
-    bool const streams = toPool && bytesOf(spec, copy.boxes) >= kStreamingBytes;
-    Store const plain = std::holds_alternative<Nowhere>(copy.destination) ? Store::None : Store::Cached;
+  /// One copy, while it runs.
+  struct Pass {
+    Copy const& copy;
+    bool toPool = false;
+    bool streams = false;
     Sums sums;
+  };
+
+  Done copyNow(Copy const& copy) {
+    CacheSpec const& spec = specOf(copy);
+    auto const encoded = codec::EncodedSide::of(copy);
+    if (encoded && encoded->hasWrongLength()) return {.malformed = true};
+    std::optional<codec::TileCursor> cursor;
+    if (encoded) cursor.emplace(encoded->data, encoded->size, encoded->shape);
+
+    bool const toPool = std::holds_alternative<Paged>(copy.destination);
+    Pass pass{copy, toPool, toPool && bytesOf(spec, copy.boxes) >= kStreamingBytes};
     Bytes denseOffset = 0;
     for (auto const& box : copy.boxes) {
-      BoxRows const rows(copy, box, denseOffset, {0, box.tokens.count()});
-      for (std::uint32_t layer = box.layers.begin; layer < box.layers.end; ++layer) {
-        RowTask const task{.row = rows.row(layer),
-                           .sourceIds = rows.sourceIds().data(),
-                           .destinationIds = rows.destinationIds().data(),
-                           .toPool = toPool,
-                           .sums = copy.checksum ? &sums : nullptr,
-                           .rowKey = checksum::rowKey(checksum::partKey(box.group, box.part), layer)};
-        routines_.walk(task, streams && suitsStreaming(task.row) ? Store::Streaming : plain);
+      auto const values = cursor ? codec::valuesOf(spec.groups[box.group].parts[box.part]) : codec::Values::None;
+      if (cursor && values != codec::Values::None) {
+        codeBox(pass, box, values, *cursor);
+        continue;
       }
+      BoxRows const rows(copy, box, denseOffset, {0, box.tokens.count()});
+      for (auto layer = box.layers.begin; layer < box.layers.end; ++layer)
+        copyRow(pass, box, layer, rows, rows.row(layer));
       denseOffset += bytesOf(spec, box);
     }
-    if (streams) routines_.fence();
-    return std::accumulate(sums.lanes.begin(), sums.lanes.end(), sums.rest);
+    if (pass.streams) routines_.fence();
+
+    Done done{.checksum = std::accumulate(pass.sums.lanes.begin(), pass.sums.lanes.end(), pass.sums.rest)};
+    if (encoded && cursor) {
+      if (!toPool) std::fill(cursor->entry, cursor->tiles, std::byte{0});
+      encoded->settle(toPool ? cursor->coverage : cursor->written, done);
+    }
+    return done;
   }
 
+  void copyRow(Pass& pass, Box const& box, std::uint32_t layer, BoxRows const& rows, CopyRow const& row) const {
+    RowTask const task{.row = row,
+                       .sourceIds = rows.sourceIds().data(),
+                       .destinationIds = rows.destinationIds().data(),
+                       .toPool = pass.toPool,
+                       .sums = pass.copy.checksum ? &pass.sums : nullptr,
+                       .rowKey = checksum::rowKey(checksum::partKey(box.group, box.part), layer)};
+    Store const plain = row.destination == nullptr ? Store::None : Store::Cached;
+    routines_.walk(task, pass.streams && suitsStreaming(row) ? Store::Streaming : plain);
+  }
+
+  void codeBox(Pass& pass, Box const& box, codec::Values values, codec::TileCursor& cursor) {
+    Bytes const tokenBytes = Bytes{specOf(pass.copy).groups[box.group].parts[box.part].cellBytes} * box.heads.size();
+    auto const count = box.tokens.count();
+    auto const step = static_cast<std::uint32_t>(
+        roundUp(std::max<Bytes>(kSlabBytes / tokenBytes, 1), Bytes{codec::tokensInWholeTiles(tokenBytes)}));
+    slab_.resize(std::max<Bytes>(slab_.size(), std::min(step, count) * tokenBytes));
+    Copy bare = pass.copy;
+    (pass.toPool ? bare.source : bare.destination) = Dense{};
+    for (auto layer = box.layers.begin; layer < box.layers.end; ++layer) {
+      for (std::uint32_t first = 0; first < count; first += step) {
+        Range const tokens{first, std::min(first + step, count)};
+        auto const cells = std::span(slab_).first(tokens.size() * tokenBytes);
+        BoxRows const rows(bare, box, 0, tokens);
+        auto row = rows.row(layer);
+        if (pass.toPool) {
+          cursor.decode(values, cells);
+          row.source = cells.data();
+        } else {
+          row.destination = cells.data();
+        }
+        copyRow(pass, box, layer, rows, row);
+        if (!pass.toPool) cursor.encode(values, cells);
+      }
+    }
+  }
+
+  std::vector<std::byte> slab_;
   Routines routines_;
   std::pmr::unsynchronized_pool_resource pool_;  ///< Recycles the queue's nodes, so a steady flow allocates nothing.
   std::pmr::deque<Done> done_{&pool_};

@@ -22,6 +22,8 @@ constexpr Duration kHealthInterval = std::chrono::milliseconds(1);
 /// With no cap, small blocks spread a short copy over more SMs.
 constexpr unsigned kSmallBlock = 128;
 
+constexpr std::uint32_t kShortLaunchTiles = 64_MiB / codec::kTileBytes;
+
 unsigned blocksFor(Launch const& launch, unsigned threads) {
   return std::max(divideUp(launch.tiles, threads / kWarp), 1U);
 }
@@ -32,20 +34,21 @@ Grid cappedGrid(Launch const& launch, unsigned sms) {
 }
 
 /// With a warp for every tile, the GPU deals the tiles in order to whichever SM is free, which is faster than a fixed
-/// share for each. A checksum costs each warp an atomic, so there the warps are few and each takes many tiles.
+/// share for each. A sum costs each warp an atomic, so there the warps are few and each takes many tiles. So they are
+/// in a short launch, since beside an engine a second kernel for the report would wait for the engine's next gap.
 Grid wideGrid(Launch const& launch, unsigned sms) {
   unsigned const all = blocksFor(launch, kSmallBlock);
   unsigned const resident = sms * (kMaxThreads / kSmallBlock);
-  if (all <= resident || launch.summed) return {std::min(all, resident), kSmallBlock};
+  if (launch.tiles <= kShortLaunchTiles || launch.summed || launch.codes) return {std::min(all, resident), kSmallBlock};
   return {.blocks = all, .threads = kSmallBlock, .reportsApart = true};
 }
 
 class CudaDevice final : public CopyDevice {
  public:
-  CudaDevice(Memory gpu, Bytes bytes)
+  CudaDevice(Memory gpu, Bytes bytes, bool uploadsBeside)
       : gpu_(gpu),
         stream_(gpu, cuda::Stream::Priority::High),
-        uploads_(gpu, cuda::Stream::Priority::High),
+        uploads_(uploadsBeside ? cuda::Stream(gpu, cuda::Stream::Priority::High) : cuda::Stream()),
         uploaded_(gpu),
         host_(Allocation::plain(Memory::host(), bytes, gpu)),
         device_(Allocation::plain(gpu, bytes)) {
@@ -59,14 +62,17 @@ class CudaDevice final : public CopyDevice {
 
     // CUDA loads a kernel at its first launch, which may wait for every stream, and later one of them may be stalled.
     cuda::DeviceScope const scope(gpu_);
-    cuda::check(launchKernel(parameters_, {.reportsApart = true}, stream_.get()), "cannot launch a copy");
+    for (bool const codes : {false, true}) {
+      parameters_.control.launch.codes = codes;
+      cuda::check(launchKernel(parameters_, {.reportsApart = true}, stream_.get()), "cannot launch a copy");
+    }
     stream_.synchronize();
   }
 
   ~CudaDevice() override {
     for (auto* stream : {&stream_, &uploads_}) {
       try {
-        stream->synchronize();
+        if (stream->get() != nullptr) stream->synchronize();
       } catch (Error const&) {
         // A GPU that has failed no longer touches the tables.
       }
@@ -84,7 +90,7 @@ class CudaDevice final : public CopyDevice {
       parameters_.table = nullptr;
       std::memcpy(parameters_.inlineTable, table, launch.tableBytes);
     } else {
-      parameters_.table = upload(table, launch.tableBytes, queued && !capped);
+      parameters_.table = upload(table, launch.tableBytes, queued && !capped && uploads_.get() != nullptr);
     }
     auto const grid = capped ? cappedGrid(launch, maxSms) : wideGrid(launch, sms_);
     cuda::check(launchKernel(parameters_, grid, stream_.get()), "cannot launch a copy");
@@ -137,9 +143,10 @@ class CudaDevice final : public CopyDevice {
 }  // namespace
 }  // namespace gpu
 
-std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Bytes bytes) {
+std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Copier::Tables tables) {
   cuda::require(gpu);
-  return gpu::makeCopier(std::make_unique<gpu::CudaDevice>(gpu, bytes));
+  return gpu::makeCopier(
+      std::make_unique<gpu::CudaDevice>(gpu, Copier::bytesOnGpu(tables), tables == Copier::Tables::Long));
 }
 
 }  // namespace kvferry::detail::kvcache

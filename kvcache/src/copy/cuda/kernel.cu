@@ -1,6 +1,7 @@
 #include <cuda_runtime.h>
 
 #include "copy/cuda/kernel.hpp"
+#include "copy/gpu/coded_tile.hpp"
 
 namespace kvferry::detail::kvcache::gpu {
 namespace {
@@ -41,6 +42,36 @@ struct Streaming {
       __stcs(reinterpret_cast<unsigned char*>(address), static_cast<unsigned char>(q[0]));
     }
   }
+};
+
+/// See coded_tile.hpp.
+struct DeviceWarp {
+  template <class State>
+  using Lanes = State;
+
+  template <class State, class Step>
+  __device__ __forceinline__ void each(State& own, Step step) const {
+    step(lane, own);
+  }
+
+  template <class State>
+  __device__ __forceinline__ std::uint64_t scan(State& own) const {
+    unsigned long long sum = own.tally;
+#pragma unroll
+    for (unsigned distance = 1; distance < kWarp; distance *= 2) {
+      auto const earlier = __shfl_up_sync(kAllLanes, sum, distance);
+      if (lane >= distance) sum += earlier;
+    }
+    own.tally = sum - own.tally;
+    return __shfl_sync(kAllLanes, sum, kWarp - 1);
+  }
+
+  __device__ __forceinline__ std::uint64_t add(std::uint32_t slot, unsigned long long value) const {
+    return __shfl_sync(kAllLanes, lane == 0 ? atomicAdd(&progress.sums[slot], value) : 0, 0);
+  }
+
+  LaunchProgress& progress;
+  unsigned lane;
 };
 
 /// For a whole warp.
@@ -88,7 +119,9 @@ __device__ __forceinline__ void finishBlock(LaunchControl const& control, unsign
   }
 }
 
-/// The warps take the tiles in turn, each keeping its current job in shared memory.
+/// The warps take the tiles in turn, each keeping its current job in shared memory. The codec has a kernel of its own,
+/// so that it costs a plain copy no registers.
+template <bool kCodes>
 __global__ void __launch_bounds__(kMaxThreads)
     copyKernel(__grid_constant__ KernelParameters const parameters, bool reports) {
   __shared__ KernelJob jobs[kMaxThreads / kWarp];
@@ -102,6 +135,15 @@ __global__ void __launch_bounds__(kMaxThreads)
   for (std::uint32_t tile = blockIdx.x * warps + warp; tile < control.launch.tiles;) {
     loadJob(job, findJob(control.launch, table, tile), lane);
     std::uint64_t sum = 0;
+    if constexpr (kCodes) {
+      if (job.coding.tiles != nullptr) {
+        DeviceWarp threads{*control.progress, lane};
+        std::uint64_t coverage = 0;
+        for (; tile < job.endTile; tile += gridDim.x * warps)
+          sum += codeTile<Streaming>(threads, job, table, tile, coverage);
+        if (job.coding.decodes && lane == 0) atomicAdd(&control.progress->sums[job.coding.tally], coverage);
+      }
+    }
     for (; tile < job.endTile; tile += gridDim.x * warps) sum += moveTile<Streaming>(job, table, tile, lane);
     addSum(*control.progress, job.sum, sum, lane);
   }
@@ -118,7 +160,8 @@ __global__ void reportKernel(__grid_constant__ LaunchControl const control) { fi
 cudaError_t launchKernel(KernelParameters& parameters, Grid grid, cudaStream_t stream) {
   bool reports = !grid.reportsApart;
   void* arguments[] = {&parameters, &reports};
-  auto const status = cudaLaunchKernel(copyKernel, dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
+  auto* const kernel = parameters.control.launch.codes ? copyKernel<true> : copyKernel<false>;
+  auto const status = cudaLaunchKernel(kernel, dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
   if (status != cudaSuccess || reports) return status;
   void* control = &parameters.control;
   auto const reported = cudaLaunchKernel(reportKernel, dim3(1), dim3(kWarp), &control, 0, stream);

@@ -59,17 +59,24 @@ bool LaunchBatch::canHold(BoxRows const& rows, std::uint32_t layer, std::size_t 
   return ids <= tableBytes / 4 * 3 && wordsInToken <= kMaxCount / shape.tokenCount;
 }
 
-std::uint32_t LaunchBatch::append(Box const& box, BoxRows const& rows, Range layers, std::uint32_t sum) {
+std::uint32_t LaunchBatch::append(Box const& box, BoxRows const& rows, Range layers, std::uint32_t sum,
+                                  BoxCoding const& coded) {
   for (std::uint32_t layer = layers.begin; layer < layers.end; ++layer) {
     CopyRow row = rows.row(layer);
     if (sum == kNoSum) mergeHeads(row.shape);
     std::uint32_t const width = widthOf(row);
     bool const extends = layer != layers.begin && canExtend(jobs_.back(), row.shape, width);
     if (tiles_ >= kMaxCount || !hasRoom(sizeof(RowBases), 0) ||
-        !(extends || startJob(box, rows, {.shape = row.shape, .width = width, .firstLayer = layer, .sum = sum}))) {
+        !(extends ||
+          startJob(box, rows,
+                   {.shape = row.shape, .coding = coded.coding, .width = width, .firstLayer = layer, .sum = sum}))) {
       return layer - layers.begin;
     }
-    RowBases const bases{row.source, row.destination};
+    RowBases bases{row.source, row.destination};
+    if (coded.entries != nullptr) {
+      auto* const entries = coded.entries + (layer - box.layers.begin) * coded.layerStride;
+      bases = coded.coding.decodes ? RowBases{entries, row.destination} : RowBases{row.source, entries};
+    }
     put(std::as_bytes(std::span(&bases, 1)));
     tiles_ += jobs_.back().tilesInRow.divisor;
     jobs_.back().endTile = tiles_;
@@ -133,7 +140,8 @@ Launch LaunchBatch::close() {
           .jobs = jobs,
           .jobCount = static_cast<std::uint32_t>(jobs_.size()),
           .tiles = tiles_,
-          .summed = std::ranges::any_of(jobs_, [](KernelJob const& job) { return job.sum != kNoSum; })};
+          .summed = std::ranges::any_of(jobs_, [](KernelJob const& job) { return job.sum != kNoSum; }),
+          .codes = std::ranges::any_of(jobs_, [](KernelJob const& job) { return job.coding.tiles != nullptr; })};
 }
 
 }  // namespace kvferry::detail::kvcache::gpu

@@ -8,6 +8,13 @@
 
 namespace kvferry::detail::kvcache::gpu {
 
+/// Where a box's rows have their entries in an encoded chunk's directory.
+struct BoxCoding {
+  Coding coding{};
+  std::byte* entries = nullptr;  ///< For the first of the rows' tokens, in the box's first layer.
+  Bytes layerStride = 0;
+};
+
 /// Writes the table of one launch: slices of block tables, the rows' bases, and last the jobs.
 class LaunchBatch {
  public:
@@ -21,7 +28,7 @@ class LaunchBatch {
   static bool canHold(BoxRows const& rows, std::uint32_t layer, std::size_t tableBytes);
 
   /// Appends leading `layers` of a box for as long as there is room, and returns how many.
-  std::uint32_t append(Box const& box, BoxRows const& rows, Range layers, std::uint32_t sum);
+  std::uint32_t append(Box const& box, BoxRows const& rows, Range layers, std::uint32_t sum, BoxCoding const& coded);
 
   /// Boxes share slices of block tables by address, so call this before a table may change.
   void forgetSlices() { slices_.clear(); }

@@ -12,13 +12,15 @@ namespace kvferry::detail::kvcache::gpu {
 inline constexpr std::size_t kTables = 3;
 
 /// A device's memory starts with this much for its progress or report, and the tables follow.
-inline constexpr Bytes kHeaderBytes = 4_KiB;
+inline constexpr Bytes kHeaderBytes = 8_KiB;
 
 /// A table up to this size travels in the kernel's parameters, which hold 4 KiB in all.
 inline constexpr std::uint32_t kInlineTableBytes = 4000;
 
-/// The copies that may be unfinished at once, each with a slot for its checksum.
-inline constexpr std::uint32_t kSums = 256;
+/// The copies that may be unfinished at once. Each has a slot for its checksum, and the next for its codec's tally.
+inline constexpr std::uint32_t kCopies = 256;
+inline constexpr std::uint32_t kSumsInCopy = 2;
+inline constexpr std::uint32_t kSums = kCopies * kSumsInCopy;
 
 /// Runs launches in order. Calls throw if the GPU fails, and not always DeviceFault.
 class CopyDevice {
@@ -35,7 +37,7 @@ class CopyDevice {
   /// The number of the last launch that has finished. Never blocks.
   virtual std::uint64_t finished() = 0;
 
-  /// A checksum that a finished launch completed. That also started the slot's next sum from 0.
+  /// A sum that a finished launch completed. That also started the slot's next sum from 0.
   virtual std::uint64_t sum(std::uint32_t slot) = 0;
 };
 

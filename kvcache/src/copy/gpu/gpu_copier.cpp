@@ -4,9 +4,11 @@
 
 #include <deque>
 #include <memory_resource>
+#include "codec/encoded_side.hpp"
 #include "copy/gpu/batch.hpp"
 #include "copy/gpu/device.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/rounding.hpp"
 
 namespace kvferry::detail::kvcache::gpu {
 namespace {
@@ -18,24 +20,22 @@ class GpuCopier final : public Copier {
 
   bool hasRoom() override {
     collect();
-    return pending_.size() < kSums && (batch_.isOpen() || freeTable() != kTables);
+    return pending_.size() < kCopies && (batch_.isOpen() || freeTable() != kTables);
   }
 
   void add(Copy const& copy, std::uint64_t cookie, unsigned maxSms) override {
-    if (pending_.size() == kSums) {
+    if (pending_.size() == kCopies) {
       flush();
-      waitUntil([&] { return pending_.size() < kSums; });
+      waitUntil([&] { return pending_.size() < kCopies; });
     }
     batch_.forgetSlices();
-    Bytes denseOffset = 0;
-    for (auto const& box : copy.boxes) {
-      addBox(copy, box, denseOffset, maxSms);
-      denseOffset += bytesOf(specOf(copy), box);
-    }
-    bool const summed = copy.checksum && !copy.boxes.empty();
-    pending_.push_back({cookie, launches_ + (batch_.isOpen() ? 1 : 0), summed ? nextSum_ : kNoSum});
-    nextSum_ = (nextSum_ + 1) % kSums;
-    if (summed || sumCount_ != 0) ++sumCount_;
+    auto const encoded = codec::EncodedSide::of(copy);
+    bool const runs = !copy.boxes.empty() && !(encoded && encoded->hasWrongLength());
+    if (runs) addBoxes(copy, encoded, maxSms);
+    bool const summed = runs && copy.checksum;
+    pending_.push_back({cookie, launches_ + (batch_.isOpen() ? 1 : 0), nextSum_, summed, encoded});
+    nextSum_ = (nextSum_ + kSumsInCopy) % kSums;
+    if (summed || (runs && encoded) || sumCount_ != 0) sumCount_ += kSumsInCopy;
   }
 
   void flush() override {
@@ -62,24 +62,55 @@ class GpuCopier final : public Copier {
   struct Pending {
     std::uint64_t cookie;
     std::uint64_t launch;  ///< The last that has a part of it.
-    std::uint32_t sum;
+    std::uint32_t firstSum;
+    bool summed;
+    std::optional<codec::EncodedSide> encoded;
   };
 
+  void addBoxes(Copy const& copy, std::optional<codec::EncodedSide> const& encoded, unsigned maxSms) {
+    auto const& spec = specOf(copy);
+    Bytes denseOffset = 0;
+    Bytes entryBytes = 0;
+    for (auto const& box : copy.boxes) {
+      auto const values = encoded ? codec::valuesOf(spec.groups[box.group].parts[box.part]) : codec::Values::None;
+      if (!encoded || values == codec::Values::None) {
+        addBox(copy, box, denseOffset, {}, maxSms);
+        denseOffset += bytesOf(spec, box);
+        continue;
+      }
+      auto const& shape = encoded->shape;
+      auto const padding = shape.tilesOffset() - shape.plainBytes - shape.tiles * codec::kEntryBytes;
+      BoxCoding const coded{.coding = {values, nextSum_ + 1, encoded->data + shape.tilesOffset(), encoded->tileRoom(),
+                                       static_cast<std::uint16_t>(padding), encoded->decodes},
+                            .entries = encoded->data + shape.plainBytes + entryBytes,
+                            .layerStride = divideUp(bytesOf(spec, box) / box.layers.size(), Bytes{codec::kTileBytes}) *
+                                           codec::kEntryBytes};
+      Copy bare = copy;
+      (encoded->decodes ? bare.source : bare.destination) = Dense{};
+      addBox(bare, box, 0, coded, maxSms);
+      entryBytes += coded.layerStride * box.layers.size();
+    }
+  }
+
   /// Splits the box by tokens where its block tables would not fit a launch, and by layers where a launch is full.
-  void addBox(Copy const& copy, Box const& box, Bytes denseOffset, unsigned maxSms) {
+  void addBox(Copy const& copy, Box const& box, Bytes denseOffset, BoxCoding const& coded, unsigned maxSms) {
+    Bytes const tokenBytes = Bytes{specOf(copy).groups[box.group].parts[box.part].cellBytes} * box.heads.size();
+    std::uint32_t const unit = coded.entries != nullptr ? codec::tokensInWholeTiles(tokenBytes) : 1;
     std::uint32_t const count = box.tokens.count();
     std::uint32_t step = count;
     for (std::uint32_t done = 0; done < count;) {
       Range const tokens{done, done + std::min(step, count - done)};
       BoxRows const rows(copy, box, denseOffset, tokens);
       if (!LaunchBatch::canHold(rows, box.layers.begin, tableBytes_)) {
-        if (tokens.size() == 1) fail(ErrorCode::Unsupported, "one token of one layer is too large to copy on a GPU");
-        step = (tokens.size() + 1) / 2;
+        if (tokens.size() <= unit) fail(ErrorCode::Unsupported, "one token of one layer is too large to copy on a GPU");
+        step = divideUp(tokens.size(), 2 * unit) * unit;
         continue;
       }
+      auto part = coded;
+      if (part.entries != nullptr) part.entries += done * tokenBytes / codec::kTileBytes * codec::kEntryBytes;
       for (Range layers = box.layers; !layers.empty();) {
         join(maxSms);
-        layers.begin += batch_.append(box, rows, layers, copy.checksum ? nextSum_ : kNoSum);
+        layers.begin += batch_.append(box, rows, layers, copy.checksum ? nextSum_ : kNoSum, part);
         if (!layers.empty()) flush();
       }
       done = tokens.end;
@@ -110,8 +141,9 @@ class GpuCopier final : public Copier {
   void collect() {
     if (finished_ != launches_) finished_ = device_->finished();
     for (; !pending_.empty() && pending_.front().launch <= finished_; pending_.pop_front()) {
-      Pending const copy = pending_.front();
-      done_.push_back({copy.cookie, copy.sum == kNoSum ? 0 : device_->sum(copy.sum)});
+      Pending const& copy = pending_.front();
+      done_.push_back({copy.cookie, copy.summed ? device_->sum(copy.firstSum) : 0});
+      if (copy.encoded) copy.encoded->settle(device_->sum(copy.firstSum + 1), done_.back());
     }
   }
 

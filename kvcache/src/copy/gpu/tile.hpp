@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "codec/format.hpp"
 #include "copy/addressing.hpp"
 #include "copy/checksum.hpp"
 
@@ -31,9 +32,20 @@ struct RowBases {
   std::byte* destination;
 };
 
+/// How a job's rows are encoded or decoded. The base of such a row in the chunk is its first entry in the directory.
+struct Coding {
+  codec::Values values;  ///< None for a plain copy.
+  std::uint32_t tally;   ///< The slot of the sums for the bytes of the tiles written, or the coverage of those read.
+  std::byte* tiles;
+  std::uint32_t room;     ///< From `tiles` to the chunk's end.
+  std::uint16_t padding;  ///< The bytes between the directory's last entry and `tiles`.
+  bool decodes;
+};
+
 /// Consecutive layers of a box that have the same shape.
 struct KernelJob {
   RowShape shape;
+  Coding coding;
   std::uint64_t partKey;
   Divider wordsInCell;
   Divider heads;
@@ -60,6 +72,7 @@ struct Launch {
   std::uint32_t jobCount;
   std::uint32_t tiles;
   bool summed;  ///< Some job adds to a checksum, which a later launch may be the one to complete.
+  bool codes;   ///< Some job encodes or decodes.
 
   // The slots, in a ring, whose checksums this launch completes.
   std::uint32_t firstSum;
@@ -194,12 +207,22 @@ KVFERRY_HOST_DEVICE std::uint64_t moveShare(KernelJob const& job, std::byte cons
   return sum;
 }
 
+struct TilePlace {
+  std::uint32_t row;
+  std::uint32_t tile;  ///< In that row.
+};
+
+KVFERRY_HOST_DEVICE TilePlace placeOfTile(KernelJob const& job, std::uint32_t tile) {
+  std::uint32_t const row = job.tilesInRow.quotient(tile - job.firstTile);
+  return {row, tile - job.firstTile - row * job.tilesInRow.divisor};
+}
+
 /// Moves one lane's share of a tile of the job, and returns its checksum.
 template <class Access>
 KVFERRY_HOST_DEVICE std::uint64_t moveTile(KernelJob const& job, std::byte const* table, std::uint32_t tile,
                                            std::uint32_t lane) {
-  std::uint32_t const row = job.tilesInRow.quotient(tile - job.firstTile);
-  std::uint32_t const first = (tile - job.firstTile - row * job.tilesInRow.divisor) * kWordsInTile + lane;
+  auto const [row, inRow] = placeOfTile(job, tile);
+  std::uint32_t const first = inRow * kWordsInTile + lane;
   if (job.width == 16) return moveShare<Access, 16>(job, table, row, first);
   if (job.width == 8) return moveShare<Access, 8>(job, table, row, first);
   if (job.width == 4) return moveShare<Access, 4>(job, table, row, first);

@@ -4,7 +4,7 @@
 
 namespace kvferry::detail::kvcache {
 
-std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Bytes /*bytes*/) {
+std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Copier::Tables /*tables*/) {
   fail(ErrorCode::Unsupported, "cannot copy on {}: {}", gpu.toString(), cuda::whyUnavailable());
 }
 

@@ -139,7 +139,8 @@ void flush(Peer& context, Peer& generation) {
 }  // namespace
 
 void beginGranted(std::string const& id, Peer& context, Peer& generation, Begin options) {
-  context.offer(id, {.tokens = options.tokens});
+  context.offer(id, {.tokens = options.tokens, .streaming = true});
+  context.ask(MarkLayers{id, {0, 4}});
   options.blocker = Blocker::Condition;
   generation.fetch(id, context, options);
   context.awaitPhase(id, {"sending"});

@@ -80,7 +80,8 @@ testing::AssertionResult failedWith(Ending const& ending, std::initializer_list<
 /// Whether one new request gets from one to the other.
 testing::AssertionResult moves(Peer& context, Peer& generation, Tokens tokens = 200);
 
-/// Starts a fetch that the context side has granted, and that reads nothing until Unblock.
+/// Starts a fetch that the context side has granted, and that reads nothing until Unblock. The offer streams, so it is
+/// not posted, and even a direct fetch depends on the sender until its end.
 void beginGranted(std::string const& id, Peer& context, Peer& generation, Begin options = {});
 
 /// Starts a fetch, and suspends the context side while the chunks or their confirmation are on their way.

@@ -88,7 +88,8 @@ bool FetchState::beginRound() {
   if (!isLast && (!byLayer || unconfirmed_.empty())) return false;
   round = Round{isLast, std::exchange(unconfirmed_, {})};
   for (auto& source : sources) {
-    source.checking = source.state == SourceFetch::State::Granted && source.early != SourceFetch::Early::Served;
+    source.checking = source.state == SourceFetch::State::Granted && source.early != SourceFetch::Early::Served &&
+                      !(source.posted && source.board.stillHas(*source.posted));
   }
   return true;
 }

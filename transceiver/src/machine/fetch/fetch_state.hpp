@@ -78,8 +78,15 @@ struct SourceFetch {
 
   std::vector<Tokens> ready;
   std::optional<TableSegments> segments;  ///< The direct route's.
+  Tokens sliceEnd = 0;                    ///< Likewise: see Mapping::sliceTokens.
+
+  /// Set if its grant was read from the sender's board. While that still has it, no Check is needed.
+  std::optional<BoardPlace> posted;
+  BoardView board;
+
   std::map<std::uint64_t, PendingChecksum> checksums;
   Bytes moved = 0;
+  Bytes wireBytes = 0;
   std::string payload;
 
   /// Forgets the pieces that were cut.

@@ -12,6 +12,9 @@ namespace kvferry::detail::transceiver {
 /// window is the limit, that doubles it each round trip. Queues do not grow it, since they lengthen no shortest trip.
 class PathWindow {
  public:
+  /// It also covers `stall`, for which the ends may hold a chunk up, though they did not on the shortest trip.
+  explicit PathWindow(Duration stall) : stall_(stall) {}
+
   void onAsked(std::uint64_t tag, TimePoint now) { asked_[tag] = {now, arrived_}; }
 
   /// `bytes` is 0 for a chunk that was declined, which says nothing of the path.
@@ -26,7 +29,10 @@ class PathWindow {
     rate_ = std::max(rate, rate_ * kKeptOfOldRate);
   }
 
-  Bytes bytes() const { return static_cast<Bytes>(2 * rate_ * static_cast<double>(shortestTrip_.count())); }
+  Bytes bytes() const {
+    return static_cast<Bytes>(rate_ *
+                              (2 * static_cast<double>(shortestTrip_.count()) + static_cast<double>(stall_.count())));
+  }
 
  private:
   struct Asked {
@@ -34,6 +40,7 @@ class PathWindow {
     Bytes arrived = 0;
   };
 
+  Duration stall_;
   std::unordered_map<std::uint64_t, Asked> asked_;
   Bytes arrived_ = 0;
   Duration shortestTrip_ = Duration::max();

@@ -17,6 +17,7 @@
 #include <utility>
 
 #include "kvferry/detail/fail.hpp"
+#include "machine/fetch/direct_route.hpp"
 #include "machine/handshake.hpp"
 
 namespace kvferry::detail::transceiver {
@@ -68,7 +69,7 @@ void Peer::onMapped(std::shared_ptr<Mapping const> mapping) {
     return;
   }
   description_ = {Path::Direct, mapping->link, {}};
-  route_ = PeerRoute::direct(context_, connection_, std::move(mapping));
+  route_ = std::make_unique<DirectRoute>(context_, connection_, std::move(mapping));
   state_ = State::Routed;
 }
 
@@ -122,7 +123,12 @@ void Peer::onChannelReady(Channel::Ready const& ready) {
   }
   auto route = std::make_unique<StagedRoute>(
       context_, connection_,
-      StagedRoute::Options{lanes(), chunkBytes() - overhead, terms.gpuSlots, terms.encrypted, ready.holdsEarlyChunks});
+      StagedRoute::Options{.lanes = lanes(),
+                           .pieceBytes = chunkBytes() - overhead,
+                           .terms = terms,
+                           .linkHoldsChunks = ready.holdsEarlyChunks,
+                           .senderHoldsChunks = identity().gpu && identity().network,
+                           .gpus = (identity().gpu ? 1U : 0U) + (context_.settings.self.identity.gpu ? 1U : 0U)});
   if (identity().network) {
     tested_ = route.get();
     tested_->beginTest(kTestChunkBytes, {});
@@ -169,7 +175,9 @@ bool Peer::allows(Link link) const {
 unsigned Peer::lanes() const { return std::min(context_.settings.self.identity.lanes, welcome_.identity.lanes); }
 
 Bytes Peer::chunkBytes() const {
-  return std::min(context_.settings.self.identity.chunkBytes, welcome_.identity.chunkBytes);
+  auto const& own = context_.settings.self.identity;
+  auto const inSlots = std::min(own.chunkBytes, identity().chunkBytes);
+  return own.gpu || identity().gpu ? inSlots : std::min(inSlots, context_.settings.hostChunkBytes);
 }
 
 Flow Peer::beat() {

@@ -12,11 +12,10 @@ namespace kvferry::detail::transceiver {
 /// Calls that take a message throw the error that the connection must be closed with.
 class PeerRoute {
  public:
-  /// Reads the sender's pool through a mapping.
-  static std::unique_ptr<PeerRoute> direct(MachineContext& context, ConnectionId connection,
-                                           std::shared_ptr<Mapping const> mapping);
-
   virtual ~PeerRoute() = default;
+
+  /// The grant for `fetch`, if the sender has posted its offer. The fetch and the source then name the posting.
+  virtual std::optional<wire::Grant> readBoard(SourceFetch& /*source*/, wire::Fetch& /*fetch*/) { return std::nullopt; }
 
   virtual void onGrant(SourceFetch& source, wire::Grant& grant) = 0;
   virtual void onSegment(SourceFetch& source, wire::Segment& segment) = 0;

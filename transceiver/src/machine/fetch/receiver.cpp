@@ -1,6 +1,6 @@
 // A SourceFetch   Event                                       Next
 // Unasked         its peer has a route                        Asked
-// Asked           grant                                       Granted
+// Asked           grant, from a frame or the sender's board   Granted
 // Unasked         its data channel fails, and one is slower   Unasked
 // Not Granted     its connection is lost, the first time      Unasked
 // Granted         segment, ready, a piece is done, confirm    Granted
@@ -100,6 +100,7 @@ void Receiver::ask(SourceFetch& source, Peer const& peer) {
   auto const& access = *source.fetch.request.access;
   source.state = SourceFetch::State::Asked;
   source.asked = context_.now;
+  source.posted.reset();
   keepSlower(source.fetch.route, peer.description());
   wire::Fetch message{.attempt = source.attempt, .sender = source.plan.sender, .route = peer.description()};
   describeRequest(spec, access, message);
@@ -108,6 +109,13 @@ void Receiver::ask(SourceFetch& source, Peer const& peer) {
     source.early = SourceFetch::Early::Trying;
     source.ready.assign(spec.layers, access.blocks.tokens);
     enqueue(source);
+  }
+  // A ticket that accepts any incarnation may mean the successor of a sender whose board is still mapped.
+  auto const& sender = peer.identity().descriptor;
+  if (message.sender.incarnation == sender.incarnation && message.sender.rank == sender.rank &&
+      message.sender.topology == sender.topology) {
+    if (auto grant = peer.route()->readBoard(source, message))
+      postedGrants_.emplace_back(peer.connection(), std::move(*grant));
   }
   context_.actions.send(peer.connection(), std::move(message));
 }
@@ -285,6 +293,7 @@ void Receiver::onJobDone(Job const& job) {
   } else if (job.copied) {
     if (!source->fetch.started) source->fetch.started = source->asked;
     source->moved += job.bytes;
+    source->wireBytes += job.encodedLimit ? job.chunkBytes() : job.bytes;
     if (!job.checksum) return onArrived(source->fetch, job.boxes);
     source->checksums.at(job.tag).ours = job.copied;
     settle(*source, job.tag);
@@ -439,6 +448,7 @@ void Receiver::end(FetchState& fetch, std::optional<Error> const& error) {
   outcome.vouched = !error && access->blocks.tokenDigest && std::ranges::all_of(fetch.sources, &SourceFetch::vouched);
   for (auto& source : fetch.sources) {
     outcome.bytes += source.moved;
+    outcome.wireBytes += source.wireBytes;
     if (!error && !source.payload.empty()) outcome.payload = std::move(source.payload);
   }
   fetch.request.gate.reset();
@@ -448,7 +458,8 @@ void Receiver::end(FetchState& fetch, std::optional<Error> const& error) {
   for (auto& source : fetch.sources) {
     auto& remote = *source.remote;
     if (remote.peer && source.state != SourceFetch::State::Unasked) {
-      context_.actions.send(remote.peer->connection(), wire::Finish{source.attempt, !error, source.moved});
+      auto const wireBytes = source.wireBytes != source.moved ? std::optional(source.wireBytes) : std::nullopt;
+      context_.actions.send(remote.peer->connection(), wire::Finish{source.attempt, !error, source.moved, wireBytes});
     }
     KVFERRY_CHECK(source.checksums.size() <= remote.checksums);
     remote.checksums -= source.checksums.size();

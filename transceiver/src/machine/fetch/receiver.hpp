@@ -30,6 +30,9 @@ class Receiver {
   /// The connections that have been given work since the last call, and have no route. Each needs an update().
   std::set<ConnectionId> takeUnrouted() { return std::exchange(unrouted_, {}); }
 
+  /// The grants that have been read from boards since the last call. Each needs an onMessage().
+  auto takePostedGrants() { return std::exchange(postedGrants_, {}); }
+
   void onMessage(ConnectionId connection, wire::Message& message);
   void onJobDone(Job const& job);
   void onClosed(ConnectionId connection, Error const& error);
@@ -87,6 +90,7 @@ class Receiver {
   std::map<std::string, FetchState*> gated_;
   TurnQueue backlog_;  ///< The connections with something to start.
   std::set<ConnectionId> unrouted_;
+  std::vector<std::pair<ConnectionId, wire::Message>> postedGrants_;
 };
 
 }  // namespace kvferry::detail::transceiver

@@ -3,25 +3,28 @@
 #include <deque>
 #include <optional>
 
+#include "machine/channel_choice.hpp"
+#include "machine/fetch/codec_choice.hpp"
 #include "machine/fetch/path_window.hpp"
 #include "machine/fetch/peer_route.hpp"
 
 namespace kvferry::detail::transceiver {
 
-/// Credits chunks, which the sender packs and sends over a data channel. A credit usually has its slot already. On a
-/// link that holds early chunks, more go ahead to fill a long path, and get their slots in the order of their tags.
+/// Credits chunks, which the sender packs and sends over a data channel. A credit usually has its slot already. If the
+/// link or the sender can hold chunks, more go ahead to fill a long path, and get their slots in the order of their
+/// tags.
 class StagedRoute final : public PeerRoute {
  public:
   struct Options {
     unsigned lanes = 1;
     Bytes pieceBytes = 0;
-    bool gpuSlots = false;
-    bool encrypted = false;
-    bool creditsAhead = false;
+    ChannelTerms terms;
+    bool linkHoldsChunks = false;
+    bool senderHoldsChunks = false;  ///< And gains from packing them early.
+    unsigned gpus = 0;               ///< Of the two ends.
   };
 
-  StagedRoute(MachineContext& context, ConnectionId connection, Options const& options)
-      : PeerRoute(context, connection, options.lanes), options_(options) {}
+  StagedRoute(MachineContext& context, ConnectionId connection, Options const& options);
 
   /// Asks for a test chunk of at most `bytes` on each lane, and goes on asking for as long as `duration`.
   void beginTest(Bytes bytes, Duration duration);
@@ -37,6 +40,9 @@ class StagedRoute final : public PeerRoute {
   bool startPending() override;
   bool holdsSlots() const override { return slots_ != 0; }
   bool isStarved() const override;
+
+  /// A sender refuses a peer with more than 4,096 chunks unanswered.
+  static constexpr unsigned kMostCredits = 1024;
 
  private:
   struct Test {
@@ -57,6 +63,7 @@ class StagedRoute final : public PeerRoute {
 
   Options const options_;
   PathWindow window_;
+  CodecChoice codec_;
   std::deque<Job> withoutSlot_;
   unsigned slots_ = 0;
   Test test_;

@@ -32,6 +32,7 @@ struct Offer {
   std::vector<Read*> reads;
   Outcome outcome;
   std::optional<TimePoint> started;
+  OfferBoard::Posted posted;
 
   std::string const& id() const { return source.access()->id; }
 };

@@ -8,7 +8,7 @@
 //   (none)                 join, before its offer                         waiting
 //   (none), waiting        it meets its offer                             attached; or refused, for another request
 //   (none), waiting        its offer has ended, or the node drains        refused
-//   attached               at once; if direct, when there is a table      granted
+//   attached               at once; if direct, when there is a table      granted, by a message or its posting
 //   any                    finish, or its connection closes               withdrawn
 
 #include "machine/offer/offers.hpp"
@@ -64,7 +64,20 @@ void Offers::applyMarks(Offer& offer) {
     gated_.emplace(offer.id(), &offer);
   } else {
     gated_.erase(offer.id());
+    post(offer);
   }
+}
+
+/// A streaming offer's payload can change with any mark, so it is never posted.
+void Offers::post(Offer& offer) const {
+  auto const& source = offer.source;
+  auto const& layout = *context_.settings.layout;
+  if (context_.settings.board == nullptr || source.streams() || offer.posted) return;
+  auto posting = describeOffer(layout.spec, *source.access());
+  posting.segmentEnd = source.endOfSegment(0);
+  posting.tables = tablesOfSegment(layout, source.blocks(), 0, posting.segmentEnd);
+  posting.payload = source.payload();
+  offer.posted = context_.settings.board->post(offer.id(), wire::encodePosting(posting));
 }
 
 std::size_t Offers::pollGates() {
@@ -73,12 +86,16 @@ std::size_t Offers::pollGates() {
 }
 
 void Offers::join(Read& read) {
-  if (auto* offer = resolver_.find(read.request.id)) {
+  auto const& posted = read.request.posted;
+  auto* const offer = resolver_.find(read.request.id);
+  if (offer != nullptr && (!posted || (offer->posted && offer->posted->epoch == posted))) {
     read.takesEarlyCredits =
         read.request.early.value_or(false) && read.request.route.path != Path::Direct && offer->source.isAllReady();
     attach(*offer, read);
   } else if (auto const error = resolver_.whyNever(read.request.id)) {
     refuse(read, *error);
+  } else if (posted) {
+    refuse(read, makeError(ErrorCode::OfferEnded, "the offer '{}' that was posted has ended", read.request.id));
   } else {
     resolver_.addWaiting(read);
   }
@@ -86,7 +103,8 @@ void Offers::join(Read& read) {
 
 void Offers::attach(Offer& offer, Read& read) {
   KVFERRY_CHECK(read.offer == nullptr);
-  if (auto const error = compareRequest(context_.settings.layout->spec, *offer.source.access(), read.request)) {
+  if (auto const error =
+          compareRequest(describeOffer(context_.settings.layout->spec, *offer.source.access()), read.request)) {
     refuse(read, *error);
     return;
   }
@@ -95,6 +113,10 @@ void Offers::attach(Offer& offer, Read& read) {
   offer.releaseRule.note(*read.reader, ReaderEvent::Began);
   keepSlower(offer.outcome.route, read.request.route);
   if (!offer.started) offer.started = context_.now;
+  if (read.request.posted) {
+    read.granted = true;
+    read.tablesSent = offer.source.endOfSegment(0);
+  }
   if (sendNext(offer, read)) withSegments_.emplace(offer.id(), &offer);
 }
 
@@ -115,7 +137,7 @@ bool Offers::sendNext(Offer& offer, Read& read) {
     wire::Grant grant{.attempt = read.request.attempt,
                       .ready = source.ready(),
                       .tables = std::move(tables),
-                      .vouched = vouchesFor(*source.access(), read.request)};
+                      .vouched = vouchesFor(source.blocks().tokenDigest.has_value(), read.request)};
     if (end != tokens) grant.segmentEnd = end;
     if (read.takesEarlyCredits) grant.payload = source.payload();
     context_.actions.send(read.connection, std::move(grant));
@@ -138,7 +160,7 @@ void Offers::refuse(Read& read, Error const& error) {
   listener_.onRefused(read);
 }
 
-void Offers::withdraw(Read& read, bool succeeded, Bytes bytes) {
+void Offers::withdraw(Read& read, wire::Finish const& finish) {
   if (read.offer == nullptr) {
     resolver_.removeWaiting(read);
     return;
@@ -146,9 +168,10 @@ void Offers::withdraw(Read& read, bool succeeded, Bytes bytes) {
   auto& offer = *read.offer;
   auto const erased = std::erase(offer.reads, &read);
   KVFERRY_CHECK(erased == 1);
-  if (succeeded) {
+  if (finish.succeeded) {
     offer.releaseRule.note(*read.reader, ReaderEvent::Fetched);
-    offer.outcome.bytes += bytes;
+    offer.outcome.bytes += finish.bytes;
+    offer.outcome.wireBytes += finish.wireBytes.value_or(finish.bytes);
   }
   endIfReleased(offer);
 }
@@ -209,6 +232,7 @@ bool Offers::endIfReleased(Offer& offer) {
 
 void Offers::end(Offer& offer, std::optional<Error> const& error) {
   KVFERRY_CHECK(error || offer.reads.empty());
+  offer.posted.reset();  // Before anyone can be told that the blocks are free.
   for (auto* read : offer.reads) refuse(*read, *error);
   auto access = offer.source.access();
   auto outcome = std::move(offer.outcome);

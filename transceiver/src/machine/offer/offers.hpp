@@ -41,7 +41,7 @@ class Offers {
 
   // The receivers'.
   void join(Read& read);
-  void withdraw(Read& read, bool succeeded, Bytes bytes);
+  void withdraw(Read& read, wire::Finish const& finish);
   void note(std::string const& id, std::shared_ptr<Reader const> const& reader, ReaderEvent event);
   void renew(std::string const& id);
 
@@ -63,6 +63,7 @@ class Offers {
   void refuse(Read& read, Error const& error);
   void renew(Offer& offer);
   void applyMarks(Offer& offer);
+  void post(Offer& offer) const;
   bool endIfReleased(Offer& offer);
   void end(Offer& offer, std::optional<Error> const& error);
 

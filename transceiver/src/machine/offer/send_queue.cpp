@@ -55,17 +55,51 @@ bool SendQueue::startNext() {
   auto& job = queue_.front();
   job.encrypted = terms_->encrypted;
   if (auto const limit = context_.settings.self.identity.chunkBytes; job.wholeWireBytes() > limit) {
-    job.abort(makeError(ErrorCode::Protocol, "a slot of {} bytes has no room to encrypt {}", limit, job.bytes));
+    job.abort(
+        makeError(ErrorCode::Protocol, "a slot of {} bytes has no room to encode or encrypt {}", limit, job.bytes));
     job.access.reset();
   } else if (job.access || job.isProbe) {
     job.slot = context_.slotFor(slots_, Direction::Send, terms_->gpuSlots);
     if (!job.slot) return false;
     ++slots_;
   }
+  job.isHeld = job.isHeld && job.tag >= firstHeld_;
   ++running_;
-  context_.actions.start(std::move(job));
+  if (job.isHeld && !job.slot) {
+    onPacked(std::move(job));
+  } else {
+    if (job.isHeld) job.stages = job.stages.first(job.stages.size() - 1);
+    context_.actions.start(std::move(job));
+  }
   queue_.pop_front();
   return true;
+}
+
+void SendQueue::onGo(std::uint64_t tag) {
+  if (tag >= nextTag_) fail(ErrorCode::Protocol, "the peer has a slot for chunk {}, which it has not asked for", tag);
+  firstHeld_ = std::max(firstHeld_, tag + 1);
+  sendPacked();
+}
+
+void SendQueue::onPacked(Job job) {
+  auto const tag = job.tag;
+  packed_.emplace(tag, std::move(job));
+  sendPacked();
+}
+
+void SendQueue::sendPacked() {
+  while (!packed_.empty() && packed_.begin()->first < firstHeld_) {
+    auto job = std::move(packed_.extract(packed_.begin()).mapped());
+    job.isHeld = false;
+    job.stages = std::span(kSendingStages).last(1);
+    context_.actions.start(std::move(job));
+  }
+}
+
+void SendQueue::onClosed() {
+  for (auto const& [tag, job] : std::exchange(packed_, {})) {
+    if (job.slot) context_.actions.returnSlot(*job.slot);
+  }
 }
 
 void SendQueue::onJobDone(Job const& job) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 
 #include "machine/channel_choice.hpp"
@@ -17,7 +18,11 @@ class SendQueue {
   void onReady(std::optional<wire::Network> const& peer, Channel::Ready const& ready);
   void add(Job job);
 
+  void onGo(std::uint64_t tag);
+
+  void onPacked(Job job);
   void onJobDone(Job const& job);
+  void onClosed();
 
   /// Turns an attempt's queued chunks into declines.
   void withdraw(wire::Attempt attempt);
@@ -39,12 +44,16 @@ class SendQueue {
   Flow beat();
 
  private:
+  void sendPacked();
+
   MachineContext& context_;
   ConnectionId connection_;
   unsigned lanes_ = 0;
   ChannelChoice choice_;
   std::optional<ChannelTerms> terms_;  ///< Set once the channel is ready.
   std::deque<Job> queue_;
+  std::map<std::uint64_t, Job> packed_;  ///< By tag. They count as running, and wait for a Go.
+  std::uint64_t firstHeld_ = 0;          ///< The tags before it have had their Go.
   std::uint64_t nextTag_ = 0;
   unsigned running_ = 0;
   unsigned slots_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kvferry/detail/codec.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "machine/handshake.hpp"
 
@@ -138,7 +139,8 @@ void Sender::handle(Inbound& session, wire::Credit& credit) {
           .connection = session.connection,
           .attempt = credit.attempt,
           .tag = credit.tag,
-          .lane = credit.lane};
+          .lane = credit.lane,
+          .isHeld = credit.held.value_or(false)};
   auto const read = session.reads.find(credit.attempt);
   bool const tooEarly = credit.early.value_or(false) && read != session.reads.end() && !read->second.takesEarlyCredits;
   if (auto const* offer = tooEarly ? nullptr : offerOf(session, credit.attempt)) {
@@ -146,11 +148,25 @@ void Sender::handle(Inbound& session, wire::Credit& credit) {
     job.access = offer->source.access();
     job.bytes = checkedBytes(*offer, credit.boxes);
     job.left = credit.left ? *credit.left : bytesOf(layout.spec, heldBoxes(layout, offer->source.blocks()));
+    if (credit.codec) job.encodedLimit = checkedLimit(credit);
     job.boxes = std::move(credit.boxes);
     job.checksum = credit.checksum;
   }
   enqueue(session, std::move(job));
 }
+
+Bytes Sender::checkedLimit(wire::Credit const& credit) const {
+  auto const& network = context_.settings.self.identity.network;
+  if (!network || credit.codec != network->codec) {
+    fail(ErrorCode::Protocol, "the peer asked for version {} of compression, which was not on offer",
+         credit.codec.value_or(0));
+  }
+  auto const shape = EncodedShape::of(context_.settings.layout->spec, credit.boxes);
+  if (!shape.isValid()) fail(ErrorCode::Protocol, "the peer asked to compress cells that cannot be");
+  return shape.mostBytes();
+}
+
+void Sender::handle(Inbound& session, wire::Go& go) { session.queue.onGo(go.tag); }
 
 void Sender::enqueue(Inbound& session, Job job) {
   bool const wasIdle = !session.queue.hasQueue();
@@ -203,7 +219,7 @@ void Sender::handle(Inbound& session, wire::Check& check) {
 void Sender::handle(Inbound& session, wire::Finish& finish) {
   auto const read = session.reads.find(finish.attempt);
   if (read == session.reads.end()) return;
-  offers_.withdraw(read->second, finish.succeeded, finish.bytes);
+  offers_.withdraw(read->second, finish);
   forget(session, finish.attempt);
 }
 
@@ -238,6 +254,13 @@ void Sender::onChannelReady(ConnectionId connection, Channel::Ready const& ready
   session.queue.onReady(session.network, ready);
 }
 
+bool Sender::holdBack(Job const& job) {
+  auto const session = sessions_.find(job.connection);
+  if (session == sessions_.end()) return false;
+  session->second.queue.onPacked(job);
+  return true;
+}
+
 void Sender::onJobDone(Job const& job) {
   if (job.copyError && job.access) offers_.end(*job.access, *job.copyError);
   auto const session = sessions_.find(job.connection);
@@ -249,8 +272,9 @@ void Sender::onJobDone(Job const& job) {
 
 void Sender::onClosed(ConnectionId connection) {
   auto& reads = sessions_.at(connection).reads;
-  for (auto& [attempt, read] : reads) offers_.withdraw(read, false, 0);
+  for (auto& [attempt, read] : reads) offers_.withdraw(read, {});
   reads_ -= reads.size();
+  sessions_.at(connection).queue.onClosed();
   backlog_.erase(connection);
   sessions_.erase(connection);
 }

@@ -23,6 +23,10 @@ class Sender : private Offers::Listener {
   void onMessage(ConnectionId connection, wire::Message& message);
 
   void onChannelReady(ConnectionId connection, Channel::Ready const& ready);
+
+  /// Takes a held job that has come back packed. Returns false if its connection has gone, and so it is done.
+  bool holdBack(Job const& job);
+
   void onJobDone(Job const& job);
   void onClosed(ConnectionId connection);
 
@@ -56,6 +60,7 @@ class Sender : private Offers::Listener {
   void handle(Inbound& session, wire::Probe& probe);
   void handle(Inbound& session, wire::Fetch& fetch);
   void handle(Inbound& session, wire::Credit& credit);
+  static void handle(Inbound& session, wire::Go& go);
   void handle(Inbound& session, wire::ChecksumRequest& request);
   void handle(Inbound& session, wire::Check& check);
   void handle(Inbound& session, wire::Finish& finish);
@@ -68,6 +73,7 @@ class Sender : private Offers::Listener {
   std::optional<Error> whyNotServed(Inbound const& session, wire::Fetch const& fetch) const;
   bool isMeant(std::uint64_t incarnation) const;
   Bytes checkedBytes(Offer const& offer, std::vector<Box> const& boxes) const;
+  Bytes checkedLimit(wire::Credit const& credit) const;
   void enqueue(Inbound& session, Job job);
   void forget(Inbound& session, wire::Attempt attempt);
 

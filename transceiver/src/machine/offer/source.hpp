@@ -45,6 +45,7 @@ class Source {
   /// The ready tokens of each model layer. The layers of other stages count as complete.
   std::vector<Tokens> const& ready() const { return ready_; }
   bool isAllReady() const;
+  bool streams() const { return streams_; }
 
   /// Where the next table segment for a direct reader ends. `begin` means that there is none to send yet.
   Tokens endOfSegment(Tokens begin) const;

@@ -98,9 +98,6 @@ class ControlPlane {
   /// Runs `task` on the control thread, in order. Thread-safe, and the only call that is, apart from stop().
   virtual void post(std::function<void()> task) = 0;
 
-  /// Makes the thread poll, and not sleep, until then.
-  virtual void stayAwake(TimePoint until) = 0;
-
   virtual ConnectionId dial(Address const& address) = 0;
 
   /// What a data channel takes from its control connection.
