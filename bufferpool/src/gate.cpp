@@ -61,8 +61,7 @@ std::shared_ptr<Gate> gateFor(CudaEvent event, Memory memory) {
   if (event == nullptr) fail(ErrorCode::InvalidArgument, "the CUDA event to wait for is null");
   auto gate = std::make_shared<LatchedGate<EventPoll>>(event, memory);
   // An event that cannot be queried is the caller's mistake, and is thrown on the caller's thread.
-  gate->isOpen();
-  return gate;
+  return gate->isOpen() ? nullptr : gate;
 }
 
 std::shared_ptr<Gate> gateFor(CudaStream stream, Memory memory) {
@@ -72,6 +71,7 @@ std::shared_ptr<Gate> gateFor(CudaStream stream, Memory memory) {
          "the stream to wait for is being captured into a CUDA graph, so its work has not been queued: start the "
          "transfer after the graph is launched");
   }
+  if (cuda::isIdle(gpu, stream)) return nullptr;
   return std::make_shared<LatchedGate<StreamPoll>>(stream, gpu);
 }
 

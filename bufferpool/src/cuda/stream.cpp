@@ -62,6 +62,13 @@ void synchronize(Memory gpu, CudaStream stream) {
   check(cudaStreamSynchronize(stream), "the work on a stream failed");
 }
 
+bool isIdle(Memory gpu, CudaStream stream) {
+  DeviceScope const scope(gpu);
+  auto const status = cudaStreamQuery(stream);
+  if (status != cudaSuccess) cudaGetLastError();
+  return status == cudaSuccess;
+}
+
 void waitForEvent(Memory gpu, CudaStream stream, CudaEvent event) {
   DeviceScope const scope(gpu);
   check(cudaStreamWaitEvent(stream, event, 0), "cannot make a stream wait for an event");

@@ -32,6 +32,7 @@ void fillAsync(void*, std::byte, Bytes, Memory, CudaStream) { absent(); }
 void synchronize(Memory, CudaStream) { absent(); }
 void waitForEvent(Memory, CudaStream, CudaEvent) { absent(); }
 bool isCapturing(Memory, CudaStream) { absent(); }
+bool isIdle(Memory, CudaStream) { absent(); }
 Memory deviceOf(CudaStream, Memory) { absent(); }
 bool isDone(CudaEvent) { absent(); }
 

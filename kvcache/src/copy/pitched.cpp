@@ -83,36 +83,60 @@ bool appendBlocks(std::vector<PitchedCopy>& copies, kvcache::BoxRows const& rows
   return true;
 }
 
+/// Joins the copies from `second` on with as many before them, if their rows alternate, as those of K and V often do.
+void interleave(std::vector<PitchedCopy>& copies, std::size_t second) {
+  auto const count = copies.size() - second;
+  if (count > second) return;
+  auto const earlier = std::span(copies).subspan(second - count, count);
+  auto const alternate = [](PitchedCopy const& a, PitchedCopy const& b) {
+    return a.rows > 1 && a.rows == b.rows && a.width == b.width && a.toPitch == b.toPitch &&
+           a.fromPitch == b.fromPitch && a.toPitch / 2 >= a.width && a.fromPitch / 2 >= a.width && a.toPitch % 2 == 0 &&
+           a.fromPitch % 2 == 0 && distance(a.to, b.to) == a.toPitch / 2 && distance(a.from, b.from) == a.fromPitch / 2;
+  };
+  if (!std::ranges::equal(earlier, std::span(copies).subspan(second), alternate)) return;
+  for (auto& each : earlier)
+    each = {each.to, each.from, each.width, 2 * each.rows, each.toPitch / 2, each.fromPitch / 2};
+  copies.resize(second);
+}
+
 }  // namespace
 
-std::vector<PitchedCopy> listPitched(Copy const& copy) {
+std::vector<PitchedCopy> listPitched(Copy const& copy, EngineCalls calls) {
   auto const isPlain = [](Side const& side) {
     return std::holds_alternative<Paged>(side) || std::holds_alternative<Dense>(side);
   };
   if (copy.checksum || !isPlain(copy.source) || !isPlain(copy.destination)) return {};
   auto const& spec = kvcache::specOf(copy);
-  auto const most = kFewCalls + bytesOf(spec, copy.boxes) / kBytesForACall;
+  auto const bytes = bytesOf(spec, copy.boxes);
+  auto const mostCalls = kFewCalls + bytes / kBytesForACall;
+  auto const mostRuns = calls == EngineCalls::Runs ? bytes / kShortestSeparateRun : 0;
   std::vector<PitchedCopy> copies;
   Bytes denseOffset = 0;
   for (auto const& box : copy.boxes) {
     kvcache::BoxRows const rows(copy, box, denseOffset, {0, box.tokens.count()});
+    auto const before = copies.size();
     for (auto layer = box.layers.begin; layer < box.layers.end;) {
       auto const even = evenLayers(rows, layer, box.layers.end);
-      if (!appendBlocks(copies, rows, rows.row(layer).shape, even, most)) return {};
+      if (!appendBlocks(copies, rows, rows.row(layer).shape, even, std::max(2 * mostCalls, mostRuns))) return {};
       layer += even.rows;
     }
+    interleave(copies, before);
     denseOffset += bytesOf(spec, box);
   }
   Bytes narrow = 0;
+  Bytes runs = 0;
   for (auto const& each : copies) {
     if (each.rows > 1 && std::min(each.toPitch, each.fromPitch) < each.width) return {};
     if (each.width < kNarrowestRow) narrow += each.width * each.rows;
+    runs += each.rows;
   }
-  if (narrow > kBytesForACall) return {};
+  if (runs > mostRuns && (copies.size() > mostCalls || narrow > kBytesForACall)) return {};
   return copies;
 }
 
-bool suitsPitchedCopies(Layout const& pool) {
+EngineFit engineFitOf(Layout const& pool, EngineCalls calls) {
+  bool anyFits = calls == EngineCalls::Runs;
+  bool layersFit = true;
   auto const shard = Shard::of(pool.spec, pool.topology, pool.rank);
   for (std::size_t g = 0; g < pool.groups.size(); ++g) {
     auto const& parts = pool.spec.groups[g].parts;
@@ -121,11 +145,12 @@ bool suitsPitchedCopies(Layout const& pool) {
       auto const part = i % parts.size();
       Bytes const width = Bytes{pool.groups[g].blockSize} * shard.groups[g].heads[part].size() * parts[part].cellBytes;
       auto const pitchAt = [&](std::size_t at) { return distance(regions[at - parts.size()].base, regions[at].base); };
-      if (width < kNarrowestRow || width * regions.size() / parts.size() < kBytesForACall) return false;
-      if (i >= parts.size() && (pitchAt(i) > kWidestPitch || pitchAt(i) != pitchAt(parts.size() + part))) return false;
+      anyFits &= width >= kShortestSeparateRun;
+      layersFit &= width >= kNarrowestRow && width * regions.size() / parts.size() >= kBytesForACall &&
+                   (i < parts.size() || (pitchAt(i) <= kWidestPitch && pitchAt(i) == pitchAt(parts.size() + part)));
     }
   }
-  return true;
+  return anyFits ? EngineFit::Any : layersFit ? EngineFit::AcrossLayers : EngineFit::None;
 }
 
 }  // namespace kvferry::detail

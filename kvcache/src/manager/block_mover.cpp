@@ -125,7 +125,7 @@ void BlockMover::copyInGroup(std::span<BlockMove const> moves, Layout const& fro
 }
 
 bool BlockMover::copyWithoutSms(Copy const& copy) {
-  auto const pitched = engine_ ? listPitched(copy) : std::vector<PitchedCopy>();
+  auto const pitched = engine_ ? listPitched(copy, CopyEngine::calls()) : std::vector<PitchedCopy>();
   if (pitched.empty()) return false;
   try {
     bool const accepted = engine_->add(pitched);

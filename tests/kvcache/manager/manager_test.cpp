@@ -337,7 +337,8 @@ TEST(Misuse, IsRefusedAndChangesNothing) {
 TEST(Capacity, IsTheBudgetLessStaging) {
   auto const spec = CacheSpec::attention(32, 8, 128, KvDtype::Bf16);
   auto const gpu = KvCacheManager::capacityFor(spec, {.memory = "cuda:0", .capacity = 40_GiB});
-  EXPECT_EQ(gpu.tokens, (40_GiB - 80_MiB) / 131072);
+  EXPECT_EQ(gpu.tokens, (40_GiB - 258_MiB) / 131072);
+  EXPECT_EQ(KvCacheManager::capacityFor(spec, {.memory = "cuda:0", .capacity = 100_MiB}).stagingBytes, 66_MiB);
   EXPECT_EQ(gpu.poolBytes + gpu.stagingBytes, 40_GiB);
   EXPECT_EQ(KvCacheManager::capacityFor(spec, {.capacity = 1_GiB + 1_MiB}).tokens, (1_GiB - 24_MiB) / 131072);
   EXPECT_EQ(KvCacheManager::capacityFor(spec, {.capacity = 2_MiB, .stagingBytes = 0}).tokens, 16U);

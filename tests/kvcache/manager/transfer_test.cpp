@@ -145,6 +145,7 @@ TEST_P(Transfers, ThatNobodyVouchedForNeverBecomeAPrefix) {
   Sequence const relayed = third.cache.allocate(request.tokens, {.forFetch = true});
   EXPECT_TRUE(third.transceiver.fetch(passedOn.ticket(), relayed.blocks()).wait(kPatience).value().ok());
   EXPECT_EQ(third.cache.cachedTokens(promptOf(21)), 0U);
+  EXPECT_TRUE(passedOn.wait(kPatience).value().ok());
   Sequence child = poisoned.fork();
   child.append(promptOf(4, 16));
   child.markComputed();

@@ -200,7 +200,7 @@ struct PitchingCopier final : Copier {
   std::optional<Done> poll() override { return engine->poll() ? Done{} : copier->poll(); }
 
   void add(Copy const& copy, std::uint64_t cookie, unsigned maxSms) override {
-    auto const pitched = listPitched(copy);
+    auto const pitched = listPitched(copy, EngineCalls::Pitched);
     if (pitched.empty()) return copier->add(copy, cookie, maxSms);
     EXPECT_TRUE(engine->add(pitched));
     withRows += std::ranges::any_of(pitched, [](auto const& each) { return each.rows > 1; }) ? 1 : 0;
@@ -220,21 +220,33 @@ TEST(Pitched, MatchesTheReferenceBetweenRandomSides) {
 TEST(Pitched, TakesEachBlockAcrossItsLayersIfThatFillsTheLink) {
   auto const listFor = [](MemoryOrder from, MemoryOrder to, std::uint32_t heads, bool checksum = false) {
     Pair pair(specWith(16, heads, 256), {.blocks = 8, .order = from}, {.blocks = 8, .order = to, .seed = 5}, 96);
-    auto list = listPitched({pair.boxes, pair.source(), pair.destination(), checksum});
+    auto list = listPitched({pair.boxes, pair.source(), pair.destination(), checksum}, EngineCalls::Pitched);
     auto const engine = makeEmulatedCopyEngine();
     engine->add(list);
     while (!engine->poll()) {
     }
     EXPECT_TRUE(list.empty() || pair.receiver.holdsOnly(pair.wanted, 1));
-    EXPECT_EQ(suitsPitchedCopies(pair.sender.layout()), heads == 8);
+    EXPECT_EQ(engineFitOf(pair.sender.layout(), EngineCalls::Pitched),
+              heads == 8 ? EngineFit::AcrossLayers : EngineFit::None);
     return list.size();
   };
   using enum MemoryOrder;
+  EXPECT_EQ(listFor(TokenMajor, TokenMajor, 8), 6U);
   EXPECT_EQ(listFor(TokenMajor, PartsInBlock, 8), 12U);
-  EXPECT_EQ(listFor(HeadMajor, LayersInBlock, 8), 12U);
+  EXPECT_EQ(listFor(HeadMajor, LayersInBlock, 8), 6U);
   EXPECT_EQ(listFor(TokenMajor, HeadMajor, 8), 0U);
   EXPECT_EQ(listFor(TokenMajor, PartsInBlock, 1), 0U);
   EXPECT_EQ(listFor(TokenMajor, PartsInBlock, 8, /*checksum=*/true), 0U);
+}
+
+TEST(Pitched, TakesOneLayersBlocksOnlyAsSeparateRunsThatAreLongEnough) {
+  for (std::uint32_t const heads : {2, 4}) {
+    Pair pair(specWith(1, heads, 256), {.order = MemoryOrder::Padded}, {.seed = 5}, 512);
+    Copy const copy{pair.boxes, pair.source(), pair.destination()};
+    EXPECT_TRUE(listPitched(copy, EngineCalls::Pitched).empty());
+    EXPECT_EQ(listPitched(copy, EngineCalls::Runs).size(), heads == 4 ? 64U : 0U);
+    EXPECT_EQ(engineFitOf(pair.sender.layout(), EngineCalls::Runs), heads == 4 ? EngineFit::Any : EngineFit::None);
+  }
 }
 
 TEST(Copy, LargeOnesAreRightWithEachInstructionSet) {

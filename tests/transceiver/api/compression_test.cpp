@@ -25,6 +25,7 @@ class Compressed : public PairTest {
     EXPECT_TRUE(succeeds(fetch) && succeeds(offer));
     EXPECT_TRUE(readCells(generation->pool, destination) == readCells(context->pool, source));
     EXPECT_TRUE(generation->pool.isPoisonOutside({destination}));
+    generation->pool.release(destination);
     auto const outcome = outcomeOf(fetch);
     EXPECT_EQ(outcomeOf(offer).wireBytes, outcome.wireBytes);
     EXPECT_EQ(generation->node.status().fetches.wireBytes, outcome.wireBytes);

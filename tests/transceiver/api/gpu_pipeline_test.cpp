@@ -58,7 +58,7 @@ class EmulatedNode {
                                    return std::make_unique<Watched>(
                                        *this, makeEmulatedGpuCopier(64_KiB, std::exchange(refusedLaunch, 0)));
                                  },
-                                 [this] { return makeEmulatedCopyEngine(mostRows); },
+                                 [this] { return makeEmulatedCopyEngine(mostRows); }, detail::EngineCalls::Pitched,
                                  [this](Direction) -> std::optional<GpuPipeline::Buffer> {
                                    if (free.empty()) return std::nullopt;
                                    auto const id = free.back();

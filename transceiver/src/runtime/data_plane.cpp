@@ -59,6 +59,7 @@ void DataPlane::exportPool(TransceiverOptions const& options) {
     boardExport_ = Export::create(Memory::host(), {&whole, 1}, "", options.socketDir);
     board_.emplace(std::span(whole.data, whole.size), kBoardSlots);
   } catch (Error const& error) {
+    if (error.code() == ErrorCode::InvalidArgument) throw;  // The socket folder is unusable.
     if (!export_) poolProblem_ = error.what();
   }
 }

@@ -22,10 +22,10 @@ constexpr Bytes kTailBytes = 8_MiB;
 constexpr Bytes kSharedLaunchBytes = 32_MiB;
 
 /// Well within the driver's queue, which would block a call when it is full.
-constexpr std::size_t kMostListsInStream = 16;
+constexpr std::size_t kMostListsInStream = 8;
 
-/// The block-table entries of each side that a launch is sure to have room for.
-constexpr Tokens kBriefEntries = 1U << 18U;
+/// The block-table entries that one of the queue's tables is sure to hold, even if each part of a piece needs its own.
+constexpr Tokens kEntriesInATable = 1U << 17U;
 
 }  // namespace
 
@@ -81,16 +81,19 @@ bool GpuPipeline::step(TimePoint now) {
 
 void GpuPipeline::stepBriefly() {
   collect(queue_);
-  if (waiting_.empty() || !toQueue_.empty() || !queue_.running.empty() || !queue_.device) return;
-  auto const& item = *waiting_.front();
-  if (!item.job.mapping || item.crossing != Crossing::None) return;
+  while (!waiting_.empty() && toQueue_.empty() && isBrief(*waiting_.front())) {
+    toQueue_.push_back(waiting_.front());
+    waiting_.pop_front();
+    launchQueued();
+  }
+}
+
+bool GpuPipeline::isBrief(Item const& item) const {
+  if (!item.job.mapping || item.crossing != Crossing::None || !queue_.device || !queue_.device->hasRoom()) return false;
   Tokens entries = 0;
   for (auto const& table : item.job.access->blocks.tables) entries += table.ids.size();
   for (auto const& table : item.job.sourceBlocks->tables) entries += table.ids.size();
-  if (entries > 2 * kBriefEntries) return;
-  toQueue_.push_back(waiting_.front());
-  waiting_.pop_front();
-  launchQueued();
+  return entries <= kEntriesInATable * (queue_.running.empty() ? 3 : 1);
 }
 
 bool GpuPipeline::routeWaiting() {
@@ -110,7 +113,8 @@ bool GpuPipeline::route(Item& item) {
     (job.slot && !batches_.empty() ? toBatch_ : toQueue_).push_back(&item);
     return true;
   }
-  if (auto moves = pitches_ ? listPitched(kernelCopyOf(item)) : std::vector<PitchedCopy>(); !moves.empty()) {
+  if (auto moves = pitches_ ? listPitched(kernelCopyOf(item), devices_.engineCalls) : std::vector<PitchedCopy>();
+      !moves.empty()) {
     queueMoves(item, std::move(moves));
     return true;
   }
@@ -139,7 +143,8 @@ bool GpuPipeline::routeThroughBuffer(Item& item) {
   } else if (!job.mapping) {
     queueMoves(item, {{item.onGpu->data, item.buffer.data, job.chunkBytes()}});
   } else if (auto moves =
-                 listPitched({job.boxes, Paged{&job.mapping->layout, job.sourceBlocks.get()}, Dense{item.onGpu->data}});
+                 listPitched({job.boxes, Paged{&job.mapping->layout, job.sourceBlocks.get()}, Dense{item.onGpu->data}},
+                             devices_.engineCalls);
              !moves.empty()) {
     queueMoves(item, std::move(moves));
   } else {

@@ -35,6 +35,8 @@ class GpuPipeline {
     std::function<std::unique_ptr<Copier>(Copier::Tables)> makeCopier;
     std::function<std::unique_ptr<CopyEngine>()> makeEngine;
 
+    EngineCalls engineCalls = EngineCalls::Pitched;
+
     /// Empty with no staging on this GPU. Then there are no batches either.
     std::function<std::optional<Buffer>(Direction)> takeBuffer;
     std::function<void(SlotId)> returnBuffer;
@@ -59,7 +61,8 @@ class GpuPipeline {
   /// Returns whether anything happened. It can wait for the GPU only if a copy needs more tables than a copier has.
   bool step(TimePoint now);
 
-  /// The part of that for a caller's thread, which never waits: a lone direct copy's launch, and its end.
+  /// The part of that for a caller's thread, which never waits: the launches of direct copies between GPUs, and their
+  /// ends.
   void stepBriefly();
 
   bool isIdle() const { return items_.empty(); }
@@ -101,6 +104,7 @@ class GpuPipeline {
   bool launchBatch(TimePoint now);
   bool launchQueued();
   void launch(Stream<Copier>& stream, Copier::Tables tables, std::deque<Item*>& items, Bytes most, bool isBatch);
+  bool isBrief(Item const& item) const;
   unsigned smsFor(Item const& item) const;
   bool collect(Stream<Copier>& stream);
   bool startMoves(Engines& engines);

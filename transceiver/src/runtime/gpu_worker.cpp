@@ -22,7 +22,8 @@ GpuWorker::GpuWorker(WorkContext const& context, Staging* staging) : context_(co
 GpuPipeline& GpuWorker::pipelineFor(Memory gpu) {
   if (auto const entry = pipelines_.find(gpu.device()); entry != pipelines_.end()) return entry->second;
   GpuPipeline::Devices devices{.makeCopier = [gpu](Copier::Tables tables) { return Copier::create(gpu, tables); },
-                               .makeEngine = [gpu] { return CopyEngine::create(gpu); }};
+                               .makeEngine = [gpu] { return CopyEngine::create(gpu); },
+                               .engineCalls = CopyEngine::calls()};
   if (staging_ != nullptr && context_.tuning.gpuSlots.total() != 0) {
     devices.takeBuffer = [this](Direction direction) -> std::optional<GpuPipeline::Buffer> {
       auto const id = staging_->takeOnGpu(direction);
@@ -86,9 +87,9 @@ void GpuWorker::run() {
 }
 
 bool GpuWorker::step(bool isOwnThread) {
-  auto lock =
-      isOwnThread ? std::unique_lock<std::mutex>(mutex_) : std::unique_lock<std::mutex>(mutex_, std::try_to_lock);
-  if (!lock) return false;
+  // The own thread only tries too: a helper would take the lock again before a sleeper had woken.
+  std::unique_lock<std::mutex> lock(mutex_, std::try_to_lock);
+  if (!lock) return true;
   mutex_.assumeHeld();
   if (deferred_) {
     if (isOwnThread) std::rethrow_exception(deferred_);

@@ -113,8 +113,11 @@ void Mapper::planAcrossPcie(Mapping& mapping, Layout const& sender) const {
   bool const isUp = layout_.memory.isCuda();
   mapping.maxSms = tuning_.pcieSms;
   mapping.pieceBytes = kPciePiece;
-  if (!suitsPitchedCopies(isUp ? sender : layout_)) return;
-  if (suitsPitchedCopies(isUp ? layout_ : sender) && haveOneOrder(layout_, sender)) {
+  auto fit = engineFitOf(isUp ? sender : layout_, CopyEngine::calls());
+  if (fit == EngineFit::None) return;
+  if (auto const onGpu = engineFitOf(isUp ? layout_ : sender, CopyEngine::calls());
+      onGpu != EngineFit::None && haveOneOrder(layout_, sender)) {
+    fit = std::min(fit, onGpu);
     mapping.pieceBytes = kPitchedPiece;
   } else if (isUp && tuning_.batchStreams != 0) {
     mapping.pieceBytes = tuning_.chunkBytes;
@@ -122,7 +125,7 @@ void Mapper::planAcrossPcie(Mapping& mapping, Layout const& sender) const {
     return;
   }
   mapping.depth = static_cast<unsigned>(divideUp(kPcieWindow, mapping.pieceBytes));
-  mapping.sliceTokens = sliceOf(layout_, sender, mapping.pieceBytes);
+  if (fit == EngineFit::AcrossLayers) mapping.sliceTokens = sliceOf(layout_, sender, mapping.pieceBytes);
 }
 
 /// Without it, fetches ask the sender.

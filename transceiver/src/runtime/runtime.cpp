@@ -248,9 +248,7 @@ void Runtime::help(TransferState const& state, Duration timeout) noexcept {
     });
   }
   auto const until = std::min(deadlineAfter(Clock::now(), timeout), state.access->created + waitSpin_);
-  for (helpOnce(); !state.ended && Clock::now() < until; helpOnce()) {
-    if (waitSpin_ < 1ms) std::this_thread::yield();
-  }
+  for (helpOnce(); !state.ended && Clock::now() < until; helpOnce()) std::this_thread::yield();
 }
 
 void Runtime::release(std::string id, FetchPlan plan) {

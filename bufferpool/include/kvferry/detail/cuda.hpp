@@ -121,6 +121,9 @@ void copyAsync(void* destination, void const* source, Bytes size, Memory gpu, Cu
 void fillAsync(void* destination, std::byte value, Bytes size, Memory gpu, CudaStream stream);
 void synchronize(Memory gpu, CudaStream stream);
 
+/// Whether all that was queued on `stream` has finished. Never blocks.
+bool isIdle(Memory gpu, CudaStream stream);
+
 /// Makes later work on `stream` wait for `event`.
 void waitForEvent(Memory gpu, CudaStream stream, CudaEvent event);
 

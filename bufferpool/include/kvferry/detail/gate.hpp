@@ -9,8 +9,8 @@ namespace kvferry::detail {
 /// An After, fixed at the moment of the caller's call. Any one thread at a time may poll it.
 class Gate {
  public:
-  /// Null if there is nothing to wait for. For a stream it records a pooled event, on the calling thread. `memory` is
-  /// the cache's, and tells which device a null stream means.
+  /// Null if there is nothing to wait for, or CUDA has finished it. For a stream it records a pooled event, on the
+  /// calling thread. `memory` is the cache's, and tells which device a null stream means.
   static std::shared_ptr<Gate> capture(After const& after, Memory memory);
 
   virtual ~Gate() = default;

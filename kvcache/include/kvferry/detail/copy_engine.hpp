@@ -19,18 +19,29 @@ struct PitchedCopy {
   Bytes fromPitch = 0;
 };
 
+/// What a copy engine takes in one call.
+enum class EngineCalls {
+  Pitched,  ///< One pitched copy.
+  Runs,     ///< Also any number of separate runs, from CUDA 13 on.
+};
+
 /// The copy as pitched ones, which join a block's layers. It is empty if they would be too many or too narrow to fill
 /// the link, or if the copy computes anything.
-std::vector<PitchedCopy> listPitched(Copy const& copy);
+std::vector<PitchedCopy> listPitched(Copy const& copy, EngineCalls calls);
 
-/// Whether copies of whole blocks, each across all its layers, can be pitched on this pool's side.
-bool suitsPitchedCopies(Layout const& pool);
+/// Which pieces of whole blocks a copy engine can move, as far as this pool's side goes.
+enum class EngineFit { None, AcrossLayers, Any };
+EngineFit engineFitOf(Layout const& pool, EngineCalls calls);
+
+/// The driver takes about as long for each separate run as the link does for this.
+inline constexpr Bytes kShortestSeparateRun = 16_KiB;
 
 /// Runs lists of pitched copies in order, on one stream. For one thread at a time. Calls throw if the GPU fails, and it
 /// must then be destroyed, which waits for its copies.
 class CopyEngine {
  public:
   static std::unique_ptr<CopyEngine> create(Memory gpu);
+  static EngineCalls calls();
   virtual ~CopyEngine() = default;
 
   /// Returns false if the driver refuses a copy, as it does one whose rows lie in several allocations. Part of the list

@@ -28,7 +28,9 @@ class CudaCopyEngine final : public CopyEngine {
     if (spare_.empty()) spare_.emplace_back(stream_.memory());
     running_.push_back(std::move(spare_.back()));
     spare_.pop_back();
-    bool const accepted = std::ranges::all_of(copies, [&](PitchedCopy const& copy) { return start(copy); });
+    bool const accepted = suitsRuns(copies)
+                              ? startRuns(copies)
+                              : std::ranges::all_of(copies, [&](PitchedCopy const& copy) { return start(copy); });
     running_.back().record(stream_.get());
     return accepted;
   }
@@ -47,7 +49,43 @@ class CudaCopyEngine final : public CopyEngine {
         isOneRun ? cudaMemcpyAsync(copy.to, copy.from, copy.width * copy.rows, cudaMemcpyDefault, stream_.get())
                  : cudaMemcpy2DAsync(copy.to, copy.toPitch, copy.from, copy.fromPitch, copy.width, copy.rows,
                                      cudaMemcpyDefault, stream_.get());
-    if (status == cudaErrorInvalidValue || status == cudaErrorInvalidPitchValue) {
+    return wasAccepted(status);
+  }
+
+  static bool suitsRuns(std::span<PitchedCopy const> copies) {
+    Bytes bytes = 0;
+    Bytes runs = 0;
+    for (auto const& copy : copies) {
+      bytes += copy.width * copy.rows;
+      runs += copy.rows;
+    }
+    return calls() == EngineCalls::Runs && copies.size() > 2 && bytes >= runs * kShortestSeparateRun;
+  }
+
+  bool startRuns([[maybe_unused]] std::span<PitchedCopy const> copies) const {
+#if CUDART_VERSION >= 13000
+    std::vector<void*> to;
+    std::vector<void const*> from;
+    std::vector<std::size_t> sizes;
+    for (auto const& copy : copies) {
+      for (std::uint32_t row = 0; row < copy.rows; ++row) {
+        to.push_back(copy.to + row * copy.toPitch);
+        from.push_back(copy.from + row * copy.fromPitch);
+        sizes.push_back(copy.width);
+      }
+    }
+    cudaMemcpyAttributes attributes{.srcAccessOrder = cudaMemcpySrcAccessOrderStream,
+                                    .flags = cudaMemcpyFlagPreferOverlapWithCompute};
+    std::size_t first = 0;
+    return wasAccepted(cudaMemcpyBatchAsync(to.data(), from.data(), sizes.data(), sizes.size(), &attributes, &first, 1,
+                                            stream_.get()));
+#else
+    return false;
+#endif
+  }
+
+  static bool wasAccepted(cudaError_t status) {
+    if (status == cudaErrorNotSupported || status == cudaErrorInvalidValue || status == cudaErrorInvalidPitchValue) {
       cudaGetLastError();
       return false;
     }
@@ -62,6 +100,8 @@ class CudaCopyEngine final : public CopyEngine {
 
 }  // namespace
 }  // namespace kvcache
+
+EngineCalls CopyEngine::calls() { return CUDART_VERSION >= 13000 ? EngineCalls::Runs : EngineCalls::Pitched; }
 
 std::unique_ptr<CopyEngine> CopyEngine::create(Memory gpu) { return std::make_unique<kvcache::CudaCopyEngine>(gpu); }
 

@@ -22,8 +22,6 @@ constexpr Duration kHealthInterval = std::chrono::milliseconds(1);
 /// With no cap, small blocks spread a short copy over more SMs.
 constexpr unsigned kSmallBlock = 128;
 
-constexpr std::uint32_t kShortLaunchTiles = 64_MiB / codec::kTileBytes;
-
 unsigned blocksFor(Launch const& launch, unsigned threads) {
   return std::max(divideUp(launch.tiles, threads / kWarp), 1U);
 }
@@ -34,24 +32,24 @@ Grid cappedGrid(Launch const& launch, unsigned sms) {
 }
 
 /// With a warp for every tile, the GPU deals the tiles in order to whichever SM is free, which is faster than a fixed
-/// share for each. A sum costs each warp an atomic, so there the warps are few and each takes many tiles. So they are
-/// in a short launch, since beside an engine a second kernel for the report would wait for the engine's next gap.
+/// share for each. A sum costs each warp an atomic, so there the warps are few and each takes many tiles.
 Grid wideGrid(Launch const& launch, unsigned sms) {
   unsigned const all = blocksFor(launch, kSmallBlock);
   unsigned const resident = sms * (kMaxThreads / kSmallBlock);
-  if (launch.tiles <= kShortLaunchTiles || launch.summed || launch.codes) return {std::min(all, resident), kSmallBlock};
-  return {.blocks = all, .threads = kSmallBlock, .reportsApart = true};
+  if (all <= resident || launch.summed || launch.codes) return {std::min(all, resident), kSmallBlock};
+  return {.blocks = all, .threads = kSmallBlock, .ending = Ending::ReportApart};
 }
 
 class CudaDevice final : public CopyDevice {
  public:
-  CudaDevice(Memory gpu, Bytes bytes, bool uploadsBeside)
+  CudaDevice(Memory gpu, Copier::Tables tables)
       : gpu_(gpu),
         stream_(gpu, cuda::Stream::Priority::High),
-        uploads_(uploadsBeside ? cuda::Stream(gpu, cuda::Stream::Priority::High) : cuda::Stream()),
+        uploads_(tables == Copier::Tables::Long ? cuda::Stream(gpu, cuda::Stream::Priority::High) : cuda::Stream()),
         uploaded_(gpu),
-        host_(Allocation::plain(Memory::host(), bytes, gpu)),
-        device_(Allocation::plain(gpu, bytes)) {
+        ended_(tables == Copier::Tables::Batch ? cuda::Event(gpu) : cuda::Event()),
+        host_(Allocation::plain(Memory::host(), Copier::bytesOnGpu(tables), gpu)),
+        device_(Allocation::plain(gpu, Copier::bytesOnGpu(tables))) {
     int sms = 0;
     cuda::check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, gpu.device()), "cannot count the SMs");
     sms_ = static_cast<unsigned>(sms);
@@ -64,7 +62,7 @@ class CudaDevice final : public CopyDevice {
     cuda::DeviceScope const scope(gpu_);
     for (bool const codes : {false, true}) {
       parameters_.control.launch.codes = codes;
-      cuda::check(launchKernel(parameters_, {.reportsApart = true}, stream_.get()), "cannot launch a copy");
+      cuda::check(launchKernel(parameters_, {.ending = Ending::ReportApart}, stream_.get()), "cannot launch a copy");
     }
     stream_.synchronize();
   }
@@ -92,12 +90,15 @@ class CudaDevice final : public CopyDevice {
     } else {
       parameters_.table = upload(table, launch.tableBytes, queued && !capped && uploads_.get() != nullptr);
     }
-    auto const grid = capped ? cappedGrid(launch, maxSms) : wideGrid(launch, sms_);
+    auto grid = capped ? cappedGrid(launch, maxSms) : wideGrid(launch, sms_);
+    if (ended_.get() != nullptr) grid.ending = Ending::Event;
     cuda::check(launchKernel(parameters_, grid, stream_.get()), "cannot launch a copy");
+    if (ended_.get() != nullptr) ended_.record(stream_.get());
     if (!queued) nextHealthCheck_ = Clock::now() + kHealthInterval;
   }
 
   std::uint64_t finished() override {
+    if (ended_.get() != nullptr) return ended_.isDone() ? finished_ = parameters_.control.launch.number : finished_;
     std::uint64_t const reported =
         std::atomic_ref(parameters_.control.report->finished).load(std::memory_order_acquire);
     if (reported == finished_) checkHealth();
@@ -132,6 +133,7 @@ class CudaDevice final : public CopyDevice {
   cuda::Stream stream_;
   cuda::Stream uploads_;
   cuda::Event uploaded_;
+  cuda::Event ended_;                   ///< Follows the latest launch, if this copier makes batches.
   std::shared_ptr<Allocation> host_;    ///< The report, then the tables.
   std::shared_ptr<Allocation> device_;  ///< The progress, then a copy of each table.
   unsigned sms_ = 0;
@@ -145,8 +147,7 @@ class CudaDevice final : public CopyDevice {
 
 std::unique_ptr<Copier> makeCudaCopier(Memory gpu, Copier::Tables tables) {
   cuda::require(gpu);
-  return gpu::makeCopier(
-      std::make_unique<gpu::CudaDevice>(gpu, Copier::bytesOnGpu(tables), tables == Copier::Tables::Long));
+  return gpu::makeCopier(std::make_unique<gpu::CudaDevice>(gpu, tables));
 }
 
 }  // namespace kvferry::detail::kvcache

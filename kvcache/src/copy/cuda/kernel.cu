@@ -94,10 +94,10 @@ __device__ __forceinline__ void addSum(LaunchProgress& progress, std::uint32_t s
 
 /// For one warp of each block, after a barrier. The fences are cumulative: when the host sees the report of the last
 /// block, every block's stores are visible to the whole system.
-__device__ __forceinline__ void finishBlock(LaunchControl const& control, unsigned lane) {
+__device__ __forceinline__ void finishBlock(LaunchControl const& control, unsigned lane, Ending ending) {
   unsigned earlier = 0;
   if (lane == 0) {
-    __threadfence_system();
+    __threadfence();
     earlier = atomicInc(&control.progress->finishedBlocks, gridDim.x - 1);
   }
   if (__shfl_sync(kAllLanes, earlier, 0) != gridDim.x - 1) return;
@@ -113,7 +113,7 @@ __device__ __forceinline__ void finishBlock(LaunchControl const& control, unsign
     }
     __syncwarp();
   }
-  if (lane == 0) {
+  if (lane == 0 && ending != Ending::Event) {
     __threadfence_system();
     report.finished = launch.number;
   }
@@ -123,7 +123,7 @@ __device__ __forceinline__ void finishBlock(LaunchControl const& control, unsign
 /// so that it costs a plain copy no registers.
 template <bool kCodes>
 __global__ void __launch_bounds__(kMaxThreads)
-    copyKernel(__grid_constant__ KernelParameters const parameters, bool reports) {
+    copyKernel(__grid_constant__ KernelParameters const parameters, Ending ending) {
   __shared__ KernelJob jobs[kMaxThreads / kWarp];
   unsigned const lane = threadIdx.x % kWarp;
   unsigned const warp = threadIdx.x / kWarp;
@@ -147,22 +147,23 @@ __global__ void __launch_bounds__(kMaxThreads)
     for (; tile < job.endTile; tile += gridDim.x * warps) sum += moveTile<Streaming>(job, table, tile, lane);
     addSum(*control.progress, job.sum, sum, lane);
   }
-  if (!reports) return;
+  if (ending == Ending::ReportApart || (ending == Ending::Event && control.launch.sumCount == 0)) return;
   __syncthreads();
-  if (warp == 0) finishBlock(control, lane);
+  if (warp == 0) finishBlock(control, lane, ending);
 }
 
 /// For one warp. The stream's order puts every store of the copy before it.
-__global__ void reportKernel(__grid_constant__ LaunchControl const control) { finishBlock(control, threadIdx.x); }
+__global__ void reportKernel(__grid_constant__ LaunchControl const control) {
+  finishBlock(control, threadIdx.x, Ending::Report);
+}
 
 }  // namespace
 
 cudaError_t launchKernel(KernelParameters& parameters, Grid grid, cudaStream_t stream) {
-  bool reports = !grid.reportsApart;
-  void* arguments[] = {&parameters, &reports};
+  void* arguments[] = {&parameters, &grid.ending};
   auto* const kernel = parameters.control.launch.codes ? copyKernel<true> : copyKernel<false>;
   auto const status = cudaLaunchKernel(kernel, dim3(grid.blocks), dim3(grid.threads), arguments, 0, stream);
-  if (status != cudaSuccess || reports) return status;
+  if (status != cudaSuccess || grid.ending != Ending::ReportApart) return status;
   void* control = &parameters.control;
   auto const reported = cudaLaunchKernel(reportKernel, dim3(1), dim3(kWarp), &control, 0, stream);
   // After a failed launch the caller takes it that nothing touches the blocks.

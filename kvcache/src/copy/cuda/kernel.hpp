@@ -33,10 +33,17 @@ static_assert(sizeof(KernelParameters) < 4096);
 
 inline constexpr unsigned kMaxThreads = 1024;
 
+/// How the host learns that a launch has ended.
+enum class Ending {
+  Report,       ///< From its last block, which is the soonest.
+  ReportApart,  ///< From a second kernel, which costs a launch and saves each block a fence.
+  Event,  ///< From the driver. No SM waits for PCIe, which may be full, and no second kernel for an engine's next gap.
+};
+
 struct Grid {
   unsigned blocks = 1;
-  unsigned threads = kWarp;   ///< A multiple of kWarp, up to kMaxThreads.
-  bool reportsApart = false;  ///< In a second kernel, which costs a launch and saves each block a fence.
+  unsigned threads = kWarp;  ///< A multiple of kWarp, up to kMaxThreads.
+  Ending ending = Ending::Report;
 };
 
 cudaError_t launchKernel(KernelParameters& parameters, Grid grid, cudaStream_t stream);

@@ -5,6 +5,8 @@
 
 namespace kvferry::detail {
 
+EngineCalls CopyEngine::calls() { return EngineCalls::Pitched; }
+
 std::unique_ptr<CopyEngine> CopyEngine::create(Memory gpu) {
   fail(ErrorCode::Unsupported, "cannot copy on {}: {}", gpu.toString(), cuda::whyUnavailable());
 }
