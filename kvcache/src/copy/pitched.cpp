@@ -18,7 +18,7 @@ constexpr Bytes kNarrowestRow = 8_KiB;
 
 constexpr auto kWidestPitch = static_cast<Bytes>(std::numeric_limits<std::int32_t>::max());
 
-Bytes distance(void const* from, void const* to) {
+Bytes bytesBetween(void const* from, void const* to) {
   return reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from);
 }
 
@@ -39,8 +39,8 @@ PitchedCopy evenLayers(kvcache::BoxRows const& rows, std::uint32_t layer, std::u
   PitchedCopy even{first.destination, first.source};
   for (auto last = first; layer + even.rows < end; ++even.rows) {
     auto const next = rows.row(layer + even.rows);
-    Bytes const toPitch = distance(last.destination, next.destination);
-    Bytes const fromPitch = distance(last.source, next.source);
+    Bytes const toPitch = bytesBetween(last.destination, next.destination);
+    Bytes const fromPitch = bytesBetween(last.source, next.source);
     if (std::max(toPitch, fromPitch) > kWidestPitch || next.shape.source.strides != first.shape.source.strides ||
         next.shape.destination.strides != first.shape.destination.strides ||
         (even.rows > 1 && (toPitch != even.toPitch || fromPitch != even.fromPitch))) {
@@ -91,7 +91,8 @@ void interleave(std::vector<PitchedCopy>& copies, std::size_t second) {
   auto const alternate = [](PitchedCopy const& a, PitchedCopy const& b) {
     return a.rows > 1 && a.rows == b.rows && a.width == b.width && a.toPitch == b.toPitch &&
            a.fromPitch == b.fromPitch && a.toPitch / 2 >= a.width && a.fromPitch / 2 >= a.width && a.toPitch % 2 == 0 &&
-           a.fromPitch % 2 == 0 && distance(a.to, b.to) == a.toPitch / 2 && distance(a.from, b.from) == a.fromPitch / 2;
+           a.fromPitch % 2 == 0 && bytesBetween(a.to, b.to) == a.toPitch / 2 &&
+           bytesBetween(a.from, b.from) == a.fromPitch / 2;
   };
   if (!std::ranges::equal(earlier, std::span(copies).subspan(second), alternate)) return;
   for (auto& each : earlier)
@@ -144,7 +145,9 @@ EngineFit engineFitOf(Layout const& pool, EngineCalls calls) {
     for (std::size_t i = 0; i < regions.size(); ++i) {
       auto const part = i % parts.size();
       Bytes const width = Bytes{pool.groups[g].blockSize} * shard.groups[g].heads[part].size() * parts[part].cellBytes;
-      auto const pitchAt = [&](std::size_t at) { return distance(regions[at - parts.size()].base, regions[at].base); };
+      auto const pitchAt = [&](std::size_t at) {
+        return bytesBetween(regions[at - parts.size()].base, regions[at].base);
+      };
       anyFits &= width >= kShortestSeparateRun;
       layersFit &= width >= kNarrowestRow && width * regions.size() / parts.size() >= kBytesForACall &&
                    (i < parts.size() || (pitchAt(i) <= kWidestPitch && pitchAt(i) == pitchAt(parts.size() + part)));
