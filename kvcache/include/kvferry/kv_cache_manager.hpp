@@ -35,7 +35,8 @@ struct KvCacheOptions {
   std::vector<std::uint32_t> blocks;  ///< This many blocks for each of the spec's groups.
 
   /// The part of a budget that is left for a transceiver: see stagingLimit(). By default it is what one with default
-  /// options needs, 78 MiB on a GPU and 24 MiB on the host. A GPU's budget also pays for the manager's own 2 MiB.
+  /// options needs, 24 MiB on the host, and on a GPU half of the budget, from 64 to 256 MiB.
+  /// A GPU's budget also pays for the manager's own 2 MiB.
   std::optional<Bytes> stagingBytes;
 
   std::uint32_t blockSize = 16;  ///< Tokens in a block.

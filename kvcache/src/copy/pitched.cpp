@@ -7,11 +7,11 @@
 namespace kvferry::detail {
 namespace {
 
-/// A call costs about as long as the link takes for half of this.
-constexpr Bytes kBytesForACall = 512_KiB;
+/// The driver takes about as long for each separate run as the link does for this.
+constexpr Bytes kShortestSeparateRun = 16_KiB;
 
-/// So few are cheaper than a launch, whatever their size.
-constexpr std::size_t kFewCalls = 4;
+/// The least that is worth a pitched copy of its own, and the most that may lie in narrow rows.
+constexpr Bytes kBytesForACall = 512_KiB;
 
 /// Narrower rows keep the copy engine well below the link's rate.
 constexpr Bytes kNarrowestRow = 8_KiB;
@@ -109,7 +109,7 @@ std::vector<PitchedCopy> listPitched(Copy const& copy, EngineCalls calls) {
   if (copy.checksum || !isPlain(copy.source) || !isPlain(copy.destination)) return {};
   auto const& spec = kvcache::specOf(copy);
   auto const bytes = bytesOf(spec, copy.boxes);
-  auto const mostCalls = kFewCalls + bytes / kBytesForACall;
+  auto const mostCalls = mostPitchedCopies(bytes);
   auto const mostRuns = calls == EngineCalls::Runs ? bytes / kShortestSeparateRun : 0;
   std::vector<PitchedCopy> copies;
   Bytes denseOffset = 0;
@@ -153,7 +153,7 @@ EngineFit engineFitOf(Layout const& pool, EngineCalls calls) {
                    (i < parts.size() || (pitchAt(i) <= kWidestPitch && pitchAt(i) == pitchAt(parts.size() + part)));
     }
   }
-  return anyFits ? EngineFit::Any : layersFit ? EngineFit::AcrossLayers : EngineFit::None;
+  return {layersFit, anyFits};
 }
 
 }  // namespace kvferry::detail

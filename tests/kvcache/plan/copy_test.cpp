@@ -226,8 +226,7 @@ TEST(Pitched, TakesEachBlockAcrossItsLayersIfThatFillsTheLink) {
     while (!engine->poll()) {
     }
     EXPECT_TRUE(list.empty() || pair.receiver.holdsOnly(pair.wanted, 1));
-    EXPECT_EQ(engineFitOf(pair.sender.layout(), EngineCalls::Pitched),
-              heads == 8 ? EngineFit::AcrossLayers : EngineFit::None);
+    EXPECT_EQ(engineFitOf(pair.sender.layout(), EngineCalls::Pitched).acrossLayers, heads == 8);
     return list.size();
   };
   using enum MemoryOrder;
@@ -245,7 +244,7 @@ TEST(Pitched, TakesOneLayersBlocksOnlyAsSeparateRunsThatAreLongEnough) {
     Copy const copy{pair.boxes, pair.source(), pair.destination()};
     EXPECT_TRUE(listPitched(copy, EngineCalls::Pitched).empty());
     EXPECT_EQ(listPitched(copy, EngineCalls::Runs).size(), heads == 4 ? 64U : 0U);
-    EXPECT_EQ(engineFitOf(pair.sender.layout(), EngineCalls::Runs), heads == 4 ? EngineFit::Any : EngineFit::None);
+    EXPECT_EQ(engineFitOf(pair.sender.layout(), EngineCalls::Runs).any, heads == 4);
   }
 }
 

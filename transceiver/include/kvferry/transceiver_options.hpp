@@ -56,10 +56,11 @@ struct TransceiverOptions {
   std::optional<unsigned> lanes;    ///< Threads that copy and send.
   std::optional<Bytes> chunkBytes;  ///< The size of a staging slot.
 
-  /// Staging allocated at start-up, half for each direction. With 0, all staging comes from the fallback pool.
+  /// Staging allocated at start-up, which the two directions share. For a cache on a GPU, half of it is there and half
+  /// pinned on the host. With 0, all staging comes from the fallback pool.
   std::optional<Bytes> stagingBytes;
 
-  /// The most that is allocated later, under load. By default the two together are at most 256 MiB.
+  /// The most that is allocated later, under load. By default the two together are at most 256 MiB in each memory.
   std::optional<Bytes> fallbackBytes;
 
   /// The most SMs that one copy kernel takes.

@@ -113,8 +113,9 @@ bool GpuPipeline::route(Item& item) {
     (job.slot && !batches_.empty() ? toBatch_ : toQueue_).push_back(&item);
     return true;
   }
-  if (auto moves = pitches_ ? listPitched(kernelCopyOf(item), devices_.engineCalls) : std::vector<PitchedCopy>();
-      !moves.empty()) {
+  // For a chunk, a batch is cheaper than separate runs. A direct copy has no such choice.
+  auto const calls = job.mapping ? devices_.engineCalls : EngineCalls::Pitched;
+  if (auto moves = pitches_ ? listPitched(kernelCopyOf(item), calls) : std::vector<PitchedCopy>(); !moves.empty()) {
     queueMoves(item, std::move(moves));
     return true;
   }

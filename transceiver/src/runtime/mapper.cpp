@@ -114,18 +114,18 @@ void Mapper::planAcrossPcie(Mapping& mapping, Layout const& sender) const {
   mapping.maxSms = tuning_.pcieSms;
   mapping.pieceBytes = kPciePiece;
   auto fit = engineFitOf(isUp ? sender : layout_, CopyEngine::calls());
-  if (fit == EngineFit::None) return;
-  if (auto const onGpu = engineFitOf(isUp ? layout_ : sender, CopyEngine::calls());
-      onGpu != EngineFit::None && haveOneOrder(layout_, sender)) {
-    fit = std::min(fit, onGpu);
+  auto const onGpu = engineFitOf(isUp ? layout_ : sender, CopyEngine::calls());
+  EngineFit const both{fit.acrossLayers && onGpu.acrossLayers, fit.any && onGpu.any};
+  if ((both.acrossLayers || both.any) && haveOneOrder(layout_, sender)) {
+    fit = both;
     mapping.pieceBytes = kPitchedPiece;
-  } else if (isUp && tuning_.batchStreams != 0) {
+  } else if ((fit.acrossLayers || fit.any) && isUp && tuning_.batchStreams != 0) {
     mapping.pieceBytes = tuning_.chunkBytes;
   } else {
     return;
   }
   mapping.depth = static_cast<unsigned>(divideUp(kPcieWindow, mapping.pieceBytes));
-  if (fit == EngineFit::AcrossLayers) mapping.sliceTokens = sliceOf(layout_, sender, mapping.pieceBytes);
+  if (fit.acrossLayers) mapping.sliceTokens = sliceOf(layout_, sender, mapping.pieceBytes);
 }
 
 /// Without it, fetches ask the sender.

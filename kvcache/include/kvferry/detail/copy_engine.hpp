@@ -22,7 +22,7 @@ struct PitchedCopy {
 /// What a copy engine takes in one call.
 enum class EngineCalls {
   Pitched,  ///< One pitched copy.
-  Runs,     ///< Also any number of separate runs, from CUDA 13 on.
+  Runs,     ///< Also any number of separate runs, from CUDA 13 on. That takes the CPU, and the driver's lock, for each.
 };
 
 /// The copy as pitched ones, which join a block's layers. It is empty if they would be too many or too narrow to fill
@@ -30,11 +30,15 @@ enum class EngineCalls {
 std::vector<PitchedCopy> listPitched(Copy const& copy, EngineCalls calls);
 
 /// Which pieces of whole blocks a copy engine can move, as far as this pool's side goes.
-enum class EngineFit { None, AcrossLayers, Any };
+struct EngineFit {
+  bool acrossLayers = false;  ///< Those with a few blocks of every layer, as pitched copies.
+  bool any = false;           ///< Any, as separate runs.
+};
 EngineFit engineFitOf(Layout const& pool, EngineCalls calls);
 
-/// The driver takes about as long for each separate run as the link does for this.
-inline constexpr Bytes kShortestSeparateRun = 16_KiB;
+/// The most pitched copies for so many bytes. Each costs about as long as the link takes for 256 KiB, and a few are
+/// cheaper than a launch whatever their size.
+constexpr std::size_t mostPitchedCopies(Bytes bytes) { return 4 + bytes / 512_KiB; }
 
 /// Runs lists of pitched copies in order, on one stream. For one thread at a time. Calls throw if the GPU fails, and it
 /// must then be destroyed, which waits for its copies.

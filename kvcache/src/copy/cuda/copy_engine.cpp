@@ -54,12 +54,8 @@ class CudaCopyEngine final : public CopyEngine {
 
   static bool suitsRuns(std::span<PitchedCopy const> copies) {
     Bytes bytes = 0;
-    Bytes runs = 0;
-    for (auto const& copy : copies) {
-      bytes += copy.width * copy.rows;
-      runs += copy.rows;
-    }
-    return calls() == EngineCalls::Runs && copies.size() > 2 && bytes >= runs * kShortestSeparateRun;
+    for (auto const& copy : copies) bytes += copy.width * copy.rows;
+    return calls() == EngineCalls::Runs && copies.size() > mostPitchedCopies(bytes);
   }
 
   bool startRuns([[maybe_unused]] std::span<PitchedCopy const> copies) const {
