@@ -57,18 +57,18 @@ class Cluster:
     def close(self):
         self._stack.close()
 
-    def serve(self, name, role=None, *, model=None, tp=1, port=None, live=False, **options):
+    def serve(self, name, role=None, *, model=None, tp=1, port=None, live=False, flags=(), **options):
         """A `live` server can be given adapters and weights while it runs."""
         self._started += 1
         tokens = GENERATION_TOKENS if role == "kv_consumer" else 65536
-        flags = ["--max-model-len", MOST_TOKENS, "--max-num-batched-tokens", STEP_TOKENS, "--max-num-seqs", 64]
+        sizes = ["--max-model-len", MOST_TOKENS, "--max-num-batched-tokens", STEP_TOKENS, "--max-num-seqs", 64]
         transfer = role and kvferry_config(role, **options) | {"kv_load_failure_policy": "recompute"}
         server = Vllm(
             model or self.model,
             self.folder / f"{self._started}-{name}.log",
             cache_bytes=tokens * _BYTES_PER_TOKEN // tp,
             transfer=transfer,
-            flags=[*flags, "--tensor-parallel-size", tp, *(["--enable-lora"] if live else [])],
+            flags=[*sizes, *flags, "--tensor-parallel-size", tp, *(["--enable-lora"] if live else [])],
             variables=({"VLLM_BATCH_INVARIANT": "1"} if has_gpu() else {}) | (_LIVE if live else {}),
             port=port,
         )

@@ -288,10 +288,10 @@ class Engine:
                 merged[name] += rows
         return merged
 
-    def add(self, name, prompt, max_tokens, params, **options):
+    def add(self, name, prompt, max_tokens, params, stop=None, **options):
         # The parameters pass through the proxy as JSON.
         extra = {"kv_transfer_params": json.loads(json.dumps(params))}
-        sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=extra)
+        sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, stop_token_ids=stop, extra_args=extra)
         tokens = prompt and list(prompt)
         self.requests[name] = UnencodedRequest(name, tokens, sampling, None, block_hasher=self._hasher, **options)
         self.scheduler.add_request(self.requests[name])

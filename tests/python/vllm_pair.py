@@ -28,9 +28,10 @@ class Pair:
                 engine.step()
             time.sleep(0.001)
 
-    def prefill(self, name, prompt, **options):
-        self.context.add(f"context-{name}", prompt, 1, FOR_REMOTE_DECODE, **options)
-        self.run(lambda: f"context-{name}" in self.context.results, [self.context])
+    def prefill(self, name, prompt, earlier=None, **options):
+        """`earlier` is what the generation side answered in the turn before."""
+        self.context.add(f"context-{name}", prompt, 1, earlier or FOR_REMOTE_DECODE, **options)
+        self.run(lambda: f"context-{name}" in self.context.results, None if earlier else [self.context])
         return self.context.results[f"context-{name}"].kv_transfer_params
 
     def decode(self, name, prompt, params, tokens=4, **options):

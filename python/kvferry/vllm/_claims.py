@@ -1,5 +1,9 @@
-"""The generation side's part in vLLM's scheduler: which requests fetch, and which offers are renewed or released."""
+"""The fetching side's part in vLLM's scheduler: which requests fetch, and which offers are renewed or released.
 
+That is the generation side for a prompt, and the context side for the turn before it.
+"""
+
+import math
 import secrets
 import time
 from collections.abc import Iterable
@@ -9,13 +13,16 @@ from kvferry._core import Ticket
 from kvferry.errors import Error, InvalidArgumentError
 from kvferry.vllm import _vllm
 from kvferry.vllm._facts import Engine, Position
-from kvferry.vllm._handover import Seals, Terms, member_id, ticket_in
-from kvferry.vllm._inputs import Inputs
-from kvferry.vllm._messages import Claim, Refusal, Step
+from kvferry.vllm._handover import HeldTurn, Seals, Terms, member_id, prefix_id, ticket_in
+from kvferry.vllm._inputs import Inputs, Prefix
+from kvferry.vllm._messages import Claim, Job, Refusal, Step
 from kvferry.vllm._vllm import KVCacheBlocks, KVCacheManager, Request, logger
 
 _RENEWALS_PER_LEASE = 4
 _LEAST_RENEWAL_SECONDS = 0.01
+
+# An earlier turn that takes longer than this is better computed. Its sender may even have forgotten the offer.
+_TURN_SECONDS, _TURN_SECONDS_PER_TOKEN = 5, 0.001
 
 
 @dataclass
@@ -25,16 +32,19 @@ class _Remote:
     claim: Claim
     transfer_id: str
     tokens: int
-    salt: str | None
-    media: str
-    renewal_seconds: float
+    salt: str | None = None
+    media: str = ""
+    renewal_seconds: float = math.inf
     renewal_due: float = 0
     fetching: bool = False
+    earlier_turn: Prefix | None = None
+    version: str = ""  # The model's, when that prefix was found.
 
 
 class Claims:
-    def __init__(self, engine: Engine, inputs: Inputs, seals: Seals) -> None:
+    def __init__(self, engine: Engine, inputs: Inputs, seals: Seals, least_turn_tokens: int) -> None:
         self._engine, self._inputs, self._seals = engine, inputs, seals
+        self._least_turn_tokens = least_turn_tokens
         self._remotes: dict[str, _Remote] = {}
         self._claimed: set[str] = set()  # The remotes' transfer ids.
         self._refusals: dict[str, Refusal] = {}
@@ -45,7 +55,7 @@ class Claims:
         self._leaders: dict[str, Request] = {}  # By the prompt's transfer id.
         self._prompts: dict[str, str] = {}  # That id, for each request.
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, kind: type[Terms | HeldTurn]) -> None:
         # The parameters come from the API's client, and nothing in them may stop the engine.
         params = _vllm.transfer_params(request)
         try:
@@ -54,13 +64,15 @@ class Claims:
             logger.warning("The prompt of request %r runs here, since %s", request.request_id, error)
             return
         try:
-            terms = self._seals.open(params)
+            terms = self._seals.open(params, kind)
         except Error as error:
             peer = ticket.ranks[0].address
             self._refusals[request.request_id] = Refusal(request.request_id, peer, error.code, str(error))
             return
         try:
-            if _vllm.is_rejected(request) and request.num_prompt_tokens == 1:
+            if isinstance(terms, HeldTurn):
+                self._claim_turn(request, ticket, terms)
+            elif _vllm.is_rejected(request) and request.num_prompt_tokens == 1:
                 members = (Ticket(member_id(ticket.id, *member), 1, ticket.ranks) for member in terms.members)
                 self._step.releases += [Claim(str(member), terms.drafter) for member in members]
             else:
@@ -80,7 +92,14 @@ class Claims:
         if request.request_id in self._refusals:
             # So that vLLM has a load to fail, and kv_load_failure_policy decides.
             return 1 if computed_tokens + 1 < request.num_prompt_tokens else 0
-        return max(0, self._remotes[request.request_id].tokens - computed_tokens) if self.will_load(request) else 0
+        if not self.will_load(request):
+            return 0
+        remote = self._remotes[request.request_id]
+        missing = remote.tokens - computed_tokens
+        if remote.earlier_turn:
+            worth_it = missing >= self._least_turn_tokens and remote.version == self._inputs.version(request)
+            return missing if worth_it else 0
+        return max(0, missing)
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, loaded_tokens: int, manager: KVCacheManager) -> None:
         if not self.will_load(request):
@@ -120,7 +139,11 @@ class Claims:
             # Only now does the request say how far vLLM will trust the blocks. If that is not the ticket's count, the
             # fetch is refused.
             tokens = request.num_computed_tokens
-            job = self._inputs.job(request, remote.claim, tokens, tables, salt=remote.salt, media=remote.media)
+            if remote.earlier_turn:
+                job = Job(request.request_id, remote.claim, tokens, tables, *remote.earlier_turn.checks)
+                job.timeout = _TURN_SECONDS + _TURN_SECONDS_PER_TOKEN * loaded_tokens
+            else:
+                job = self._inputs.job(request, remote.claim, tokens, tables, salt=remote.salt, media=remote.media)
             job.skip_tokens = tokens - loaded_tokens
             step.fetches.append(job)
         self._allocated.clear()
@@ -158,6 +181,28 @@ class Claims:
         if tokens > request.num_prompt_tokens - max(0 if self._engine.rewinds else 1, drafted):
             logger.warning("The ticket of request %r is for a longer prompt, so its own runs here", request.request_id)
             self._release(request.request_id)
+
+    def _claim_turn(self, request: Request, held: Ticket, turn: HeldTurn) -> None:
+        position = _vllm.position_of(request)
+        if position.prompt:
+            return
+        self._prompts[request.request_id] = held.id
+        if position.sample or held.id in self._claimed:
+            return
+        # The last token has to run here, to end the request.
+        marks = {tokens: mark for tokens, mark in turn.prefixes if tokens < request.num_prompt_tokens}
+        common = [each for each in self._inputs.prefixes(request, marks) if each.mark(held.id) == marks[each.tokens]]
+        tokens = common[-1].tokens if common else turn.prefixes[0][0]
+        claim = Claim(str(Ticket(prefix_id(held.id, tokens), tokens, held.ranks)), drafter=False)
+        if not common:
+            # When one of a turn's offers ends, so do the others.
+            self._step.releases.append(claim)
+            return
+        self._remotes[request.request_id] = _Remote(
+            claim, held.id, tokens, renewal_due=math.inf, earlier_turn=common[-1], version=self._inputs.version(request)
+        )
+        self._claimed.add(held.id)
+        self._leaders.setdefault(held.id, request)
 
     def _forget(self, request_id: str) -> bool:
         remote = self._remotes.pop(request_id, None)

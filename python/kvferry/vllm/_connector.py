@@ -7,20 +7,24 @@ import torch
 from kvferry.errors import InternalError, UnsupportedError
 from kvferry.vllm import _vllm
 from kvferry.vllm._claims import Claims
-from kvferry.vllm._handover import Seals
+from kvferry.vllm._handover import HeldTurn, Seals, Terms, has_ticket
+from kvferry.vllm._holds import Holds
 from kvferry.vllm._inputs import Inputs
 from kvferry.vllm._messages import Handshake, Step
 from kvferry.vllm._offers import Offers
+from kvferry.vllm._settings import Settings
 from kvferry.vllm._stats import KvferryMetrics, KvferryStats
 from kvferry.vllm._vllm import KVCacheAccess, KVCacheConfig, KVConnectorRole, KVTransferConfig, Request, VllmConfig
 from kvferry.vllm._worker import WorkerSide
+
+_NO_LATER_TURNS = "remove bidirectional_kv_xfer from kv_connector_extra_config"
 
 
 class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
     """Offers the cache of a request with `do_remote_decode`, and fetches that of one with `do_remote_prefill`.
 
-    `kv_connector_extra_config` takes the options of kvferry.Transceiver other than `secrets`, and `revision`, which
-    names the weights.
+    `kv_connector_extra_config` takes the options of kvferry.Transceiver other than `secrets`, those of Settings, and
+    `revision`, which names the weights.
     """
 
     _cache_hit_source = _vllm.CacheHitSource.P2P
@@ -32,7 +36,12 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
         if role == KVConnectorRole.SCHEDULER:
             engine, inputs, seals = _vllm.read_engine(vllm_config, kv_cache_config), Inputs(vllm_config), Seals()
             self._offers = Offers(vllm_config, kv_cache_config, engine, inputs, seals)
-            self._claims = Claims(engine, inputs, seals)
+            self._settings = settings = Settings.read(engine.options)
+            self._claims = Claims(engine, inputs, seals, settings.kv_recompute_threshold)
+            self._holds = Holds(engine, settings, kv_cache_config.num_blocks, inputs, seals)
+            if settings.bidirectional_kv_xfer and any(group.retention == "state" for group in engine.groups):
+                # A step in flight has often moved the state past the answer's end.
+                raise UnsupportedError("kvferry cannot keep recurrent state for a later turn: " + _NO_LATER_TURNS)
             # Data-parallel engines may step together, so none is ever idle by itself.
             self._may_idle = self._was_idle = not engine.data_parallel
 
@@ -68,14 +77,27 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
-        self._offers.meet([metadata[rank] for rank in sorted(metadata)])
+        workers = [metadata[rank] for rank in sorted(metadata)]
+        self._offers.meet(workers)
+        if self._settings.bidirectional_kv_xfer:
+            if self._kv_transfer_config.is_kv_producer and any(worker.drafter for worker in workers):
+                raise UnsupportedError(
+                    "an earlier turn comes without a drafter's cache: give only the generation side a "
+                    "--speculative-config, or " + _NO_LATER_TURNS
+                )
+            self._holds.meet(workers, self._kv_cache_manager)
 
     def on_new_request(self, request: Request) -> None:
         params = _vllm.transfer_params(request)
+        later_turns, role = self._settings.bidirectional_kv_xfer, self._kv_transfer_config
         if params.get("do_remote_prefill"):
-            self._claims.add(request)
+            self._claims.add(request, Terms)
+            if later_turns and role.is_kv_consumer:
+                self._holds.add(request)
         elif params.get("do_remote_decode"):
             self._offers.add(request)
+            if later_turns and role.is_kv_producer and has_ticket(params):
+                self._claims.add(request, HeldTurn)
 
     def may_load_async(self, request: Request) -> bool:
         return self._claims.will_load(request)
@@ -95,6 +117,7 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
     def build_connector_meta(self, scheduler_output: _vllm.SchedulerOutput) -> Step:
         step = self._claims.take_step()
         step.offers, self._offers.jobs = self._offers.jobs, []
+        self._holds.give_orders(step)
         step.writers = self._offers.writers(scheduler_output.num_scheduled_tokens)
         step.zeroes_blocks = bool(scheduler_output.new_block_ids_to_zero)
         idle = self._may_idle and not scheduler_output.num_scheduled_tokens
@@ -103,6 +126,7 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
 
     def update_connector_output(self, connector_output: _vllm.KVConnectorOutput) -> None:
         self._claims.fetches_ended(connector_output.finished_recving or ())
+        self._holds.ended(connector_output.finished_sending or ())
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -111,8 +135,12 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         self._claims.finished(request)
-        params = self._offers.finished(request, block_ids)
+        params = self._offers.finished(request, block_ids) or self._holds.finished(request, block_ids)
         return params is not None, params
+
+    def has_pending_block_frees(self) -> bool:
+        # vLLM then waits for them, and preempts no running request.
+        return self._holds.frees_blocks()
 
     def has_pending_push_work(self) -> bool:
         return bool(self._offers.jobs) or self._claims.has_orders()
@@ -172,4 +200,10 @@ def _check(config: KVTransferConfig) -> None:
         raise UnsupportedError(
             "a secret in kv_connector_extra_config shows in the process list: remove it, and set KVFERRY_SECRET or "
             "KVFERRY_SECRET_FILE"
+        )
+    settings = Settings.read(config.kv_connector_extra_config)
+    if settings.bidirectional_kv_xfer and config.is_kv_producer and config.kv_load_failure_policy != "recompute":
+        raise UnsupportedError(
+            "an earlier turn may be gone when it is asked for, and that must not fail the request: with "
+            'bidirectional_kv_xfer, add "kv_load_failure_policy": "recompute" to --kv-transfer-config'
         )

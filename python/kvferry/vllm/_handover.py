@@ -1,4 +1,4 @@
-"""The `kv_transfer_params` that a router carries from the context side to the generation side.
+"""The `kv_transfer_params` that a router carries from one side to the other.
 
 They reach the engine through its public API, and name addresses to dial. With a secret they therefore carry a seal.
 """
@@ -8,13 +8,14 @@ import hashlib
 import hmac
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from kvferry import _core
 from kvferry._core import Ticket
 from kvferry.errors import InvalidArgumentError, MismatchError, UnauthenticatedError
 
 _TICKET, _TERMS, _SEAL = "kvferry_ticket", "kvferry_terms", "kvferry_seal"
+_MOST_PREFIXES = 64
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,32 @@ class Terms:
         _core.to_seconds(self.lease)
 
 
+@dataclass(frozen=True)
+class HeldTurn:
+    """What the generation side keeps of a finished request."""
+
+    prefixes: list[list[Any]]  # The [tokens, mark] of each offer, whose id follows from the ticket's by prefix_id().
+
+    def __post_init__(self) -> None:
+        valid = (type(tokens) is int and 0 < tokens < 1 << 31 and type(mark) is str for tokens, mark in self.prefixes)
+        if not 0 < len(self.prefixes) <= _MOST_PREFIXES or not all(valid):
+            raise ValueError("the prefixes are malformed")
+
+
+_Sealed = TypeVar("_Sealed", bound=Terms | HeldTurn)
+
+
+def prefix_id(turn: str, tokens: int) -> str:
+    return f"{turn}:{tokens}"
+
+
 def member_id(first: str, prompt: int, sample: int) -> str:
     """The transfer id for one sample of one prompt, from that of the call's first."""
     return first + (f".{prompt}" if prompt else "") + (f"-{sample}" if sample else "")
+
+
+def has_ticket(params: dict[str, Any]) -> bool:
+    return _TICKET in params
 
 
 def ticket_in(params: dict[str, Any]) -> Ticket:
@@ -59,13 +83,20 @@ class Seals:
         ]
 
     def close(self, ticket: Ticket, terms: Terms) -> dict[str, Any]:
+        return {"do_remote_prefill": True, "do_remote_decode": False} | self._sealed(ticket, terms)
+
+    def close_turn(self, ticket: Ticket, turn: HeldTurn) -> dict[str, Any]:
+        params = {"do_remote_prefill": False, "do_remote_decode": True} | self._sealed(ticket, turn)
+        # Only for routers, which tell by NixlConnector's fields that something is held.
+        return params | _nixl_address(ticket) | {"remote_block_ids": [[0]], "remote_num_tokens": ticket.tokens}
+
+    def _sealed(self, ticket: Ticket, terms: Terms | HeldTurn) -> dict[str, Any]:
         # All texts, which survive routers that hold every number as a float.
         texts = str(ticket), json.dumps(dataclasses.asdict(terms), separators=(",", ":"))
-        params = {"do_remote_prefill": True, "do_remote_decode": False, _TICKET: texts[0], _TERMS: texts[1]}
         # One for each secret, so that the two sides need only one in common while it is rotated.
-        return params | {_SEAL: " ".join(self._seals(*texts))}
+        return {_TICKET: texts[0], _TERMS: texts[1], _SEAL: " ".join(self._seals(*texts))}
 
-    def open(self, params: dict[str, Any]) -> Terms:
+    def open(self, params: dict[str, Any], kind: type[_Sealed]) -> _Sealed:
         """Raises the error that the request's load is to fail with."""
         if _TERMS not in params:
             raise MismatchError("the ticket is from kvferry 0.1.0's connector: upgrade kvferry on the context side")
@@ -79,7 +110,7 @@ class Seals:
         try:
             given_terms = json.loads(params[_TERMS])
             # A later release may add terms.
-            return Terms(**{term.name: given_terms[term.name] for term in dataclasses.fields(Terms)})
+            return kind(**{term.name: given_terms[term.name] for term in dataclasses.fields(kind)})
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError):
             raise InvalidArgumentError(
                 "the router changed kv_transfer_params: it must pass them on as they are"
@@ -88,3 +119,10 @@ class Seals:
     def _seals(self, ticket: str, terms: str) -> list[str]:
         message = json.dumps([ticket, terms]).encode()
         return [hmac.digest(key, message, "sha256").hex() for key in self._keys]
+
+
+def _nixl_address(ticket: Ticket) -> dict[str, Any]:
+    first = ticket.ranks[0]
+    host, _, port = first.address.rpartition(":")
+    names = {"remote_engine_id": f"{first.incarnation:x}", "remote_request_id": ticket.id}
+    return names | {"remote_host": host, "remote_port": int(port), "tp_size": first.topology.tp}

@@ -9,11 +9,12 @@ from kvferry.vllm._vllm import KVConnectorHandshakeMetadata, KVConnectorMetadata
 class Handshake(KVConnectorHandshakeMetadata):
     descriptor: str
     drafter: bool  # Whether this rank's cache includes a drafter's.
+    undrafted_descriptor: str  # Where the rank serves its cache without the drafter's.
 
 
 @dataclass(frozen=True)
 class Claim:
-    """An offer on the context side."""
+    """An offer on the other side."""
 
     ticket: str
     drafter: bool  # Whether it includes a drafter's cache.
@@ -31,6 +32,16 @@ class Job:
     token_digest: bytes
     input_key: str
     skip_tokens: int = 0
+    timeout: float | None = None  # A hard deadline.
+
+
+@dataclass
+class Hold:
+    """A finished request to keep for its next turn."""
+
+    request_id: str
+    jobs: list[Job]  # One for each length at which it is offered.
+    lease: float
 
 
 @dataclass
@@ -49,6 +60,8 @@ class Step(KVConnectorMetadata):
 
     offers: list[Job] = field(default_factory=list)
     fetches: list[Job] = field(default_factory=list)
+    holds: list[Hold] = field(default_factory=list)
+    drops: list[str] = field(default_factory=list)  # The ids of held requests.
     refusals: list[Refusal] = field(default_factory=list)
     cancels: list[str] = field(default_factory=list)  # Request ids.
     renewals: list[Claim] = field(default_factory=list)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
@@ -14,6 +15,7 @@ from kvferry.errors import UnsupportedError
 from kvferry.vllm._facts import Adapter, Checkpoint, Engine, Group, Layer, Piece, Position
 
 TESTED_RELEASES = ("0.35", "0.36")
+NULL_BLOCK = 0
 
 
 @functools.cache
@@ -87,18 +89,18 @@ DEFAULT_ENV_VAR_PREFIXES.add("KVFERRY_")
 # What start-up would not miss: hooks that vLLM would just stop calling, and what only a request uses.
 _NEEDED = {
     KVConnectorBase_V1: """bind_connector_metadata get_handshake_metadata get_loaded_kv_cache_group_ids
-        get_transfer_results has_pending_push_work kv_cache_access on_new_request register_kv_caches
-        set_xfer_handshake_metadata_pp_aware supports_sleep_mode update_connector_output wait_for_save
-        _kv_cache_manager""",
+        get_transfer_results has_pending_block_frees has_pending_push_work kv_cache_access on_new_request
+        register_kv_caches set_xfer_handshake_metadata_pp_aware supports_sleep_mode update_connector_output
+        wait_for_save _kv_cache_manager""",
     KVConnectorTransferResults: "failed_recving finished_recving finished_sending",
     Request: """_all_token_ids abort_immediately block_hashes cache_salt kv_transfer_params lora_request max_tokens
-        mm_features num_computed_tokens num_prompt_tokens prompt_embeds prompt_is_token_ids prompt_token_ids
-        skip_reading_external_kv truncate_block_hashes update_block_hashes""",
+        mm_features num_computed_tokens num_in_flight_tokens num_prompt_tokens num_tokens prompt_embeds
+        prompt_is_token_ids prompt_token_ids skip_reading_external_kv truncate_block_hashes update_block_hashes""",
     RequestStatus: "FINISHED_LENGTH_CAPPED FINISHED_STOPPED WAITING_FOR_REMOTE_KVS",
     SchedulerOutput: "new_block_ids_to_zero num_scheduled_tokens",
     SlidingWindowManager: "num_cached_block",
     KVCacheBlocks: "get_block_ids",
-    KVCacheManager: "coordinator",
+    KVCacheManager: "allocate_slots block_pool coordinator",
 }
 
 
@@ -267,6 +269,46 @@ def _state_views_of_0_35(spec: MambaSpec, pages: torch.Tensor, tp: int, order: s
     return [*channels.split(split.local_proj_dims, dim=1), ssm]
 
 
+class PoolObserver(Protocol):
+    def ran_short(self, tokens: int, free_blocks: int) -> None: ...
+    def pause_changed(self, paused: bool) -> None: ...
+
+
+_pool_observers: weakref.WeakKeyDictionary[KVCacheManager, PoolObserver] = weakref.WeakKeyDictionary()
+
+
+def observe_pool(manager: KVCacheManager, observer: PoolObserver) -> None:
+    """vLLM tells a connector neither that a waiting request finds no room, nor that the engine is to pause."""
+    allocate = manager.allocate_slots
+
+    def allocate_slots(request: Request, *arguments: Any, **options: Any) -> Any:
+        blocks = allocate(request, *arguments, **options)
+        if blocks is None:
+            known = request.num_computed_tokens + options.get("num_new_computed_tokens", 0)
+            observer.ran_short(max(1, request.num_tokens - known), manager.block_pool.get_num_free_blocks())
+        return blocks
+
+    _observe_pauses()
+    manager.allocate_slots = allocate_slots
+    _pool_observers[manager] = observer
+
+
+@functools.cache
+def _observe_pauses() -> None:
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    if _lacking(Scheduler, "set_pause_state"):
+        raise _unsupported("Scheduler.set_pause_state")
+    set_state = Scheduler.set_pause_state
+
+    def set_pause_state(scheduler: Any, pause_state: Any) -> None:
+        set_state(scheduler, pause_state)
+        if observer := _pool_observers.get(scheduler.kv_cache_manager):
+            observer.pause_changed(pause_state.name != "UNPAUSED")
+
+    Scheduler.set_pause_state = set_pause_state
+
+
 # The model.
 
 
@@ -399,6 +441,11 @@ def ran_to_its_end(request: Request) -> bool:
     return request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
 
+def settled_tokens(request: Request) -> int:
+    """The leading tokens whose cache is final. A step in flight, or accepted drafts, may have run past the end."""
+    return int(min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1))
+
+
 def can_load(request: Request) -> bool:
     """Not if it wants the prompt's log-probabilities, which no cache holds."""
     return not request.skip_reading_external_kv
@@ -407,6 +454,10 @@ def can_load(request: Request) -> bool:
 def token_ids(request: Request, tokens: int) -> list[int]:
     """With zeros where embeddings stand."""
     return list(request._all_token_ids[:tokens])
+
+
+def has_embeddings(request: Request) -> bool:
+    return request.prompt_embeds is not None
 
 
 def embeddings(request: Request, tokens: int) -> list[torch.Tensor]:

@@ -15,9 +15,11 @@ from kvferry.vllm import _vllm
 from kvferry.vllm._facts import Engine
 from kvferry.vllm._faults import Faults
 from kvferry.vllm._gates import Gates
+from kvferry.vllm._held_offers import HeldOffers
 from kvferry.vllm._identity import identify
 from kvferry.vllm._layout import WorkerCache, zero
 from kvferry.vllm._messages import Claim, Handshake, Job, Step
+from kvferry.vllm._settings import transceiver_options
 from kvferry.vllm._stats import KvferryStats
 from kvferry.vllm._vllm import KVCacheConfig, KVConnectorTransferResults, VllmConfig, logger
 
@@ -51,13 +53,14 @@ class WorkerSide:
         self._own = self._undrafted = _Endpoint(cache, Transceiver(cache.layout, **_options(engine)))
         self._endpoints = [self._own]
         if self._draft_layers and engine.consumer:
-            # For context engines that have no drafter. It only dials, so any port will do.
+            # For context engines that have no drafter. Tickets for later turns name its port, so any will do.
             layers = [layer for layer in layers if not layer.drafts]
             cache = WorkerCache(engine, layers, stages, checkpoint.kind, identity)
             self._undrafted = _Endpoint(cache, Transceiver(cache.layout, **_options(engine, any_port=True)))
             self._endpoints.append(self._undrafted)
 
         self._gates = Gates(layers[0].pieces[0].view.device)
+        self._held = HeldOffers(self._undrafted.transceiver, self._undrafted.cache, self._gates)
         self._offers: dict[str, Job] = {}  # By transfer id.
         self._fetches: dict[str, tuple[Job, Transfer]] = {}
         self._wait_until = 0.0
@@ -71,12 +74,18 @@ class WorkerSide:
         )
 
     def handshake(self) -> Handshake:
-        return Handshake(str(self._own.transceiver.descriptor), bool(self._draft_layers))
+        own, undrafted = (str(endpoint.transceiver.descriptor) for endpoint in (self._own, self._undrafted))
+        return Handshake(own, bool(self._draft_layers), undrafted)
 
     def begin_step(self, step: Step) -> None:
         """Comes after vLLM has queued the zeroing of new blocks, and before the forward pass."""
         for job in step.offers:
             self._start_offer(job)
+        for hold in step.holds:
+            if not self._held.start(hold):
+                self._results.finished_sending.add(hold.request_id)
+        for request_id in step.drops:
+            self._held.drop(request_id)
         for job in step.fetches:
             self._start_fetch(job, step)
         for refusal in step.refusals:
@@ -143,7 +152,9 @@ class WorkerSide:
         after = self._gates.open if self._engine.consumer and not step.zeroes_blocks else self._gates.now()
         try:
             blocks = endpoint.cache.blocks(job)
-            transfer = endpoint.transceiver.fetch(ticket, blocks, skip_tokens=job.skip_tokens, after=after)
+            transfer = endpoint.transceiver.fetch(
+                ticket, blocks, skip_tokens=job.skip_tokens, after=after, timeout=job.timeout
+            )
             self._fetches[ticket.id] = job, transfer
         except Error as error:
             self._fetch_ended(job, error)
@@ -153,7 +164,10 @@ class WorkerSide:
         if isinstance(error, DeviceFaultError):
             # The blocks can never be given back, so the engine has to stop.
             raise error
-        if outcome.kind == "offer":
+        if outcome.kind == "offer" and outcome.id in self._held:
+            # It is no failure that a conversation has no next turn.
+            self._results.finished_sending |= self._held.ended(outcome.id)
+        elif outcome.kind == "offer":
             self._offer_ended(self._offers.pop(outcome.id), error)
         else:
             if error is None and not outcome.vouched:
@@ -216,12 +230,12 @@ def _tell(send: Callable[[str], None], claim: Claim) -> None:
 
 
 def _options(engine: Engine, *, any_port: bool = False) -> Any:
-    options = {name: value for name, value in engine.options.items() if name != "revision"}
+    options = transceiver_options(engine.options)
     for name in ("listen", "advertise"):
         host, _, port = str(options.get(name, "")).rpartition(":")
         # A bare IPv6 address has colons too.
         if port.isdigit() and int(port) != 0 and (":" not in host or host.endswith("]")):
             options[name] = f"{host}:{0 if any_port else int(port) + engine.port_offset}"
-    if any_port:
-        options.pop("advertise", None)
+            if any_port and name == "advertise":
+                options[name] = host.strip("[]")
     return options
