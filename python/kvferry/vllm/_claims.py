@@ -13,7 +13,7 @@ from kvferry._core import Ticket
 from kvferry.errors import Error, InvalidArgumentError
 from kvferry.vllm import _vllm
 from kvferry.vllm._facts import Engine, Position
-from kvferry.vllm._handover import HeldTurn, Seals, Terms, member_id, prefix_id, ticket_in
+from kvferry.vllm._handover import HeldTurn, Seals, Terms, member_id, prefix_id, pushed_id, pushing_engine, ticket_in
 from kvferry.vllm._inputs import Inputs, Prefix
 from kvferry.vllm._messages import Claim, Job, Refusal, Step
 from kvferry.vllm._vllm import KVCacheBlocks, KVCacheManager, Request, logger
@@ -58,6 +58,8 @@ class Claims:
     def add(self, request: Request, kind: type[Terms | HeldTurn]) -> None:
         # The parameters come from the API's client, and nothing in them may stop the engine.
         params = _vllm.transfer_params(request)
+        engine = pushing_engine(params) if kind is Terms else None
+        params = engine or params
         try:
             ticket = ticket_in(params)
         except InvalidArgumentError as error:
@@ -70,6 +72,8 @@ class Claims:
             self._refusals[request.request_id] = Refusal(request.request_id, peer, error.code, str(error))
             return
         try:
+            if engine and isinstance(terms, Terms):
+                ticket = _pushed_ticket(request, ticket, terms)
             if isinstance(terms, HeldTurn):
                 self._claim_turn(request, ticket, terms)
             elif _vllm.is_rejected(request) and request.num_prompt_tokens == 1:
@@ -220,3 +224,14 @@ class Claims:
             if group.retention == "window" and tokens > group.window:
                 first_whole = -((group.window - tokens) // group.block_size)
                 _vllm.keep_out_of_prefix_cache(manager, group, request, first_whole)
+
+
+def _pushed_ticket(request: Request, engine: Ticket, terms: Terms) -> Ticket:
+    params = _vllm.transfer_params(request)
+    name = params.get("transfer_id")
+    if not name:
+        name = params.get("remote_request_id")
+        # The context side goes by its request's id. If this side's is another, so is that, and no offer would come.
+        if not name or not (_vllm.is_rejected(request) or name == _vllm.router_name(request)):
+            raise InvalidArgumentError("the router gave it neither a transfer_id nor its X-Request-Id")
+    return Ticket(pushed_id(name), max(1, request.num_prompt_tokens - terms.held_back), engine.ranks)

@@ -12,6 +12,7 @@ from kvferry.vllm._holds import Holds
 from kvferry.vllm._inputs import Inputs
 from kvferry.vllm._messages import Handshake, Step
 from kvferry.vllm._offers import Offers
+from kvferry.vllm._pushes import Pushes
 from kvferry.vllm._settings import Settings
 from kvferry.vllm._stats import KvferryMetrics, KvferryStats
 from kvferry.vllm._vllm import KVCacheAccess, KVCacheConfig, KVConnectorRole, KVTransferConfig, Request, VllmConfig
@@ -35,8 +36,9 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
         self._worker_side: WorkerSide | None = None
         if role == KVConnectorRole.SCHEDULER:
             engine, inputs, seals = _vllm.read_engine(vllm_config, kv_cache_config), Inputs(vllm_config), Seals()
-            self._offers = Offers(vllm_config, kv_cache_config, engine, inputs, seals)
             self._settings = settings = Settings.read(engine.options)
+            offers = Pushes if settings.transfer_mode == "push" else Offers
+            self._offers = offers(vllm_config, kv_cache_config, engine, inputs, seals)
             self._claims = Claims(engine, inputs, seals, settings.kv_recompute_threshold)
             self._holds = Holds(engine, settings, kv_cache_config.num_blocks, inputs, seals)
             if settings.bidirectional_kv_xfer and any(group.retention == "state" for group in engine.groups):
@@ -116,9 +118,8 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: _vllm.SchedulerOutput) -> Step:
         step = self._claims.take_step()
-        step.offers, self._offers.jobs = self._offers.jobs, []
+        self._offers.give_orders(step, scheduler_output.num_scheduled_tokens, self._kv_cache_manager)
         self._holds.give_orders(step)
-        step.writers = self._offers.writers(scheduler_output.num_scheduled_tokens)
         step.zeroes_blocks = bool(scheduler_output.new_block_ids_to_zero)
         idle = self._may_idle and not scheduler_output.num_scheduled_tokens
         step.idle, self._was_idle = idle and self._was_idle, idle
@@ -135,8 +136,9 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         self._claims.finished(request)
-        params = self._offers.finished(request, block_ids) or self._holds.finished(request, block_ids)
-        return params is not None, params
+        if params := self._holds.finished(request, block_ids):
+            return True, params
+        return self._offers.finished(request, block_ids)
 
     def has_pending_block_frees(self) -> bool:
         # vLLM then waits for them, and preempts no running request.
@@ -181,7 +183,7 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
         if self._worker_side is not None:
             self._worker_side.close()
 
-    # Whole requests move beside the steps, so nothing happens for each layer and CUDA graphs can stay whole.
+    # Requests and their chunks move beside the steps, so nothing happens for each layer and CUDA graphs can stay whole.
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
         pass

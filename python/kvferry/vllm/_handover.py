@@ -62,6 +62,20 @@ def member_id(first: str, prompt: int, sample: int) -> str:
     return first + (f".{prompt}" if prompt else "") + (f"-{sample}" if sample else "")
 
 
+def pushed_id(name: object) -> str:
+    """The transfer id of a call's first prompt, from the name by which the router calls both sides."""
+    return hashlib.sha256(json.dumps(name, default=repr).encode()).hexdigest()[:32]
+
+
+def pushing_engine(params: dict[str, Any]) -> dict[str, Any] | None:
+    """The sealed parameters that stand for a context engine, if a router in push mode has sent no others."""
+    engine = params.get("remote_engine_id")
+    if _TICKET in params or not isinstance(engine, str):
+        return None
+    texts = engine.split("|")
+    return dict(zip((_TICKET, _TERMS, _SEAL), texts, strict=True)) if len(texts) == 3 else None
+
+
 def has_ticket(params: dict[str, Any]) -> bool:
     return _TICKET in params
 
@@ -84,6 +98,12 @@ class Seals:
 
     def close(self, ticket: Ticket, terms: Terms) -> dict[str, Any]:
         return {"do_remote_prefill": True, "do_remote_decode": False} | self._sealed(ticket, terms)
+
+    def close_push(self, ticket: Ticket, terms: Terms) -> dict[str, Any]:
+        # Such a router keeps only NixlConnector's address of the engine, and gives it to the requests that follow.
+        any_call = dataclasses.replace(terms, media="", later_prompts=True)
+        engine = "|".join(self._sealed(Ticket("engine", 1, ticket.ranks), any_call).values())
+        return self.close(ticket, terms) | _nixl_address(ticket) | {"transfer_mode": "push", "remote_engine_id": engine}
 
     def close_turn(self, ticket: Ticket, turn: HeldTurn) -> dict[str, Any]:
         params = {"do_remote_prefill": False, "do_remote_decode": True} | self._sealed(ticket, turn)

@@ -34,6 +34,21 @@ class Job:
     skip_tokens: int = 0
     timeout: float | None = None  # A hard deadline.
 
+    @property
+    def tag(self) -> str:
+        """Tells an offer's outcome from another's. Transfer ids may repeat if a router names them."""
+        return ascii(self.request_id)
+
+
+@dataclass
+class Chunk:
+    """How much of a streamed prompt may move once this step has run."""
+
+    request_id: str
+    tokens: int
+    tables: list[list[int]]
+    opening: Job | None  # With the first chunk.
+
 
 @dataclass
 class Hold:
@@ -60,6 +75,8 @@ class Step(KVConnectorMetadata):
 
     offers: list[Job] = field(default_factory=list)
     fetches: list[Job] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    withdrawals: list[str] = field(default_factory=list)  # The ids of streamed requests that have lost their blocks.
     holds: list[Hold] = field(default_factory=list)
     drops: list[str] = field(default_factory=list)  # The ids of held requests.
     refusals: list[Refusal] = field(default_factory=list)

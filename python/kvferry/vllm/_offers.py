@@ -1,7 +1,7 @@
 """The context side's part in vLLM's scheduler: which requests are offered, and under what ticket."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,8 @@ from kvferry.vllm import _vllm
 from kvferry.vllm._facts import Engine, Position
 from kvferry.vllm._handover import Seals, Terms, member_id
 from kvferry.vllm._inputs import Inputs
-from kvferry.vllm._messages import Claim, Handshake, Job
-from kvferry.vllm._vllm import KVCacheConfig, Request, VllmConfig
+from kvferry.vllm._messages import Claim, Handshake, Job, Step
+from kvferry.vllm._vllm import KVCacheConfig, KVCacheManager, Request, VllmConfig
 
 _DEFAULT_LEASE_SECONDS = 30.0
 
@@ -29,13 +29,6 @@ class _Call:
     announced: set[tuple[int, int]] | None = None  # Those that the answer names.
 
 
-@dataclass
-class _Pending:
-    call: _Call
-    position: Position
-    weights: str
-
-
 class Offers:
     def __init__(
         self, config: VllmConfig, cache_config: KVCacheConfig, engine: Engine, inputs: Inputs, seals: Seals
@@ -48,7 +41,8 @@ class Offers:
         self._descriptors: list[Descriptor] = []
         self._drafter = False
         self._calls: OrderedDict[str, _Call] = OrderedDict()
-        self._pending: dict[str, _Pending] = {}
+        self._members: dict[str, tuple[_Call, Position]] = {}  # By request.
+        self._pending: dict[str, str] = {}  # The weights that each request to be offered arrived under.
         self.jobs: list[Job] = []
 
     def meet(self, workers: Sequence[Handshake]) -> None:
@@ -65,38 +59,24 @@ class Offers:
         if len(self._calls) > _REMEMBERED_CALLS:
             self._calls.popitem(last=False)
 
-        held = self._held_back
-        call.members[member] = held == 0 or (request.num_prompt_tokens > held and _vllm.can_load(request))
+        call.members[member] = self._admit(request)
         if call.members[member]:
-            if held:
-                _vllm.shorten(self._config, self._cache_config, request, held)
-            self._pending[request.request_id] = _Pending(call, position, self._inputs.model.weights)
+            self._members[request.request_id] = call, position
 
-    def writers(self, scheduled: Iterable[str]) -> list[str]:
-        return [request_id for request_id in scheduled if request_id in self._pending] if self._pending else []
+    def give_orders(self, step: Step, scheduled: Mapping[str, int], manager: KVCacheManager) -> None:
+        step.offers, self.jobs = self.jobs, []
+        step.writers = [request_id for request_id in scheduled if request_id in self._pending] if self._pending else []
 
-    def finished(self, request: Request, block_ids: Sequence[list[int]]) -> dict[str, Any] | None:
-        """The parameters for the generation side, if the request's blocks are offered and so must be kept."""
-        pending = self._pending.pop(request.request_id, None)
-        if pending is None:
-            return None
-        call, position = pending.call, pending.position
-        tokens, computed = request.num_prompt_tokens, request.num_computed_tokens
-        complete = _vllm.ran_to_its_end(request) and (
-            computed == tokens or (computed > tokens and self._engine.rewinds)
-        )
-        if not complete or not self._will_be_claimed(call, position):
+    def finished(self, request: Request, block_ids: Sequence[list[int]]) -> tuple[bool, dict[str, Any] | None]:
+        """Whether the request's blocks are offered and so must be kept, and the parameters for the generation side."""
+        if request.request_id not in self._members:
+            return False, None
+        call, position = self._members.pop(request.request_id)
+        if not self._is_complete(request) or not self._will_be_claimed(call, position):
+            del self._pending[request.request_id]
             call.members[position.prompt, position.sample] = False
-            return None
-
-        # The workers make the offer in the next step. A fetch that comes sooner waits for it.
-        own = Ticket(member_id(call.id, position.prompt, position.sample), tokens, self._descriptors)
-        media = self._inputs.media(request)
-        claim = Claim(str(own), self._drafter)
-        job = self._inputs.job(request, claim, tokens, list(block_ids), salt=request.cache_salt, media=media)
-        if pending.weights != self._inputs.model.weights:
-            job.input_key = "made while the weights changed"
-        self.jobs.append(job)
+            return False, None
+        self._offer(request, member_id(call.id, position.prompt, position.sample), block_ids)
 
         first = position.prompt == 0
         members = [member for member, offered in call.members.items() if offered] if first else []
@@ -106,11 +86,38 @@ class Offers:
             self._lease,
             self._held_back,
             self._drafter,
-            media,
+            self._inputs.media(request),
             [list(member) for member in members] or [[0, position.sample]],
             later_prompts=first and not self._engine.data_parallel,
         )
-        return self._seals.close(Ticket(member_id(call.id, position.prompt, 0), tokens, self._descriptors), terms)
+        ticket = Ticket(member_id(call.id, position.prompt, 0), request.num_prompt_tokens, self._descriptors)
+        return True, self._seals.close(ticket, terms)
+
+    def _admit(self, request: Request) -> bool:
+        """Whether the request can be offered."""
+        if held := self._held_back:
+            if request.num_prompt_tokens <= held or not _vllm.can_load(request):
+                return False
+            _vllm.shorten(self._config, self._cache_config, request, held)
+        self._pending[request.request_id] = self._inputs.model.weights
+        return True
+
+    def _is_complete(self, request: Request) -> bool:
+        tokens, computed = request.num_prompt_tokens, request.num_computed_tokens
+        return _vllm.ran_to_its_end(request) and (computed == tokens or (computed > tokens and self._engine.rewinds))
+
+    def _offer(self, request: Request, transfer_id: str, block_ids: Sequence[list[int]]) -> None:
+        """The workers make the offer in the next step. A fetch that comes sooner waits for it."""
+        self.jobs.append(self._job(request, transfer_id, list(block_ids)))
+        del self._pending[request.request_id]
+
+    def _job(self, request: Request, transfer_id: str, tables: list[list[int]]) -> Job:
+        tokens, media = request.num_prompt_tokens, self._inputs.media(request)
+        claim = Claim(str(Ticket(transfer_id, tokens, self._descriptors)), self._drafter)
+        job = self._inputs.job(request, claim, tokens, tables, salt=request.cache_salt, media=media)
+        if self._pending[request.request_id] != self._inputs.model.weights:
+            job.input_key = "made while the weights changed"
+        return job
 
     def _will_be_claimed(self, call: _Call, position: Position) -> bool:
         """An offer that the call's answer does not lead to would only pin its blocks until the lease ends."""

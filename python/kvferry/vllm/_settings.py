@@ -15,6 +15,7 @@ class Settings:
     decoder_kv_blocks_ttl: float | str = 480
     kv_recompute_threshold: int = 64
     held_fraction: float = 0.5
+    transfer_mode: str = "pull"
 
     @classmethod
     def read(cls, options: Mapping[str, Any]) -> "Settings":
@@ -29,6 +30,8 @@ class Settings:
             raise InvalidArgumentError("kv_recompute_threshold must be a number of tokens")
         if type(self.held_fraction) not in (int, float) or not 0 <= self.held_fraction <= 1:
             raise InvalidArgumentError("held_fraction must be from 0 to 1")
+        if self.transfer_mode not in ("pull", "push"):
+            raise InvalidArgumentError('transfer_mode must be "pull" or "push"')
 
     @property
     def held_seconds(self) -> float:

@@ -94,13 +94,13 @@ _NEEDED = {
         wait_for_save _kv_cache_manager""",
     KVConnectorTransferResults: "failed_recving finished_recving finished_sending",
     Request: """_all_token_ids abort_immediately block_hashes cache_salt kv_transfer_params lora_request max_tokens
-        mm_features num_computed_tokens num_in_flight_tokens num_prompt_tokens num_tokens prompt_embeds
+        mm_features num_computed_tokens num_in_flight_tokens num_preemptions num_prompt_tokens num_tokens prompt_embeds
         prompt_is_token_ids prompt_token_ids skip_reading_external_kv truncate_block_hashes update_block_hashes""",
     RequestStatus: "FINISHED_LENGTH_CAPPED FINISHED_STOPPED WAITING_FOR_REMOTE_KVS",
     SchedulerOutput: "new_block_ids_to_zero num_scheduled_tokens",
     SlidingWindowManager: "num_cached_block",
     KVCacheBlocks: "get_block_ids",
-    KVCacheManager: "allocate_slots block_pool coordinator",
+    KVCacheManager: "allocate_slots block_pool coordinator get_block_ids",
 }
 
 
@@ -411,6 +411,15 @@ def _observed(method: Callable[..., Any], hook: Callable[..., None]) -> Callable
 
 _SAMPLE_ID = re.compile(r"(\d{1,6})_(.*)", re.DOTALL)
 _PROMPT_ID = re.compile(r"(cmpl-.*?)-(\d{1,6})(?:-[0-9a-f]{8})?", re.DOTALL)
+_ROUTER_NAME = re.compile(
+    r"(?:\d{1,6}_)?(?:cmpl-(.*?)-\d{1,6}|(?:chatcmpl|generate-tokens)-(.*?))(?:-[0-9a-f]{8})?", re.DOTALL
+)
+
+
+def router_name(request: Request) -> str:
+    """The call's X-Request-Id, which the front end wraps in a prefix, the prompt's number and a random suffix."""
+    found = _ROUTER_NAME.fullmatch(request.request_id)
+    return str(found[1] or found[2] or "" if found else request.request_id)
 
 
 def position_of(request: Request) -> Position:

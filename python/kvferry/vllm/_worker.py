@@ -21,6 +21,7 @@ from kvferry.vllm._layout import WorkerCache, zero
 from kvferry.vllm._messages import Claim, Handshake, Job, Step
 from kvferry.vllm._settings import transceiver_options
 from kvferry.vllm._stats import KvferryStats
+from kvferry.vllm._streamed_offers import StreamedOffers
 from kvferry.vllm._vllm import KVCacheConfig, KVConnectorTransferResults, VllmConfig, logger
 
 # An idle engine sleeps for a millisecond between its looks, and takes two steps to act on what it finds.
@@ -61,7 +62,8 @@ class WorkerSide:
 
         self._gates = Gates(layers[0].pieces[0].view.device)
         self._held = HeldOffers(self._undrafted.transceiver, self._undrafted.cache, self._gates)
-        self._offers: dict[str, Job] = {}  # By transfer id.
+        self._streamed = StreamedOffers(self._own.transceiver, self._own.cache)
+        self._offers: dict[str, Job] = {}  # By tag.
         self._fetches: dict[str, tuple[Job, Transfer]] = {}
         self._wait_until = 0.0
         self._results = KVConnectorTransferResults()
@@ -79,6 +81,9 @@ class WorkerSide:
 
     def begin_step(self, step: Step) -> None:
         """Comes after vLLM has queued the zeroing of new blocks, and before the forward pass."""
+        for request_id in step.withdrawals:
+            if (outcome := self._streamed.withdraw(request_id)) and isinstance(outcome.error, DeviceFaultError):
+                raise outcome.error
         for job in step.offers:
             self._start_offer(job)
         for hold in step.holds:
@@ -104,6 +109,8 @@ class WorkerSide:
     def end_step(self, step: Step) -> None:
         """Comes after the forward passes of the model and its drafter are queued."""
         self._gates.note_written(step.writers)
+        for chunk in step.chunks:
+            self._streamed.add(chunk, self._gates.after_writing(chunk.request_id))
 
     def take_results(self, finished_requests: set[str]) -> KVConnectorTransferResults:
         self._gates.forget(finished_requests)
@@ -131,11 +138,16 @@ class WorkerSide:
         return self._own if claim.drafter else self._undrafted
 
     def _start_offer(self, job: Job) -> None:
-        transfer_id = Ticket.parse(job.claim.ticket).id
+        after = self._gates.after_writing(job.request_id)
+        if job.request_id in self._streamed:
+            self._offers[job.tag] = job
+            if outcome := self._streamed.complete(job, after):
+                self._ended(outcome)
+            return
         try:
-            after = self._gates.after_writing(job.request_id)
-            self._own.transceiver.offer(transfer_id, self._own.cache.blocks(job), after=after)
-            self._offers[transfer_id] = job
+            transfer_id = Ticket.parse(job.claim.ticket).id
+            self._own.transceiver.offer(transfer_id, self._own.cache.blocks(job), after=after, tag=job.tag)
+            self._offers[job.tag] = job
         except Error as error:
             self._offer_ended(job, error)
 
@@ -168,7 +180,10 @@ class WorkerSide:
             # It is no failure that a conversation has no next turn.
             self._results.finished_sending |= self._held.ended(outcome.id)
         elif outcome.kind == "offer":
-            self._offer_ended(self._offers.pop(outcome.id), error)
+            if outcome.tag not in self._offers:
+                # Its prompt is still running, and vLLM must hear of the offer's end only after the request's.
+                return
+            self._offer_ended(self._offers.pop(outcome.tag), error)
         else:
             if error is None and not outcome.vouched:
                 # vLLM would cache the blocks as a prefix of these tokens.
