@@ -54,6 +54,11 @@ TEST(Defaults, RanksThatShareAHostShareItsCores) {
   EXPECT_EQ(lanes(64), lanes(8));
 }
 
+TEST(SocketFolder, ThatIsMissingIsRefusedAtStartUp) {
+  EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"/no/such/folder"},
+                     [] { TestNode const node(smallSpec(), {}, {.socketDir = "/no/such/folder"}); }));
+}
+
 TEST(Defaults, ADirectCopyFromAnotherGpuLeavesMostSmsToTheEngine) {
   EXPECT_EQ(tuningOnAGpu({}).peerGpuSms, 24U);
   EXPECT_EQ(tuningOnAGpu({}).directSms, 0U);
