@@ -33,6 +33,8 @@ codec::Values codec::valuesOf(PartSpec const& part) {
 }
 
 EncodedShape EncodedShape::of(CacheSpec const& spec, std::span<Box const> boxes) {
+  constexpr Tokens kMostTokensInTile = codec::kTileBytes / codec::kAlignment;
+  constexpr Tokens kMostSkippedTokens = 16384;
   EncodedShape shape;
   for (auto const& box : boxes) {
     auto const bytes = bytesOf(spec, box);
@@ -41,6 +43,8 @@ EncodedShape EncodedShape::of(CacheSpec const& spec, std::span<Box const> boxes)
       continue;
     }
     Bytes const rows = box.layers.size();
+    shape.isSparse |=
+        (kMostTokensInTile / box.tokens.run + 2) * (box.tokens.period - box.tokens.run) > kMostSkippedTokens;
     shape.tiledBytes += bytes;
     shape.wholeTileBytes += bytes - bytes / rows % codec::kTileBytes * rows;
     shape.tiles += divideUp(bytes / rows, Bytes{codec::kTileBytes}) * rows;
@@ -49,7 +53,7 @@ EncodedShape EncodedShape::of(CacheSpec const& spec, std::span<Box const> boxes)
 }
 
 bool EncodedShape::isValid() const {
-  return tiles != 0 && plainBytes % codec::kAlignment == 0 &&
+  return tiles != 0 && !isSparse && plainBytes % codec::kAlignment == 0 &&
          tiledBytes <= Bytes{codec::kAlignment} << codec::kOffsetBits;
 }
 

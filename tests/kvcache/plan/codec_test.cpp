@@ -259,6 +259,14 @@ TEST(Codec, KeepsItsFrozenSample) {
   EXPECT_TRUE(std::ranges::equal(coded.decode({chunk.begin(), chunk.end()}).value(), cells));
 }
 
+TEST(Codec, LeavesOutBoxesWhoseTokensLieFarApart) {
+  auto const isValid = [](TokenSet tokens) {
+    return EncodedShape::of(specOfParts(1, {{"k", 1, 64, "bf16"}}), {{Box{0, 0, {0, 1}, {0, 1}, tokens}}}).isValid();
+  };
+  EXPECT_TRUE(isValid({0, 1'000'000, 1, 64}) && isValid({0, 1'000'000, 256, 4096}));
+  EXPECT_FALSE(isValid({0, 1'000'000, 1, 128}) || isValid({0, 1'000'000, 1000, 100'000}));
+}
+
 TEST(Codec, KnowsTheEnginesNamesForItsFormats) {
   for (auto const* format :
        {"bf16", "bfloat16", "bfloat16/FLASH_ATTN/NHC", "uint8/fp8", "MAMBA2/SD/bfloat16/float32"}) {

@@ -248,6 +248,31 @@ TEST_F(Pipeline, FailsTheChunksOfALaunchThatIsRefusedAndGoesOn) {
   EXPECT_TRUE(sender.access->isQuiet());
 }
 
+TEST_F(Pipeline, LetsACallerLaunchADirectCopyButLeavesItsFailureToTheWorker) {
+  EmulatedNode sender(TransferKind::Offer);
+  EmulatedNode receiver(TransferKind::Fetch);
+  sender.pool.fill(sender.access->blocks, 7);
+  receiver.refusedLaunch = 1;
+  receiver.start();
+  auto job = receiver.pieces(1_GiB).at(0);
+  job.stages = detail::transceiver::kDirectStages;
+  job.mapping = std::make_shared<detail::transceiver::Mapping const>(
+      detail::transceiver::Mapping{sender.pool.layout(), Link::CudaIpc});
+  job.sourceBlocks = std::make_shared<Blocks const>(sender.access->blocks);
+  auto const endsBriefly = [&] {
+    receiver.pipeline->add({job});
+    for (int turn = 0; turn < 20; ++turn) receiver.pipeline->stepBriefly();
+    return receiver.pipeline->isIdle();
+  };
+  EXPECT_FALSE(endsBriefly());
+  EXPECT_TRUE(receiver.finish().at(0).job.copyError);
+  EXPECT_FALSE(endsBriefly()) << "a caller made a new copier";
+  EXPECT_TRUE(receiver.finish().at(0).job.copied);
+  receiver.pool.poison(receiver.access->blocks);
+  EXPECT_TRUE(endsBriefly());
+  EXPECT_TRUE(receiver.pool.holdsOnly(receiver.access->blocks, 7));
+}
+
 TEST_F(Pipeline, LetsGoOfTheBlocksWhenItIsDestroyed) {
   EmulatedNode sender(TransferKind::Offer);
   sender.start();

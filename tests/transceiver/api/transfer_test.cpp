@@ -220,9 +220,9 @@ TEST_P(Transfers, AnOfferOutlivesACancelledFetch) {
 
 TEST_P(Transfers, StagingStaysWithinItsCapAndStopsAllocating) {
   if (GetParam().path == Path::Direct) GTEST_SKIP() << "the direct path has no staging";
-  for (Bytes const preallocated : {32_KiB, Bytes{0}}) {
+  for (Bytes const preallocated : {16_KiB, Bytes{0}}) {
     for (auto* options : {&contextOptions, &generationOptions}) {
-      options->chunkBytes = 8_KiB;
+      options->chunkBytes = 4_KiB;
       options->stagingBytes = preallocated;
       options->fallbackBytes = 64_KiB - preallocated;
     }

@@ -26,6 +26,7 @@ constexpr std::size_t kMostListsInStream = 8;
 
 /// The block-table entries that one of the queue's tables is sure to hold, even if each part of a piece needs its own.
 constexpr Tokens kEntriesInATable = 1U << 17U;
+constexpr std::size_t kMostBriefLaunches = 3;
 
 }  // namespace
 
@@ -67,6 +68,8 @@ GpuPipeline::Crossing GpuPipeline::crossingOf(Work const& work) const {
 }
 
 bool GpuPipeline::step(TimePoint now) {
+  isBrief_ = false;
+  if (auto const error = std::exchange(queueError_, std::nullopt)) failAll(queue_, *error);
   bool happened = collect(queue_);
   for (auto& stream : batches_) happened |= collect(stream);
   for (auto& engines : engines_) {
@@ -80,8 +83,9 @@ bool GpuPipeline::step(TimePoint now) {
 }
 
 void GpuPipeline::stepBriefly() {
-  collect(queue_);
-  while (!waiting_.empty() && toQueue_.empty() && isBrief(*waiting_.front())) {
+  isBrief_ = true;
+  if (!queueError_) collect(queue_);
+  while (!queueError_ && !waiting_.empty() && toQueue_.empty() && isBrief(*waiting_.front())) {
     toQueue_.push_back(waiting_.front());
     waiting_.pop_front();
     launchQueued();
@@ -89,11 +93,13 @@ void GpuPipeline::stepBriefly() {
 }
 
 bool GpuPipeline::isBrief(Item const& item) const {
-  if (!item.job.mapping || item.crossing != Crossing::None || !queue_.device || !queue_.device->hasRoom()) return false;
+  if (!item.job.mapping || item.crossing != Crossing::None || !queue_.device ||
+      queue_.running.size() >= kMostBriefLaunches)
+    return false;
   Tokens entries = 0;
   for (auto const& table : item.job.access->blocks.tables) entries += table.ids.size();
   for (auto const& table : item.job.sourceBlocks->tables) entries += table.ids.size();
-  return entries <= kEntriesInATable * (queue_.running.empty() ? 3 : 1);
+  return entries <= kEntriesInATable * (queue_.running.empty() ? kMostBriefLaunches : 1);
 }
 
 bool GpuPipeline::routeWaiting() {
@@ -294,6 +300,7 @@ void GpuPipeline::onMoved(Item& item) {
 template <class Device>
 void GpuPipeline::failAll(Stream<Device>& stream, Error const& error) {
   if (error.code() == ErrorCode::Internal) throw Error(error);
+  if (isBrief_) return void(queueError_ = error);
   stream.device.reset();  // It waits for what it has started.
   for (auto* item : std::exchange(stream.running, {})) end(*item, error);
 }

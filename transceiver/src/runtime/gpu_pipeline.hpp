@@ -122,7 +122,9 @@ class GpuPipeline {
   Devices const devices_;
   WorkContext const& context_;
   Results& results_;
-  bool pitches_ = true;  ///< Until the driver has refused a copy between two pools or with a chunk.
+  bool isBrief_ = false;             ///< Within stepBriefly().
+  std::optional<Error> queueError_;  ///< Met there, and left for step(), since replacing a copier waits for the GPU.
+  bool pitches_ = true;              ///< Until the driver has refused a copy between two pools or with a chunk.
   std::size_t buffersHeld_ = 0;
 
   std::list<Item> items_;

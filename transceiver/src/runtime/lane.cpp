@@ -191,8 +191,9 @@ bool Lane::findRuns(Task& task) const {
   if (context_.layout.memory.isCuda() || !job.access || job.encrypted || job.checksum || job.encodedLimit ||
       !task.channel || !task.channel->borrows())
     return false;
-  // A chunk that is being packed must not be overtaken, since the receiver may have a slot only for that one.
-  if (job.kind == TransferKind::Offer && !toCopy_.empty()) return false;
+  // A chunk that is being packed must not be overtaken, since the receiver may have a slot only for that one. And one
+  // that is held back is later sent from its slot.
+  if (job.kind == TransferKind::Offer && (!toCopy_.empty() || job.isHeld)) return false;
   auto const most = std::min<std::size_t>(job.bytes / kShortestLentRun, WireCompletion::kMostRuns);
   task.runs = listRuns({&context_.layout, &job.access->blocks}, job.boxes, most);
   return !task.runs.empty();

@@ -15,6 +15,7 @@ struct EncodedShape {
   Bytes tiledBytes = 0;      ///< The cells that lie in tiles,
   Bytes wholeTileBytes = 0;  ///< and those of them that can shrink.
   std::uint64_t tiles = 0;
+  bool isSparse = false;  ///< One tile's tokens may lie too far apart for a launch's block table.
 
   /// checkBoxes has passed.
   static EncodedShape of(CacheSpec const& spec, std::span<Box const> boxes);
