@@ -11,10 +11,11 @@ import torch
 
 from kvferry._core import CacheSpec
 from kvferry._identity import model_identity
+from kvferry._model_spec import LOADED_WEIGHTS, engine_entries
 from kvferry.errors import MismatchError
 
 # Loading renames, fuses and casts tensors, so this cannot be compared with the "weights" of a folder.
-_WEIGHTS = "weights (loaded)"
+_WEIGHTS = LOADED_WEIGHTS
 
 # These define that entry, which peers of other releases compare: they cannot change.
 _RUNS = 32
@@ -27,7 +28,7 @@ _log = logging.getLogger("kvferry")
 
 
 def loaded_identity(model: Any) -> dict[str, str]:
-    identity = model_identity(config=model.config.to_dict())
+    identity = model_identity(config=model.config.to_dict()) | engine_entries("transformers", model.config.model_type)
     digest, complete = _digest_weights(model)
     if complete:
         identity[_WEIGHTS] = digest

@@ -16,14 +16,13 @@ from transformers import DynamicCache, PreTrainedModel, cache_utils
 
 from kvferry._core import CacheSpec, GroupSpec, KvCacheManager, Outcome, PartSpec, Sequence, Ticket
 from kvferry._model_inputs import checked_calls, require_key_for_media, require_prompt
+from kvferry._model_spec import FORMATS, group_name, type_name
 from kvferry._model_state import ModelKeys, loaded_identity
 from kvferry._options import Duration
 from kvferry._transceiver import Transceiver, Transfer, as_ticket
 from kvferry.errors import InvalidArgumentError, MismatchError, UnsupportedError
 
 __all__ = ["Adapter", "StreamingCache", "cache_argument", "cache_spec"]
-
-_FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 def cache_argument(model: PreTrainedModel) -> str:
@@ -52,7 +51,7 @@ def cache_spec(model: PreTrainedModel, *, revision: str = "") -> CacheSpec:
             alike.setdefault((window, (_part("k", layer.keys), _part("v", layer.values))), []).append(number)
     groups = [
         GroupSpec(
-            f"{'window' if window else 'attention'}{index}",
+            group_name("window" if window else "all", index),
             layers,
             [PartSpec(*part) for part in parts],
             retention="window" if window else "all",
@@ -75,9 +74,9 @@ def _window(layer: Any) -> int:
 
 
 def _part(name: str, states: torch.Tensor) -> tuple[str, int, int, str]:
-    if states.dtype not in _FORMATS or states.dim() != 4:
+    if type_name(states.dtype) not in FORMATS or states.dim() != 4:
         raise UnsupportedError(f"the transformers adapter cannot move {states.dtype} states of shape {states.shape}")
-    return name, states.shape[1], states.shape[3] * states.element_size(), _FORMATS[states.dtype]
+    return name, states.shape[1], states.shape[3] * states.element_size(), FORMATS[type_name(states.dtype)]
 
 
 def _count(tokens: Any) -> int:

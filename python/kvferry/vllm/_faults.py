@@ -1,9 +1,8 @@
 """Failures that only an operator can end. With recompute they cost no answer, and so would otherwise go unseen."""
 
+import logging
 import time
 from dataclasses import dataclass
-
-from kvferry.vllm._vllm import logger
 
 _SECONDS_BETWEEN_LINES = 60
 
@@ -21,7 +20,8 @@ class _Fault:
 
 
 class Faults:
-    def __init__(self) -> None:
+    def __init__(self, logger: logging.Logger) -> None:
+        self._logger = logger
         self._faults: dict[tuple[str, str], _Fault] = {}  # By peer and code.
         self._reported: set[str] = set()
 
@@ -32,7 +32,7 @@ class Faults:
         fault.seen = now
         if now >= fault.next_line:
             fault.next_line = now + _SECONDS_BETWEEN_LINES
-            logger.error("kvferry cannot fetch from %s until this is put right (%s): %s", peer, code, message)
+            self._logger.error("kvferry cannot fetch from %s until this is put right (%s): %s", peer, code, message)
 
     def clear(self, peer: str) -> None:
         self._faults = {key: fault for key, fault in self._faults.items() if key[0] != peer}

@@ -5,41 +5,27 @@ sides may differ in TP, block size and memory order. Other pages move as opaque 
 the two sides agree on whatever decides their bytes.
 """
 
-import math
+import platform
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 
-from kvferry._core import NO_BLOCK, Blocks, CacheSpec, GroupSpec, Layout, PartSpec, Topology
+from kvferry._core import NO_BLOCK, Blocks, CacheSpec, GroupSpec, Layout, Topology
+from kvferry._model_spec import FORMATS, Part, group_name, split_keys, splits_keys, state_parts
 from kvferry.errors import UnsupportedError
 from kvferry.vllm._facts import Engine, Group, Layer, Piece
 from kvferry.vllm._messages import Job
 
 # The backends whose cell is K then V, or an MLA latent, so that any two of them can exchange caches.
-_PLAIN_BACKENDS = frozenset(
+_KEY_VALUE_BACKENDS = frozenset(
     {"FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "TRITON_ATTN", "TRITON_ATTN_DIFFKV", "FLEX_ATTENTION"}
     | {"TRITON_FLASH_ATTN", "TRITON_FLASHINFER"}
-    | {"FLASHMLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "CUTLASS_MLA", "TRITON_MLA", "TOKENSPEED_MLA"}
+)
+_LATENT_BACKENDS = frozenset(
+    {"FLASHMLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "CUTLASS_MLA", "TRITON_MLA", "TOKENSPEED_MLA"}
 )
 _NULL_BLOCK = 0
-
-# Every TP size in use divides this.
-_MOST_STATE_HEADS = 64 * 3 * 5 * 7
-
-
-@dataclass(frozen=True)
-class _Part:
-    name: str
-    heads: int  # Over all ranks.
-    format: str
-    view: torch.Tensor  # Bytes, of shape [blocks, heads, tokens, cell].
-    tiled: bool = False
-
-    @property
-    def spec(self) -> PartSpec:
-        return PartSpec(self.name, self.heads, self.view.shape[3], self.format)
 
 
 class WorkerCache:
@@ -52,10 +38,11 @@ class WorkerCache:
         layers = sorted(layers, key=lambda layer: (layer.drafts, _natural(layer.name)))
 
         # A kvferry group's layers have equal parts, so one of vLLM's may become several that share its table.
-        alike: dict[object, list[tuple[int, list[_Part]]]] = {}
+        alike: dict[object, list[tuple[int, list[Part]]]] = {}
         self._tables: list[Layer] = []  # A layer of each.
         for number, layer in enumerate(layers):
-            parts = list(_state_parts(layer.pieces)) if layer.group.retention == "state" else [_attention_part(layer)]
+            is_state = layer.group.retention == "state"
+            parts = list(_state_parts(layer.pieces)) if is_state else _attention_parts(layer, engine.tp)
             key = layer.group, tuple((part.name, part.heads, part.format, part.view.shape) for part in parts)
             if key not in alike:
                 self._tables.append(layer)
@@ -68,7 +55,7 @@ class WorkerCache:
                 raise UnsupportedError("with pipeline parallelism, the kvferry connector needs all layers to be alike")
             topology = Topology(tp=engine.tp, pp=len(stage_layers), stage_layers=stage_layers)
         specs = [
-            _group_spec(f"group{index}", layer.group, members, sum(stage_layers))
+            _group_spec(group_name(layer.group.retention, index), layer.group, members, sum(stage_layers))
             for index, (layer, members) in enumerate(zip(self._tables, alike.values(), strict=True))
         ]
         revision = engine.options.get("revision", "")
@@ -92,7 +79,9 @@ class WorkerCache:
                 groups.append(f"{len(group.layers)} layers of {part.format} state")
                 continue
             kept = f" in a window of {group.window}" if group.retention == "window" else ""
-            shape = f"{part.heads} x {part.cell_bytes} bytes of {part.format}{kept}"
+            (piece,) = layer.pieces
+            _, heads, _, cell = piece.view.shape
+            shape = f"{heads * piece.shards} x {cell} bytes of {part.format if group.tiled else piece.format}{kept}"
             fixed = ", which the other side must match" if group.tiled else ""
             groups.append(f"{len(group.layers)} layers of {shape}, {layer.group.block_size} tokens a block{fixed}")
         weights = f"revision {spec.revision}" if spec.revision else spec.identity["weights"]
@@ -111,7 +100,7 @@ def _natural(name: str) -> list[tuple[int, str]]:
     return [(int(piece), "") if piece.isdigit() else (-1, piece) for piece in re.split(r"(\d+)", name)]
 
 
-def _group_spec(name: str, group: Group, layers: list[tuple[int, list[_Part]]], all_stages: int) -> GroupSpec:
+def _group_spec(name: str, group: Group, layers: list[tuple[int, list[Part]]], all_stages: int) -> GroupSpec:
     parts = layers[0][1]
     numbers = list(range(all_stages)) or [number for number, _ in layers]
     specs = [part.spec for part in parts]
@@ -127,29 +116,41 @@ def _table(layer: Layer, ids: list[int]) -> list[int]:
     return [NO_BLOCK if block == _NULL_BLOCK else block * split + piece for block in ids for piece in range(split)]
 
 
-def _attention_part(layer: Layer) -> _Part:
+def _attention_parts(layer: Layer, tp: int) -> list[Part]:
     (piece,) = layer.pieces
     view, backend = piece.view, layer.backend
     blocks, heads, tokens, cell = view.shape
-    if backend in _PLAIN_BACKENDS and not layer.packed:
-        return _Part("kv", heads * piece.shards, piece.format, view)
-
     head_major = heads == 1 or view.stride(1) > view.stride(2)
+    if splits_keys():
+        return _split_parts(layer, tp)
+    if backend in _KEY_VALUE_BACKENDS and not layer.packed and piece.format in FORMATS:
+        halves = zip("kv", view.chunk(2, dim=3), strict=True)
+        return [Part(name, heads * piece.shards, FORMATS[piece.format], half) for name, half in halves]
+    if backend in _KEY_VALUE_BACKENDS | _LATENT_BACKENDS and not layer.packed:
+        return [Part("kv", heads * piece.shards, piece.format, view)]
+
     if backend == "CPU_ATTN" and head_major:
-        return _Part("kv", heads * piece.shards, f"{piece.format}/{backend}", view, tiled=True)
+        return [Part("kv", heads * piece.shards, f"{piece.format}/{backend}", view, tiled=True)]
     page = view if head_major else view.transpose(1, 2)
     if not page[0].is_contiguous():
         raise UnsupportedError(f"{backend} needs contiguous pages to transfer: set VLLM_KV_CACHE_LAYOUT=LBHNC")
     tiles = view.as_strided((blocks, 1, tokens, heads * cell), (view.stride(0), 0, heads * cell, 1))
     tag = f"{piece.format}/{backend}/{'HNC' if head_major else 'NHC'}"
-    return _Part("page", piece.shards, tag, tiles, tiled=True)
+    return [Part("page", piece.shards, tag, tiles, tiled=True)]
 
 
-def _state_parts(pieces: list[Piece]) -> Iterator[_Part]:
-    """A piece's heads may be single channels. They are joined into as few as any TP size can still divide."""
+def _split_parts(layer: Layer, tp: int) -> list[Part]:
+    """On x86 in fp32, a head's tile is K as [head size, tokens] and then V as [tokens, head size]."""
+    (piece,) = layer.pieces
+    blocks, heads, tokens, cell = piece.view.shape
+    if (layer.backend, piece.format, platform.machine()) != ("CPU_ATTN", "float32", "x86_64"):
+        raise UnsupportedError("in vLLM, KVFERRY_SPLIT_KEYS is only for the CPU backend on x86-64, with float32")
+    keys, values = piece.view.view(blocks, heads, 2, -1).unbind(2)
+    # V lies between one head's keys and the next's, so no one stride leads through the elements of several heads.
+    split = [split_keys(head.view(blocks, -1, tokens, 4), number, tp) for number, head in enumerate(keys.unbind(1))]
+    return [*split, Part("v", heads * piece.shards, "fp32", values.view(blocks, heads, tokens, cell // 2))]
+
+
+def _state_parts(pieces: list[Piece]) -> Iterator[Part]:
     for number, piece in enumerate(pieces):
-        total = piece.view.shape[1] * piece.shards
-        heads = math.lcm(math.gcd(total, _MOST_STATE_HEADS), piece.shards)
-        rows = [piece.view] if piece.view[0].is_contiguous() else piece.view.split(1, dim=2)
-        for row, view in enumerate(rows):
-            yield _Part(f"state{number}_{row}", heads, piece.format, view.view(len(view), heads // piece.shards, 1, -1))
+        yield from state_parts(f"state{number}", piece.view, piece.shards, piece.format)

@@ -320,7 +320,7 @@ def read_checkpoint(config: VllmConfig, *, drafter: bool = False) -> Checkpoint:
         model, load = speculative.draft_model_config, speculative.draft_load_config or load
         settings["method"] = str(speculative.method)
     settings["compute type"] = _name(model.dtype)
-    settings["weights quantisation in vLLM"] = model.quantization or "none"
+    settings["weights quantisation in the engine"] = model.quantization or "none"
     settings["sliding window"] = str(model.get_sliding_window())
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":

@@ -68,7 +68,7 @@ class WorkerSide:
         self._wait_until = 0.0
         self._results = KVConnectorTransferResults()
         self._stats = KvferryStats()
-        self._faults = Faults()
+        self._faults = Faults(logger)
         self._routes_logged: set[tuple[str, str]] = set()
         own = self._own.transceiver.descriptor
         logger.info(
