@@ -4,6 +4,7 @@ Runs Python with ARGS in a new network namespace that has only loopback, since N
 interface. What needs the network comes first: the CPU kernels' sources, and the model.
 """
 
+import importlib.util
 import os
 import sys
 
@@ -19,7 +20,7 @@ def main() -> None:
         if not os.environ.get("HF_HUB_OFFLINE"):
             snapshot_download(arguments[1], allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
         arguments = arguments[2:]
-    if not servers.has_gpu():
+    if importlib.util.find_spec("vllm") and not servers.has_gpu():
         cpu_kernels.environment()
     os.environ["HF_HUB_OFFLINE"] = "1"
     namespace.enter()

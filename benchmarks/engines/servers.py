@@ -61,12 +61,15 @@ def kvferry_config(role: str, **options: object) -> dict[str, object]:
 class Server:
     """Starts at once. Leaving it as a context manager stops it, with all that it started."""
 
+    python = sys.executable
+    health = "/health"
+
     def __init__(self, command: Sequence[object], port: int, log: Path, variables: Mapping[str, str]) -> None:
         self.port, self.url, self.log = port, f"http://127.0.0.1:{port}", log
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [sys.executable, *map(str, command), "--host", "127.0.0.1", "--port", str(port)],
+                [self.python, *map(str, command), "--host", "127.0.0.1", "--port", str(port)],
                 env={**os.environ, **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -77,11 +80,18 @@ class Server:
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError), http.open(f"{self.url}/health", timeout=5):
+            with contextlib.suppress(OSError), http.open(f"{self.url}{self.health}", timeout=5):
                 return
             time.sleep(0.25)
         tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-40:])
         raise RuntimeError(f"the server did not start. {self.log} ends with:\n{tail}")
+
+    def sum_of(self, metric: str, labels: Mapping[str, str]) -> float:
+        """Over the metric's series that have these labels."""
+        with http.open(f"{self.url}/metrics", timeout=60) as answer:
+            series = re.findall(rf"^{metric}(\{{.*\}})? (\S+)$", answer.read().decode(), re.MULTILINE)
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        return sum(float(value) for given, value in series if all(label in given for label in wanted))
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -128,11 +138,7 @@ class Vllm(Server):
         super().__init__([*command, *flags], port or free_port(), log, environment | dict(variables or {}))
 
     def metric(self, name: str, **labels: str) -> float:
-        """The sum over the series of `vllm:NAME` that have these labels."""
-        with http.open(f"{self.url}/metrics", timeout=60) as answer:
-            series = re.findall(rf"^vllm:{name}\{{(.*)\}} (\S+)$", answer.read().decode(), re.MULTILINE)
-        wanted = [f'{label}="{value}"' for label, value in labels.items()]
-        return sum(float(value) for given, value in series if all(label in given for label in wanted))
+        return self.sum_of(f"vllm:{name}", labels)
 
 
 class Router(Server):

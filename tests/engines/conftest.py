@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("cluster")
+pytest.register_assert_rewrite("cluster", "sglang_cluster")
 
 from cluster import PATIENCE, Cluster  # noqa: E402
 from engines.servers import has_gpu  # noqa: E402
