@@ -54,3 +54,11 @@ find_library(KVFERRY_HWY_LIBRARY hwy)
 if(NOT KVFERRY_HWY_DIR OR NOT KVFERRY_HWY_LIBRARY)
   message(FATAL_ERROR "kvferry needs Highway 1.0 or later. Install libhwy-dev (Debian, Ubuntu) or libhwy (conda-forge).")
 endif()
+
+# The protocol of Redis and Valkey, for the server's directory. Before 1.0 it has no CMake package.
+find_path(KVFERRY_HIREDIS_DIR hiredis/hiredis.h)
+find_library(KVFERRY_HIREDIS_LIBRARY hiredis)
+if(NOT KVFERRY_HIREDIS_DIR OR NOT KVFERRY_HIREDIS_LIBRARY)
+  message(FATAL_ERROR "kvferry needs hiredis 0.14 or later. Install libhiredis-dev (Debian, Ubuntu) or libhiredis "
+                      "(conda-forge).")
+endif()

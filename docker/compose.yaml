@@ -1,4 +1,4 @@
-# A context and a generation server on one host, with their caches in host memory:
+# A context and a generation server on one host, with their caches in host memory, and a directory of their prefixes:
 #   export KVFERRY_SECRET=$(openssl rand -hex 32)
 #   docker compose -f docker/compose.yaml up --build --wait
 # The APIs take HTTPS. kvferry's clients need only the secret, and curl needs what this prints:
@@ -23,6 +23,7 @@ x-server: &server
     KVFERRY_HTTP: 0.0.0.0:8400
     KVFERRY_SECRET_FILE: /run/secrets/kvferry
     KVFERRY_SOCKET_DIR: /run/kvferry-sockets
+    KVFERRY_DIRECTORY: redis://directory:6379
   secrets: [kvferry]
   ulimits:
     memlock: -1
@@ -46,6 +47,20 @@ services:
     <<: *server
     command: [serve, --role=generation, --advertise=generation]
     ports: ["127.0.0.1:8401:8400"]
+
+  # It holds only hints, which the servers write again when it restarts, so it keeps nothing on disk. It has no password
+  # and no published port.
+  directory:
+    image: valkey/valkey:8-alpine
+    command: [valkey-server, --save, "", --maxmemory, 256mb, --maxmemory-policy, volatile-lru]
+    user: valkey
+    restart: unless-stopped
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    healthcheck:
+      test: [CMD, valkey-cli, ping]
+      interval: 5s
+      timeout: 3s
 
 volumes:
   sockets: {}

@@ -12,18 +12,19 @@ installed() { [[ $(dpkg-query -W -f='${db:Status-Status}' "$1" 2>/dev/null) == i
 
 # shellcheck source=/dev/null
 if [[ $(. /etc/os-release && echo "${VERSION_CODENAME:-}") == bookworm ]]; then
-  boost=libboost-url1.81-dev tidy=clang-tidy-22 libraries=(libboost-url1.81.0 libhwy1 libminizip1 libssl3 libspdlog1.10 libyaml-cpp0.7)
+  boost=libboost-url1.81-dev tidy=clang-tidy-22 libraries=(libboost-url1.81.0 libhiredis0.14 libhwy1 libminizip1 libssl3 libspdlog1.10 libyaml-cpp0.7)
 else
-  boost=libboost-url-dev tidy=clang-tidy-19 libraries=(libboost-url1.83.0 libhwy1t64 libminizip1t64 libssl3t64 libspdlog1.12 libyaml-cpp0.8)
+  boost=libboost-url-dev tidy=clang-tidy-19 libraries=(libboost-url1.83.0 libhiredis1.1.0 libhwy1t64 libminizip1t64 libssl3t64 libspdlog1.12 libyaml-cpp0.8)
 fi
 
 wanted=()
 for set in "$@"; do
   case $set in
     build) wanted+=(g++ cmake ninja-build ccache "$boost" libucx-dev libssl-dev libfmt-dev libspdlog-dev libcli11-dev
-                    nlohmann-json3-dev rapidjson-dev libminizip-dev zlib1g-dev libyaml-cpp-dev libhwloc-dev libhwy-dev) ;;
+                    nlohmann-json3-dev rapidjson-dev libminizip-dev zlib1g-dev libyaml-cpp-dev libhwloc-dev libhwy-dev
+                    libhiredis-dev) ;;
     runtime) wanted+=(libucx0 libhwloc15 libfmt9 "${libraries[@]}" curl) ;;
-    test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 nftables curl openssl jq python3) ;;
+    test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 nftables curl openssl jq python3 redis-server) ;;
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
     clang) wanted+=(clang-19 libclang-rt-19-dev) ;;
     python) wanted+=(git python3-venv python3-dev patchelf) ;;

@@ -10,6 +10,7 @@ using MicrobenchArguments = std::span<std::string_view const>;
 
 void blocks(MicrobenchArguments arguments);
 void copy(MicrobenchArguments arguments);
+void lookup(MicrobenchArguments arguments);
 void planning(MicrobenchArguments arguments);
 
 }  // namespace kvferry::benchmarks

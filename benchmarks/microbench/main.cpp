@@ -19,6 +19,8 @@ constexpr std::array kBenchmarks{
                    kvferry::benchmarks::blocks},
     Microbenchmark{"copy", "The copy against a contiguous one: --memory host|cuda, --size 1GiB",
                    kvferry::benchmarks::copy},
+    Microbenchmark{"lookup", "Looking up a prefix that a peer on loopback has, at three lengths",
+                   kvferry::benchmarks::lookup},
     Microbenchmark{"planning", "Planning a request for 64 ranks on each side, at two lengths",
                    kvferry::benchmarks::planning},
 };

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias, TypedDict
 
-from kvferry._core import Topology
+from kvferry._core import Descriptor, Topology
 
 
 class _HasCudaStream(Protocol):
@@ -76,6 +76,14 @@ class TransceiverOptions(TypedDict, total=False):
     socket_dir: str | os.PathLike[str]
 
 
+class LookupOptions(TypedDict, total=False):
+    salt: str
+    input_key: str
+    cached_tokens: int
+    min_tokens: int
+    timeout: Duration
+
+
 class ClientOptions(TypedDict, total=False):
     secret: str
     token: str
@@ -94,6 +102,15 @@ class AllocateOptions(TypedDict, total=False):
 
 class FetchOptions(AllocateOptions, total=False):
     tokens: object
+    timeout: Duration
+    prefetch: bool
+
+
+class ClientLookupOptions(TypedDict, total=False):
+    ranks: Sequence[Descriptor | str]
+    salt: str
+    input_key: str
+    only_longer: bool
     timeout: Duration
 
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, overload
 
 from kvferry import _core
 from kvferry._awaiting import outcome_of
-from kvferry._core import Blocks, Descriptor, Layout, Outcome, Route, Status, Ticket
-from kvferry._options import Duration, Stream, TransceiverOptions
+from kvferry._core import Blocks, Descriptor, Layout, Lookup, Outcome, Prefixes, Route, Status, Ticket
+from kvferry._options import Duration, LookupOptions, Stream, TransceiverOptions
 from kvferry._waiting import in_thread, slices
 from kvferry.errors import UnsupportedError
 
@@ -170,9 +170,21 @@ class Transceiver:
         after: Stream | None = None,
         timeout: Duration | None = None,
         tag: str = "",
+        prefetch: bool = False,
     ) -> Transfer:
-        """Fills this rank's shard of the request, past `skip_tokens`. If the offer does not exist yet, it waits."""
-        return Transfer(self, self._node.fetch(as_ticket(ticket), blocks, skip_tokens, after, timeout, tag))
+        """Fills this rank's shard of the request, past `skip_tokens`. If the offer does not exist yet, it waits.
+
+        A `prefetch` moves only while no other fetch of this rank does.
+        """
+        return Transfer(self, self._node.fetch(as_ticket(ticket), blocks, skip_tokens, after, timeout, tag, prefetch))
+
+    def serve_prefixes(self, prefixes: Prefixes | None) -> None:
+        """Lets peers look up and fetch KvCacheManager.prefixes() of the manager that has this layout. None stops it."""
+        self._node.serve_prefixes(prefixes)
+
+    def lookup(self, tokens: object, ranks: Iterable[Descriptor | str], **options: Unpack[LookupOptions]) -> Lookup:
+        """Asks one node's ranks to offer the longest prefix that all of them hold. A dead or slow peer is a miss."""
+        return in_thread(lambda: self._node.lookup(tokens, ranks, dict(options))).result()
 
     def renew(self, ticket: Ticket | str) -> None:
         """Restarts the leases of the offers that this rank would fetch. Best effort, with no outcome."""

@@ -10,8 +10,16 @@ from concurrent import futures
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvferry import _core
-from kvferry._core import Descriptor, Layout, SequenceInfo, Ticket
-from kvferry._options import AllocateOptions, ClientOptions, Duration, FetchOptions, OfferOptions, ReadyOptions
+from kvferry._core import Descriptor, Layout, Lookup, SequenceInfo, Ticket
+from kvferry._options import (
+    AllocateOptions,
+    ClientLookupOptions,
+    ClientOptions,
+    Duration,
+    FetchOptions,
+    OfferOptions,
+    ReadyOptions,
+)
 from kvferry._transceiver import as_ticket
 from kvferry._waiting import in_thread
 from kvferry.errors import Error, InvalidArgumentError
@@ -62,13 +70,29 @@ class Client:
         """Blocks for a prompt's token ids, reusing its longest cached prefix, or for a number of unknown tokens."""
         return _call(self._connection.allocate, tokens, dict(options))
 
-    def put(self, id: str, data: object) -> SequenceInfo:
-        """Writes this rank's shard, ordered layer, part, head, token, element, and makes the sequence ready."""
-        return _call(self._connection.put, id, data)
+    def append(self, id: str, tokens: object) -> SequenceInfo:
+        """Adds token ids, or a number of unknown tokens, to be marked or put. Use the tables of the answer."""
+        return _call(self._connection.append, id, tokens)
 
-    def get(self, id: str) -> bytes:
+    def truncate(self, id: str, tokens: int) -> SequenceInfo:
+        """Keeps the leading `tokens`, as after rejected draft tokens."""
+        return _call(self._connection.truncate, id, tokens)
+
+    def fork(self, id: str, *, ttl: Duration | None = None) -> SequenceInfo:
+        """A second sequence with the contents of one that is ready."""
+        return _call(self._connection.fork, id, ttl)
+
+    def lookup(self, tokens: object, **options: Unpack[ClientLookupOptions]) -> Lookup:
+        """The longest prefix that all of one node's `ranks` hold or, with none, that the server's directory finds."""
+        return _call(self._connection.lookup, tokens, dict(options))
+
+    def put(self, id: str, data: object, *, start_token: int = 0) -> SequenceInfo:
+        """Writes this rank's shard, ordered layer, part, head, token, element, and makes the sequence ready."""
+        return _call(self._connection.put, id, data, start_token)
+
+    def get(self, id: str, *, start_token: int = 0) -> bytes:
         """This rank's shard, in the order of put()."""
-        return _call(self._connection.get, id)
+        return _call(self._connection.get, id, start_token)
 
     def mark_ready(self, id: str, **options: Unpack[ReadyOptions]) -> SequenceInfo:
         """Says that data written through the mapping is complete. Synchronise the stream that wrote it first."""
@@ -119,7 +143,7 @@ class ClientGroup:
     """The servers that hold a request, one for each rank. A call goes to all of them at once.
 
     A request is a list of SequenceInfo in the order of `urls`. If a call fails on some ranks, it raises the first
-    one's error once all have answered. allocate() and fetch() then remove what they made on the others.
+    one's error once all have answered. allocate(), fork() and fetch() then remove what they made on the others.
     """
 
     def __init__(self, urls: Iterable[str], **options: Unpack[ClientOptions]) -> None:
@@ -129,6 +153,24 @@ class ClientGroup:
 
     def allocate(self, tokens: object, **options: Unpack[AllocateOptions]) -> list[SequenceInfo]:
         return self._create(lambda rank: rank.allocate(tokens, **options))
+
+    def append(self, request: Sequence[SequenceInfo], tokens: object) -> list[SequenceInfo]:
+        return self._each(request, lambda rank, id: rank.append(id, tokens))
+
+    def truncate(self, request: Sequence[SequenceInfo], tokens: int) -> list[SequenceInfo]:
+        return self._each(request, lambda rank, id: rank.truncate(id, tokens))
+
+    def fork(self, request: Sequence[SequenceInfo], *, ttl: Duration | None = None) -> list[SequenceInfo]:
+        ids = self._ids(request)
+        return self._create(lambda rank: rank.fork(ids[rank], ttl=ttl))
+
+    def lookup(self, tokens: object, **options: Unpack[ClientLookupOptions]) -> Lookup:
+        """The first rank asks for all. Give a hit's ticket and the same tokens to fetch()."""
+        return self.ranks[0].lookup(tokens, **options)
+
+    def descriptors(self) -> list[Descriptor]:
+        """For another group's lookup()."""
+        return self._all(Client.descriptor)
 
     def mark_ready(self, request: Sequence[SequenceInfo], **options: Unpack[ReadyOptions]) -> list[SequenceInfo]:
         return self._each(request, lambda rank, id: rank.mark_ready(id, **options))
@@ -159,7 +201,7 @@ class ClientGroup:
 
     def ticket(self, transfer: str, tokens: int) -> Ticket:
         """The ticket that offer(transfer=...) will give, for a generation side that fetches first."""
-        return Ticket(transfer, tokens, self._all(Client.descriptor))
+        return Ticket(transfer, tokens, self.descriptors())
 
     def status(self) -> list[dict[str, Any]]:
         return self._all(Client.status)
@@ -168,10 +210,13 @@ class ClientGroup:
         return [answer.result() for answer in _at_once(functools.partial(call, rank) for rank in self.ranks)]
 
     def _each(self, request: Sequence[SequenceInfo], call: Callable[[Client, str], _T]) -> list[_T]:
+        ids = self._ids(request)
+        return self._all(lambda rank: call(rank, ids[rank]))
+
+    def _ids(self, request: Sequence[SequenceInfo]) -> dict[Client, str]:
         if len(request) != len(self.ranks):
             raise InvalidArgumentError(f"the request has {len(request)} sequences, for {len(self.ranks)} ranks")
-        ids = {rank: sequence.id for rank, sequence in zip(self.ranks, request, strict=True)}
-        return self._all(lambda rank: call(rank, ids[rank]))
+        return {rank: sequence.id for rank, sequence in zip(self.ranks, request, strict=True)}
 
     def _create(self, call: Callable[[Client], SequenceInfo]) -> list[SequenceInfo]:
         answers = _at_once(functools.partial(call, rank) for rank in self.ranks)

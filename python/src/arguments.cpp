@@ -106,6 +106,22 @@ Range toLayers(nb::handle value) {
 
 std::string toFileName(nb::handle value) { return nb::cast<std::filesystem::path>(value).string(); }
 
+std::vector<Descriptor> toDescriptors(nb::handle value) {
+  auto const refuse = [] {
+    throw Error(ErrorCode::InvalidArgument, "the ranks must be a list of descriptors, or of their texts");
+  };
+  if (nb::isinstance<nb::str>(value) || !nb::isinstance<nb::iterable>(value)) refuse();
+  std::vector<Descriptor> descriptors;
+  for (auto const item : value) {
+    if (nb::isinstance<nb::str>(item)) {
+      descriptors.push_back(Descriptor::parse(nb::cast<std::string>(item)));
+    } else if (!nb::try_cast(item, descriptors.emplace_back())) {
+      refuse();
+    }
+  }
+  return descriptors;
+}
+
 std::string toPayload(nb::handle value) {
   if (!nb::isinstance<nb::bytes>(value)) fail(ErrorCode::InvalidArgument, "a payload must be bytes");
   auto const bytes = nb::borrow<nb::bytes>(value);

@@ -5,6 +5,7 @@
 
 #include "bindings.hpp"
 #include "kvferry/kv_cache_manager.hpp"
+#include "kvferry/ticket.hpp"
 #include "lifetime.hpp"
 
 namespace kvferry::python {
@@ -54,6 +55,14 @@ auto withTokens(nb::handle tokens, Use use) {
 Range toLayers(nb::handle value);
 
 std::string toPayload(nb::handle value);
+
+/// Descriptors, or their texts.
+std::vector<Descriptor> toDescriptors(nb::handle value);
+
+/// KvCacheManager::prefixes, which Python only passes on.
+struct Prefixes {
+  ProcessLocal<PrefixSource> source;
+};
 
 using Options = nb::typed<nb::dict, nb::str, nb::object>;
 

@@ -223,6 +223,8 @@ void bindSequence(nb::module_& module) {
 }
 
 void bindManager(nb::module_& module) {
+  [[maybe_unused]] nb::class_<Prefixes> const prefixes(module, "Prefixes",
+                                                       "A cache's prefixes, for Transceiver.serve_prefixes.");
   nb::class_<Manager>(module, "KvCacheManager", "One rank's paged cache, in memory that other processes can map.")
       .def(
           "__init__",
@@ -266,6 +268,7 @@ void bindManager(nb::module_& module) {
           nb::sig("def cached_tokens(self, tokens: object, "
                   "**options: typing_extensions.Unpack[kvferry._options.SequenceOptions]) -> int"),
           "The prefix that allocate() would reuse now.")
+      .def("prefixes", [](Manager const& self) { return Prefixes{ProcessLocal(self.ordered().prefixes())}; })
       .def("clear_prefixes", [](Manager const& self) { self.cache->clearPrefixes(); })
       .def("stats", [](Manager const& self) { return self.cache->stats(); });
 }

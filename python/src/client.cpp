@@ -71,25 +71,50 @@ SequenceInfo fetch(Connection const& self, Ticket const& ticket, Options const& 
   OptionReader reader(given);
   reader.read("tokens", options.tokens, toTokens);
   reader.read("timeout", options.timeout, toDuration);
+  reader.read("prefetch", options.prefetch);
   readAllocate(reader, options.sequence);
   reader.finish();
   ReleasedGil const released;
   return self->fetch(ticket, options);
 }
 
-SequenceInfo put(Connection const& self, std::string const& id, nb::handle data) {
+Lookup lookup(Connection const& self, nb::handle tokens, Options const& given) {
+  Client::LookupOptions options;
+  OptionReader reader(given);
+  reader.read("ranks", options.ranks, toDescriptors);
+  reader.read("salt", options.salt);
+  reader.read("input_key", options.inputKey);
+  reader.read("only_longer", options.onlyLonger);
+  reader.read("timeout", options.timeout, toDuration);
+  reader.finish();
+  auto const ids = toTokens(tokens);
+  ReleasedGil const released;
+  return self->lookup(ids, options);
+}
+
+SequenceInfo append(Connection const& self, std::string const& id, nb::handle tokens) {
+  return withTokens(tokens, [&](auto added) { return self->append(id, added); });
+}
+
+SequenceInfo forkSequence(Connection const& self, std::string const& id, nb::handle ttl) {
+  auto const lifetime = ttl.is_none() ? std::nullopt : std::optional(toDuration(ttl));
+  ReleasedGil const released;
+  return self->fork(id, lifetime);
+}
+
+SequenceInfo put(Connection const& self, std::string const& id, nb::handle data, Tokens startToken) {
   nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu> array;
   if (!nb::try_cast(data, array, false)) {
     throw Error(ErrorCode::InvalidArgument, "the data must be bytes, or a contiguous array in host memory");
   }
   ReleasedGil const released;
-  return self->put(id, {static_cast<std::byte const*>(array.data()), array.nbytes()});
+  return self->put(id, {static_cast<std::byte const*>(array.data()), array.nbytes()}, startToken);
 }
 
-nb::bytes get(Connection const& self, std::string const& id) {
+nb::bytes get(Connection const& self, std::string const& id, Tokens startToken) {
   auto const bytes = [&] {
     ReleasedGil const released;
-    return self->get(id);
+    return self->get(id, startToken);
   }();
   return nb::bytes(bytes.data(), bytes.size());
 }
@@ -116,6 +141,13 @@ void bindClient(nb::module_& module) {
   nb::class_<Connection>(module, "Connection")
       .def("__init__", &connect)
       .def("allocate", &allocate)
+      .def("append", &append)
+      .def(
+          "truncate",
+          [](Connection const& self, std::string const& id, Tokens tokens) { return self->truncate(id, tokens); },
+          Released())
+      .def("fork", &forkSequence, nb::arg("id"), nb::arg("ttl").none())
+      .def("lookup", &lookup)
       .def("put", &put)
       .def("get", &get)
       .def("mark_ready", &markReady)

@@ -97,6 +97,11 @@ void bindStatus(nb::module_& module) {
       .def_ro("waiting", &TransferCounters::waiting)
       .def_ro("moving", &TransferCounters::moving);
 
+  nb::class_<LookupCounters>(module, "LookupCounters")
+      .def_ro("hits", &LookupCounters::hits)
+      .def_ro("misses", &LookupCounters::misses)
+      .def_ro("tokens", &LookupCounters::tokens);
+
   nb::class_<StagingStatus>(module, "StagingStatus")
       .def_ro("allocated_bytes", &StagingStatus::allocatedBytes)
       .def_ro("limit_bytes", &StagingStatus::limitBytes)
@@ -129,7 +134,9 @@ void bindStatus(nb::module_& module) {
       .def_ro("stage_time", &Status::stageTime)
       .def_ro("staging", &Status::staging)
       .def_ro("peers", &Status::peers)
-      .def_ro("transfers", &Status::transfers);
+      .def_ro("transfers", &Status::transfers)
+      .def_ro("lookups_asked", &Status::lookupsAsked)
+      .def_ro("lookups_served", &Status::lookupsServed);
 }
 
 }  // namespace

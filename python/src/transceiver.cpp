@@ -146,11 +146,26 @@ Handle startOffer(ClosableTransceiver const& node, std::string id, Blocks blocks
 }
 
 Handle startFetch(ClosableTransceiver const& node, Ticket ticket, Blocks blocks, Tokens skipTokens, nb::handle after,
-                  nb::handle timeout, std::string tag) {
+                  nb::handle timeout, std::string tag, bool prefetch) {
   auto const memory = node.open().layout().memory;
-  FetchOptions options{skipTokens, toAfter(after, memory), toOptionalDuration(timeout), std::move(tag)};
+  FetchOptions options{skipTokens, toAfter(after, memory), toOptionalDuration(timeout), std::move(tag), prefetch};
   ReleasedGil const released;
   return {ProcessLocal(node.evenIfClosed().fetch(std::move(ticket), std::move(blocks), std::move(options))), memory};
+}
+
+Lookup lookUp(ClosableTransceiver const& node, nb::handle tokens, nb::handle ranks, Options const& given) {
+  LookupOptions options;
+  OptionReader reader(given);
+  reader.read("salt", options.salt);
+  reader.read("input_key", options.inputKey);
+  reader.read("cached_tokens", options.cachedTokens);
+  reader.read("min_tokens", options.minTokens);
+  reader.read("timeout", options.timeout, toDuration);
+  reader.finish();
+  auto const ids = toTokens(tokens);
+  auto descriptors = toDescriptors(ranks);
+  ReleasedGil const released;
+  return node.evenIfClosed().lookup(ids, std::move(descriptors), options);
 }
 
 void markOfferReady(Handle const& self, nb::handle layers, std::optional<Tokens> tokens, nb::handle after,
@@ -191,6 +206,15 @@ void bindHandle(nb::module_& module) {
 }
 
 void bindNode(nb::module_& module) {
+  nb::class_<Lookup>(module, "Lookup", "The longest prefix of some tokens that all ranks of one node hold.")
+      .def_ro("tokens", &Lookup::tokens, "0 for a miss.")
+      .def_ro("ticket", &Lookup::ticket, "For a hit. Fetch or release it, as any other.")
+      .def_ro("reason", &Lookup::reason, "For a miss.")
+      .def_ro("cached_tokens", &Lookup::cachedTokens)
+      .def_ro("bytes", &Lookup::bytes, "What this rank's fetch would move.")
+      .def_ro("expected", &Lookup::expected,
+              "The seconds that would take. None until there has been a fetch from those ranks.");
+
   nb::class_<ClosableTransceiver>(module, "Node")
       .def("__init__",
            [](ClosableTransceiver* self, Layout layout, Options const& given) {
@@ -206,7 +230,15 @@ void bindNode(nb::module_& module) {
       .def_prop_ro("poll_fd", [](ClosableTransceiver const& self) { return self.evenIfClosed().pollFd(); })
       .def("offer", &startOffer, "id"_a, "blocks"_a, "after"_a.none(), "lease"_a.none(), "payload"_a, "streaming"_a,
            "hold"_a, "tag"_a)
-      .def("fetch", &startFetch, "ticket"_a, "blocks"_a, "skip_tokens"_a, "after"_a.none(), "timeout"_a.none(), "tag"_a)
+      .def("fetch", &startFetch, "ticket"_a, "blocks"_a, "skip_tokens"_a, "after"_a.none(), "timeout"_a.none(), "tag"_a,
+           "prefetch"_a)
+      .def("lookup", &lookUp)
+      .def(
+          "serve_prefixes",
+          [](ClosableTransceiver const& self, Prefixes const* prefixes) {
+            self.open().servePrefixes(prefixes != nullptr ? *prefixes->source : PrefixSource());
+          },
+          "prefixes"_a.none())
       .def("renew", [](ClosableTransceiver const& self, Ticket const& ticket) { self.open().renew(ticket); })
       .def("release", [](ClosableTransceiver const& self, Ticket const& ticket) { self.open().release(ticket); })
       .def("poll", [](ClosableTransceiver const& self) { return self.evenIfClosed().poll(); })

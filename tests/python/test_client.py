@@ -55,6 +55,25 @@ def download(group, request):
     return numpy.concatenate([numpy.frombuffer(shard, numpy.float32).reshape(2, 2, 1, -1, 8) for shard in shards], 2)
 
 
+def test_an_answer_is_found_and_fetched_for_the_next_turn(context, generation):
+    prompt, cache, salt = prompt_of(TOKENS), cache_of(7), "two turns"
+    first = upload(context, prompt[:10], cache[:, :, :, :10], salt=salt)
+    beam = context.truncate(context.append(context.fork(first), [*prompt[10:], 0]), TOKENS)
+    for rank, sequence, shard in zip(context.ranks, beam, numpy.split(cache[:, :, :, 10:], 2, axis=2), strict=True):
+        assert rank.put(sequence.id, numpy.ascontiguousarray(shard), start_token=10).state == "ready"
+        assert rank.get(sequence.id, start_token=10) == shard.tobytes()
+    context.remove(first)
+    context.remove(beam)
+
+    ranks = context.descriptors()
+    assert generation.lookup(prompt, ranks=ranks, timeout=PATIENCE).ticket is None
+    hit = generation.lookup(prompt, ranks=[str(rank) for rank in ranks], salt=salt, timeout=PATIENCE)
+    assert hit.tokens == 32
+    fetched = generation.wait(generation.fetch(hit.ticket, tokens=prompt, salt=salt, prefetch=True), PATIENCE)
+    assert (download(generation, fetched) == cache[:, :, :, :32]).all()
+    generation.remove(fetched)
+
+
 def test_a_request_fans_out_and_its_prefix_is_reused(context, generation):
     prompt, cache = prompt_of(TOKENS), cache_of(0)
     for reused in (0, 32):

@@ -80,10 +80,10 @@ Names fieldsOf(json const& operation) {
 
 std::string manual() { return readFile(KVFERRY_TEST_DOCS "/server.md"); }
 
-/// The lines of the manual's code blocks in `language`.
-Words codeIn(std::string const& language) {
+/// The lines of a page's code blocks in `language`.
+Words codeIn(std::string const& language, std::string const& page = manual()) {
   Words lines;
-  std::istringstream text(manual());
+  std::istringstream text(page);
   bool inside = false;
   for (std::string line; std::getline(text, line);) {
     if (inside && line != "```") lines.push_back(line + "\n");
@@ -115,9 +115,9 @@ TEST(OpenApi, HasExactlyTheRoutesWithTheirFieldsAndParameters) {
   EXPECT_EQ(served, documented);
 }
 
-TEST(Manual, WalkThroughPrintsWhatItSays) {
+void expectToPrintWhatItSays(std::string const& page) {
   if (Process({"sh", "-c", "command -v curl && command -v jq"}).wait() != 0) GTEST_SKIP() << "it needs curl and jq";
-  auto const lines = codeIn("bash");
+  auto const lines = codeIn("bash", page);
   std::filesystem::path const scratch = testing::TempDir() + "kvferry-" + detail::randomId();
   std::filesystem::create_directory(scratch);
   Process shell(
@@ -134,6 +134,10 @@ TEST(Manual, WalkThroughPrintsWhatItSays) {
   EXPECT_EQ(shell.wait(), 0);
   std::filesystem::remove_all(scratch);
 }
+
+TEST(Manual, WalkThroughPrintsWhatItSays) { expectToPrintWhatItSays(manual()); }
+
+TEST(Manual, WalkThroughOfReusePrintsWhatItSays) { expectToPrintWhatItSays(readFile(KVFERRY_TEST_DOCS "/reuse.md")); }
 
 TEST(Manual, NamesEveryOptionAndMetric) {
   auto const text = manual();

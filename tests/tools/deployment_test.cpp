@@ -79,7 +79,7 @@ void expectToServe(Launch const& launch, std::string const& role, std::string co
 TEST(Deployment, ComposeStartsTwoServersThatShareAFolder) {
   auto const services = YAML::LoadFile(sourceFile("docker/compose.yaml"))["services"];
   auto const onGpus = YAML::LoadFile(sourceFile("docker/compose.cuda.yaml"))["services"];
-  EXPECT_EQ(services.size(), 2U);
+  EXPECT_EQ(services.size(), 3U);
   EXPECT_EQ(onGpus.size(), 2U);
   for (auto const* role : {"context", "generation"}) {
     auto const common = services[role]["<<"];
@@ -93,6 +93,9 @@ TEST(Deployment, ComposeStartsTwoServersThatShareAFolder) {
     EXPECT_EQ(countOf(readFile(sourceFile("docker/Dockerfile")), "-o kvferry -g kvferry " + folder + "\n"), 2U);
     ScratchFolder const volume;
     launch.arguments.push_back("--socket-dir=" + volume.path());
+    EXPECT_EQ(launch.settings().at("--directory"), "redis://directory:6379");
+    EXPECT_TRUE(services["directory"]["image"]);
+    launch.arguments.emplace_back("--directory=redis://127.0.0.1:1");
     expectToServe(launch, role);
   }
 }

@@ -218,6 +218,22 @@ void declareTransfers(Command& command, ServeArguments& arguments) {
   command.option("--trace-events", options.traceEvents, "How many events GET /v1/trace keeps");
 }
 
+void declareDirectory(Command& command, detail::DirectoryOptions& options) {
+  command
+      .option("--directory", options.url, "Where a fleet lists its prefixes: redis://HOST:PORT, or rediss:// for TLS")
+      .placeholder = "URL";
+  command.option("--node", options.node, "For the directory: a name that only the ranks of this node share")
+      .placeholder = "NAME";
+  command.option("--directory-password-file", options.passwordFile, "In place of a password in that URL").placeholder =
+      "FILE";
+  command
+      .option("--directory-ca-file", options.caFile,
+              "Who vouches for the directory. By default the system's authorities")
+      .placeholder = "FILE";
+  command.option("--directory-cert-file", options.certFile, "A certificate and its key, if the directory asks for one")
+      .placeholder = "FILE";
+}
+
 void declareService(Command& command, ServeArguments& arguments) {
   auto& options = arguments.server;
   command.option("--http", options.http, "For the API. Port 0 picks a free one", addressSyntax());
@@ -253,6 +269,7 @@ void declareServe(Command& command) {
   command.option("--role", arguments.server.role, "context, generation or both", nameSyntax("ROLE", detail::parseRole));
   declareCache(command, arguments);
   declareTransfers(command, arguments);
+  declareDirectory(command, arguments.server.directory);
   declareService(command, arguments);
   command.run = [&command, &arguments] { return runServe(command, arguments); };
 }

@@ -6,6 +6,7 @@
 #include "kvferry/detail/base64.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
+#include "kvferry/lookup.hpp"
 #include "protocol/messages.hpp"
 #include "protocol/ticket_codec.hpp"
 #include "ticket_checks.hpp"
@@ -107,6 +108,8 @@ Ticket Ticket::merge(std::span<Ticket const> tickets) {
   detail::check(merged);
   return merged;
 }
+
+bool isPrefixTicket(Ticket const& ticket) noexcept { return ticket.id.starts_with(detail::wire::kPrefixIdStart); }
 
 std::string newTransferId() { return detail::randomId(); }
 

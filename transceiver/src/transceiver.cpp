@@ -1,5 +1,7 @@
 #include "kvferry/transceiver.hpp"
 
+#include <future>
+
 #include "kvferry/detail/fail.hpp"
 #include "runtime/node.hpp"
 
@@ -95,6 +97,21 @@ Transfer Transceiver::offer(std::string id, Blocks blocks, OfferOptions options)
 
 Transfer Transceiver::fetch(Ticket ticket, Blocks blocks, FetchOptions options) {
   return Transfer(node().fetch(std::move(ticket), std::move(blocks), options));
+}
+
+void Transceiver::servePrefixes(PrefixSource source) { node().servePrefixes(std::move(source)); }
+
+Lookup Transceiver::lookup(std::span<TokenId const> tokens, std::vector<Descriptor> ranks,
+                           LookupOptions const& options) {
+  auto const promise = std::make_shared<std::promise<Lookup>>();
+  auto future = promise->get_future();
+  lookup(tokens, std::move(ranks), options, [promise](Lookup found) { promise->set_value(std::move(found)); });
+  return future.get();
+}
+
+void Transceiver::lookup(std::span<TokenId const> tokens, std::vector<Descriptor> ranks, LookupOptions const& options,
+                         std::function<void(Lookup)> onEnd) {
+  node().lookup(tokens, std::move(ranks), options, std::move(onEnd));
 }
 
 void Transceiver::renew(Ticket const& ticket) {

@@ -31,6 +31,10 @@ struct ReplayOptions {
   std::vector<std::string> generationServers;
   bool attach = true;
 
+  std::optional<unsigned> nodes;  ///< Play on a fleet, in place of a pair.
+  std::string directory;
+  std::optional<std::size_t> killAfter;
+
   bool paced() const { return pace || speed; }
 };
 
@@ -86,6 +90,10 @@ void runWorkload(BenchmarkRank const& self, ReplayOptions const& options, Worklo
 
 /// Then throws if a request failed or a byte was wrong.
 void printReplay(ReplayResult const& result, bool json);
+
+/// Deals the requests to nodes of real servers, which reuse each other's prefixes, and prints how much they did.
+/// Then throws if a byte was wrong.
+void replayOnFleet(ReplayOptions const& options, Workload const& workload);
 
 void declareReplay(tools::Command& command);
 

@@ -73,27 +73,38 @@ ReplayResult playOnRunningServers(ProcessGroup& world, ReplayOptions const& opti
   return result;
 }
 
-/// Refuses the options that would have no effect, since running servers have their own settings.
-void refuseServerSettings(tools::Command& command) {
-  constexpr std::array<std::string_view, 16> kStillApply{
-      "trace",          "--requests",    "--stream",    "--in-flight", "--pace",           "--speed",
-      "--prefix-reuse", "--hash-tokens", "--json",      "--trace-out", "--context-server", "--generation-server",
-      "--attach",       "--columns",     "--time-unit", "--data"};
+/// Refuses the options that would have no effect on `what`.
+void refuseAllBut(tools::Command& command, std::initializer_list<std::string_view> applying, std::string_view what) {
+  constexpr std::array<std::string_view, 6> kAlwaysApply{"trace",  "--requests", "--hash-tokens",
+                                                         "--json", "--columns",  "--time-unit"};
   for (auto const& option : command.options()) {
-    if (!option.given || std::ranges::count(kStillApply, option.name) != 0) continue;
-    detail::fail(ErrorCode::InvalidArgument, "{} does not apply to running servers, which have their own settings",
-                 option.name);
+    if (!option.given || std::ranges::count(kAlwaysApply, option.name) + std::ranges::count(applying, option.name) != 0)
+      continue;
+    detail::fail(ErrorCode::InvalidArgument, "{} does not apply to {}", option.name, what);
   }
 }
 
 int runReplay(tools::Command& command, ReplayOptions& options) {
   options.modelGiven = command.given("--model");
+  if (options.nodes) {
+    refuseAllBut(
+        command,
+        {"--nodes", "--directory", "--kill-after", "--model", "--kv-dtype", "--cache-size", "--path", "--servers"},
+        "--nodes");
+    replayOnFleet(options, loadWorkload(options));
+    return 0;
+  }
+  if (!options.directory.empty() || options.killAfter)
+    detail::fail(ErrorCode::InvalidArgument, "--directory and --kill-after need --nodes");
   std::optional<RunningServers> running;
   Workload workload;
   checkBeforeLaunch([&] {
     if (options.speed && *options.speed <= 0) detail::fail(ErrorCode::InvalidArgument, "--speed must be above 0");
     if (!options.contextServers.empty() || !options.generationServers.empty()) {
-      refuseServerSettings(command);
+      refuseAllBut(command,
+                   {"--stream", "--in-flight", "--pace", "--speed", "--prefix-reuse", "--trace-out", "--context-server",
+                    "--generation-server", "--attach", "--data"},
+                   "running servers, which have their own settings");
       running = RunningServers::survey(options);
     }
     options.pair.validate(running ? running->spec : options.pair.model.spec());
@@ -123,6 +134,7 @@ void declareReplay(tools::Command& command) {
       "  kvferry replay --servers\n"
       "  kvferry replay AzureLLMInferenceTrace_conv.csv --model llama-3.1-8b --requests 200\n"
       "  kvferry replay conversation_trace.jsonl --memory cuda --context tp=2 --generation tp=4 --speed 10\n"
+      "  kvferry replay conversation_trace.jsonl --nodes 4 --requests 500\n"
       "  kvferry replay requests.csv --columns tokens=prompt_len,time=arrival --time-unit ms --pace";
 
   auto& options = command.keep<ReplayOptions>();
@@ -154,6 +166,14 @@ void declareReplay(tools::Command& command) {
       .placeholder = "URL";
   command.option("--generation-server", options.generationServers, "Likewise").placeholder = "URL";
   command.flag("--attach", options.attach, "Maps the servers' pools where it can. With =false it uses PUT and GET");
+  command.option("--nodes", options.nodes, "Deals the requests to this many nodes, which reuse each other's prefixes",
+                 tools::numberSyntax(1U, 64U));
+  command
+      .option("--directory", options.directory,
+              "A Redis or Valkey server for those nodes. Without one, each asks all others")
+      .placeholder = "URL";
+  command.option("--kill-after", options.killAfter, "Kills the last of those nodes after this many requests",
+                 tools::numberSyntax<std::size_t>(1));
   command.run = [&command, &options] { return runReplay(command, options); };
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -120,6 +121,16 @@ struct SequenceOptions {
   std::string inputKey;
 };
 
+/// The leading tokens of a prompt, in blocks that stay as they are for as long as their pin lives.
+struct CachedPrefix {
+  Blocks blocks;  ///< With the salt and the input key that were asked for, and the digest of these tokens.
+  After after;    ///< The work that writes them.
+};
+
+/// Gives the longest cached prefix of `tokens` that was made with this salt and input key, if there is one.
+using PrefixSource = std::function<std::optional<CachedPrefix>(std::span<TokenId const> tokens, std::string const& salt,
+                                                               std::string const& inputKey)>;
+
 /// Owns one request's blocks. It may outlive its manager.
 ///
 /// Its tokens are a computed prefix, whose blocks may be shared and must not be written, and a rest that the caller
@@ -212,6 +223,10 @@ class KvCacheManager {
 
   /// The prefix that allocate() would reuse now. Changes nothing.
   Tokens cachedTokens(std::span<TokenId const> tokens, SequenceOptions const& options = {}) const;
+
+  /// For Transceiver::servePrefixes. It keeps the cache alive. A prefix is shortened until, with it, no more blocks of
+  /// a group are pinned than are free or cached.
+  PrefixSource prefixes() const;
 
   /// Forgets every prefix, as when the weights have changed. Sequences that exist now add none later.
   void clearPrefixes();

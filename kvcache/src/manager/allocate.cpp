@@ -37,9 +37,13 @@ bool Cache::mayShare(std::span<TokenId const> ids, SequenceOptions const& option
 std::vector<NodeId> Cache::match(std::span<TokenId const> ids, SequenceOptions const& options) const {
   // Computing on from a prefix would need the recurrent state at its end, which is gone. A fetch brings the state.
   if (!mayShare(ids, options) || (has(Retention::State) && !options.forFetch)) return {};
+  return match(ids, options, (ids.size() - (options.forFetch ? 0 : 1)) / tokensInNode_);
+}
 
+/// The same, of at most `limit` nodes.
+std::vector<NodeId> Cache::match(std::span<TokenId const> ids, SequenceOptions const& options,
+                                 std::size_t limit) const {
   auto const& index = store_.index();
-  std::size_t const limit = (ids.size() - (options.forFetch ? 0 : 1)) / tokensInNode_;
   std::vector<NodeId> path;
   std::vector<Tokens> presentFrom(groups());
   std::size_t usable = 0;
@@ -113,21 +117,36 @@ Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOp
   if (options.crossTokens != 0 && !has(Retention::Cross)) {
     fail(ErrorCode::InvalidArgument, "crossTokens is {}, but the model has no cross attention", options.crossTokens);
   }
-  SequenceContents contents{.tokens = tokens,
-                            .promptTokens = tokens,
-                            .ids = {ids.begin(), ids.end()},
-                            .salt = options.salt,
-                            .saltTag = tagOf(options.salt),
-                            .inputKey = options.inputKey,
-                            .tables = std::vector<BlockTable>(groups()),
-                            .validFrom = std::vector<Tokens>(groups())};
+  auto contents = emptyContents(tokens, options);
+  contents.ids = {ids.begin(), ids.end()};
 
   Sequence result;  // Before the locks, which its destructor needs.
   BlockTransaction transaction(*this);
   auto const path = match(ids, options);
-  auto const prefixOf = [&](std::uint32_t g) {
-    return std::span(path).first(followsTokens(spec(g)) ? path.size() : 0);
-  };
+  start(result, std::move(contents), path, options);
+  totals_.prefixQueries += ids.empty() ? 0 : 1;
+  totals_.prefixHits += path.empty() ? 0 : 1;
+  totals_.queriedTokens += ids.size();
+  totals_.reusedTokens += path.size() * tokensInNode_;
+  transaction.finish();
+  return result;
+}
+
+SequenceContents Cache::emptyContents(Tokens tokens, SequenceOptions const& options) const {
+  return {.tokens = tokens,
+          .promptTokens = tokens,
+          .salt = options.salt,
+          .saltTag = tagOf(options.salt),
+          .inputKey = options.inputKey,
+          .tables = std::vector<BlockTable>(groups()),
+          .validFrom = std::vector<Tokens>(groups())};
+}
+
+/// Makes `result` a sequence that shares the blocks of `path`, and has new ones for the rest.
+void Cache::start(Sequence& result, SequenceContents contents, std::span<NodeId const> path,
+                  SequenceOptions const& options) {
+  Tokens const tokens = contents.tokens;
+  auto const prefixOf = [&](std::uint32_t g) { return path.first(followsTokens(spec(g)) ? path.size() : 0); };
   contents.chained = path.size();
   contents.computed = contents.reused = path.size() * tokensInNode_;
   contents.awaitsFill =
@@ -152,18 +171,52 @@ Sequence Cache::allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOp
   result = SequenceAccess::own(sequence);
   if (!path.empty()) {
     store_.index().hold(sequence->tip = path.back());
-  } else if (mayShare(ids, options)) {
+  } else if (mayShare(sequence->ids, options)) {
     sequence->tip = store_.index().holdRoot(rootKey(options));
   }
   for (std::uint32_t g = 0; g < groups(); ++g) {
     fillTable(*sequence, g, entriesAtStart(*sequence, g, options), prefixOf(g));
   }
-  totals_.prefixQueries += ids.empty() ? 0 : 1;
-  totals_.prefixHits += path.empty() ? 0 : 1;
-  totals_.queriedTokens += ids.size();
-  totals_.reusedTokens += sequence->reused;
+}
+
+/// Whether, with this prefix pinned too, each group would have as many blocks free or cached as pinned.
+bool Cache::mayPin(std::span<NodeId const> path) const {
+  Tokens const tokens = path.size() * tokensInNode_;
+  SequenceContents const whole{.tokens = tokens, .promptTokens = tokens};
+  for (std::uint32_t g = 0; g < groups(); ++g) {
+    if (!followsTokens(spec(g))) continue;
+    auto const& pool = store_.pool(g);
+    std::uint64_t cost = 0;
+    entriesAtStart(whole, g, {.forFetch = true}).forEachBelow(path.size(), [&](std::uint32_t i) {
+      accounts_.assumeHeld();
+      BlockPlace const place = store_.index().place(path[i], g);
+      bool const isHeld = place.tier == Tier::Pool && pool.holds(place.block) != 0;
+      // One that nothing holds joins the pinned blocks, and also leaves the others.
+      cost += !isHeld ? 2 : pool.isPinned(place.block) ? 0 : 1;
+    });
+    if (cost != 0 && pool.counts().pinned + cost > pool.available()) return false;
+  }
+  return true;
+}
+
+std::optional<CachedPrefix> Cache::pinPrefix(std::span<TokenId const> ids, std::string const& salt,
+                                             std::string const& inputKey) {
+  // Whoever fetches it will compute on from its end, so it is matched as for computing.
+  SequenceOptions options{.salt = salt, .inputKey = inputKey};
+  if (!mayShare(ids, options) || has(Retention::State)) return std::nullopt;
+
+  Sequence sequence;  // Before the locks, which its destructor needs.
+  BlockTransaction transaction(*this);
+  auto path = match(ids, options, ids.size() / tokensInNode_);
+  while (!path.empty() && !mayPin(path)) path = match(ids, options, path.size() / 2);
+  if (path.empty()) return std::nullopt;
+  options.forFetch = true;
+  start(sequence, emptyContents(path.size() * tokensInNode_, options), path, options);
   transaction.finish();
-  return result;
+
+  CachedPrefix prefix{sequence.blocks(), layout_.memory.isCuda() ? After(stream_.load()) : After()};
+  prefix.blocks.tokenDigest = digestTokens(ids.first(prefix.blocks.tokens));
+  return prefix;
 }
 
 }  // namespace kvferry::detail::kvcache

@@ -48,6 +48,7 @@ class BlockPool {
   [[gnu::always_inline]] void prefetch(BlockId id) const { __builtin_prefetch(&at(id)); }
 
   std::uint32_t holds(BlockId id) const { return at(id).holds; }
+  bool isPinned(BlockId id) const { return at(id).pins != 0; }
 
   /// The prefix whose last block this is, or kNoNode. A block that has one is never written again.
   NodeId node(BlockId id) const { return at(id).node; }

@@ -83,6 +83,8 @@ class Cache : public std::enable_shared_from_this<Cache> {
   // In allocate.cpp. `ids` is empty if the tokens are unknown.
   Sequence allocate(Tokens tokens, std::span<TokenId const> ids, SequenceOptions const& options);
   Tokens cachedTokens(std::span<TokenId const> ids, SequenceOptions const& options) const;
+  std::optional<CachedPrefix> pinPrefix(std::span<TokenId const> ids, std::string const& salt,
+                                        std::string const& inputKey);
 
   // In resize.cpp.
   void reserve(SequenceRecord& sequence, Tokens tokens);
@@ -125,6 +127,12 @@ class Cache : public std::enable_shared_from_this<Cache> {
   bool mayShare(std::span<TokenId const> ids, SequenceOptions const& options) const;
   std::vector<NodeId> match(std::span<TokenId const> ids, SequenceOptions const& options) const
       KVFERRY_REQUIRES(accounts_);
+  std::vector<NodeId> match(std::span<TokenId const> ids, SequenceOptions const& options, std::size_t limit) const
+      KVFERRY_REQUIRES(accounts_);
+  SequenceContents emptyContents(Tokens tokens, SequenceOptions const& options) const;
+  void start(Sequence& result, SequenceContents contents, std::span<NodeId const> path, SequenceOptions const& options)
+      KVFERRY_REQUIRES(accounts_);
+  bool mayPin(std::span<NodeId const> path) const KVFERRY_REQUIRES(accounts_);
   EntrySet entriesAtStart(SequenceContents const& sequence, std::uint32_t group, SequenceOptions const& options) const;
   void fillTable(SequenceContents& sequence, std::uint32_t group, EntrySet const& entries,
                  std::span<NodeId const> prefix) KVFERRY_REQUIRES(accounts_);

@@ -42,6 +42,10 @@ Tokens KvCacheManager::cachedTokens(std::span<TokenId const> tokens, SequenceOpt
   return use(cache_).cachedTokens(tokens, options);
 }
 
+PrefixSource KvCacheManager::prefixes() const {
+  return std::bind_front(&Cache::pinPrefix, use(cache_).shared_from_this());
+}
+
 void KvCacheManager::clearPrefixes() { use(cache_).clearPrefixes(); }
 void KvCacheManager::setStream(CudaStream stream) { use(cache_).setStream(stream); }
 CacheStats KvCacheManager::stats() const { return use(cache_).stats(); }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kvferry/kv_cache_manager.hpp"
+#include "kvferry/lookup.hpp"
 #include "kvferry/outcome.hpp"
 #include "kvferry/ticket.hpp"
 
@@ -98,6 +99,15 @@ class Client {
     std::vector<TokenId> tokens;  ///< If given, a cached prefix is skipped, and a vouched result becomes one.
     AllocateOptions sequence;
     std::optional<Duration> timeout;
+    bool prefetch = false;  ///< As in kvferry::FetchOptions.
+  };
+
+  struct LookupOptions {
+    std::vector<Descriptor> ranks;  ///< Of one node. With none, the server asks its directory.
+    std::string salt;
+    std::string inputKey;
+    bool onlyLonger = false;  ///< A prefix that the server has all of is a miss, and so needs no release.
+    std::optional<Duration> timeout;
   };
 
   /// "HOST:PORT", alone or after "http://" or "https://". Connects only when a call needs to.
@@ -121,16 +131,27 @@ class Client {
   bool attached() const;
   void detach() noexcept;
 
-  /// As KvCacheManager::allocate. The sequence keeps this length.
+  /// As KvCacheManager::allocate.
   SequenceInfo allocate(std::span<TokenId const> tokens, AllocateOptions const& options);
   SequenceInfo allocate(Tokens count, AllocateOptions const& options);
   SequenceInfo allocate(std::span<TokenId const> tokens) { return allocate(tokens, AllocateOptions{}); }
   SequenceInfo allocate(Tokens count) { return allocate(count, AllocateOptions{}); }
 
+  /// Adds tokens, and blocks for them. The sequence is then allocated until they are marked or put. Its tables may
+  /// change at their last block, so use those of the answer.
+  SequenceInfo append(std::string const& id, std::span<TokenId const> tokens);
+  SequenceInfo append(std::string const& id, Tokens count);
+
+  /// Keeps the leading `tokens`, as Sequence::truncate does.
+  SequenceInfo truncate(std::string const& id, Tokens tokens);
+
+  /// A second sequence with the contents of one that is ready.
+  SequenceInfo fork(std::string const& id, std::optional<Duration> ttl = std::nullopt);
+
   /// This rank's shard, ordered layer, part, head, token, element, for a client that is not attached. put() makes the
-  /// sequence ready, and leaves its cached prefix as it is.
-  SequenceInfo put(std::string const& id, std::span<std::byte const> bytes);
-  std::vector<std::byte> get(std::string const& id);
+  /// sequence ready, and leaves its cached prefix as it is. The bytes leave out the tokens before `startToken`.
+  SequenceInfo put(std::string const& id, std::span<std::byte const> bytes, Tokens startToken = 0);
+  std::vector<std::byte> get(std::string const& id, Tokens startToken = 0);
 
   /// Says that data written through the mapping is complete: synchronise the stream that wrote it first.
   /// The sequence is ready once all its layers and tokens are. Throws InvalidArgument if no engine has been attached
@@ -141,6 +162,10 @@ class Client {
   /// This rank's ticket.
   Ticket offer(std::string const& id, OfferOptions const& options);
   Ticket offer(std::string const& id) { return offer(id, OfferOptions{}); }
+
+  /// As Transceiver::lookup. Give its ticket and the same tokens to fetch() on each rank.
+  Lookup lookup(std::span<TokenId const> tokens, LookupOptions const& options);
+  Lookup lookup(std::span<TokenId const> tokens) { return lookup(tokens, LookupOptions{}); }
 
   /// Allocates a sequence and starts to fill it from the context ranks' merged ticket. Returns at once.
   SequenceInfo fetch(Ticket const& ticket, FetchOptions const& options);

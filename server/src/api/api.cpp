@@ -111,27 +111,34 @@ void Api::parse(HttpRoute const& route, Call const& call, std::string_view body)
 void Api::post(HttpRoute const& route, Call const& call, ParsedBody const& body) {
   if (answerIfRepeated(call, body.digest)) return;
   auto const answer = route.post(call, *body.fields);
-  if (answer.wanted) return allocateFor(call, body.digest, answer);
-  respond(call, body.digest, answer);
+  if (answer.blockWork) return allocateFor(call, body.digest, *answer.blockWork);
+  if (!answer.respondsLater) respond(call, body.digest, answer);
 }
 
-void Api::allocateFor(Call const& call, detail::Sha256::Value const& digest, Answer const& pending) {
-  auto const sequence = std::make_shared<Sequence>();
-  auto const work = [this, sequence, wanted = pending.wanted] { *sequence = service_.takeBlocks(*wanted); };
-  auto const done = [this, sequence, call, digest, pending](std::exception_ptr const& thrown) {
+void Api::allocateFor(Call const& call, detail::Sha256::Value const& digest, Service::BlockWork const& pending) {
+  auto const begin = [this, call, digest, pending] {
+    bool begun = false;
     call.exchange->guard([&] {
-      // A retry may have been answered meanwhile.
+      // A retry may have been answered meanwhile. From here on it cannot be, since it would wait in this line too.
       if (answerIfRepeated(call, digest)) return;
+      pending.begin();
+      begun = true;
+    });
+    return begun;
+  };
+  auto const done = [this, call, digest, pending](std::exception_ptr const& thrown) {
+    call.exchange->guard([&] {
+      pending.end();
       try {
         if (thrown) std::rethrow_exception(thrown);
       } catch (Error const& error) {
         service_.noteFailure(error);
         throw;
       }
-      respond(call, digest, {pending.makeEntry(*pending.wanted, std::move(*sequence))});
+      respond(call, digest, {pending.finish()});
     });
   };
-  allocator_.add(pending.wanted->tokens, {work, done});
+  allocator_.add(pending.tokens, {pending.work, done, begin});
 }
 
 bool Api::answerIfRepeated(Call const& call, detail::Sha256::Value const& digest) {

@@ -31,7 +31,7 @@ class Api {
 
   void parse(HttpRoute const& route, Call const& call, std::string_view body);
   void post(HttpRoute const& route, Call const& call, ParsedBody const& body);
-  void allocateFor(Call const& call, detail::Sha256::Value const& digest, Answer const& pending);
+  void allocateFor(Call const& call, detail::Sha256::Value const& digest, Service::BlockWork const& pending);
   bool answerIfRepeated(Call const& call, detail::Sha256::Value const& digest);
   void respond(Call const& call, detail::Sha256::Value const& digest, Answer const& answer);
   void remember(std::string const& key, Remembered answer);

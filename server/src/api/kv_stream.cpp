@@ -9,9 +9,9 @@ using detail::fail;
 KvStream::KvStream(Service& service, PieceCopier& copier, ExchangePtr exchange, EntryPtr entry)
     : service_(service), copier_(copier), exchange_(std::move(exchange)), entry_(std::move(entry)) {}
 
-void KvStream::open(Tokens startToken, Tokens cachedTokens) {
+void KvStream::open(Tokens startToken, Tokens cachedTokens, bool hasCross) {
   auto const& layout = service_.cache().layout();
-  cursor_.emplace(layout, *access_->blocks, startToken, cachedTokens);
+  cursor_.emplace(layout, *access_->blocks, startToken, cachedTokens, hasCross);
   piece_.resize(std::clamp<Bytes>(cursor_->totalBytes(), 1, ShardCursor::pieceBytes(layout.spec)));
 }
 
@@ -23,7 +23,7 @@ void KvStream::upload(Tokens startToken) {
   auto const cached = access_->blocks->cachedTokens;
   if (startToken > cached)
     fail(ErrorCode::InvalidArgument, "start_token is {}, and only {} tokens are cached", startToken, cached);
-  open(startToken, cached);
+  open(startToken, cached, entry_->wasReady);
   auto const length = exchange_->request().length;
   if (length && *length != cursor_->totalBytes()) refuseLength(std::to_string(*length));
   service_.beginUpload(entry_, access_);
@@ -55,7 +55,7 @@ void KvStream::download(Tokens startToken) {
     fail(ErrorCode::InvalidArgument, "start_token is {}, and the sequence has {} tokens", startToken, entry_->tokens);
   }
   access_ = service_.beginDownload(entry_);
-  open(startToken, 0);
+  open(startToken, 0, false);
   exchange_->respondInPieces("application/octet-stream", cursor_->totalBytes(),
                              [self = shared_from_this()] { self->writeNext(); });
 }

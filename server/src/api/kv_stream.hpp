@@ -17,7 +17,7 @@ class KvStream : public std::enable_shared_from_this<KvStream> {
   void download(Tokens startToken);
 
  private:
-  void open(Tokens startToken, Tokens cachedTokens);
+  void open(Tokens startToken, Tokens cachedTokens, bool hasCross);
   void readNext();
   void finishUpload();
   void writeNext();

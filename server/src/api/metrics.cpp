@@ -90,6 +90,17 @@ void addTransfers(Exposition& out, Status const& status) {
     out.sample(count, {{"path", toString(route.first)}, {"link", toString(route.second)}});
 }
 
+void addLookups(Exposition& out, Status const& status) {
+  auto const sides = {std::pair{"asked", status.lookupsAsked}, std::pair{"served", status.lookupsServed}};
+  out.family("lookups_total", "Look-ups of prefixes, by this rank and for peers.");
+  for (auto const& [side, counters] : sides) {
+    out.sample(counters.hits, {{"side", side}, {"result", "hit"}})
+        .sample(counters.misses, {{"side", side}, {"result", "miss"}});
+  }
+  out.family("lookup_tokens_total", "Tokens that those look-ups found.");
+  for (auto const& [side, counters] : sides) out.sample(counters.tokens, {{"side", side}});
+}
+
 void addStaging(Exposition& out, StagingStatus const& staging) {
   out.family("staging_allocated_bytes", "Staging memory, the fallback included.").sample(staging.allocatedBytes);
   out.family("staging_used_bytes", "Staging memory in use.").sample(staging.usedBytes);
@@ -120,6 +131,8 @@ void addServer(Exposition& out, Service const& service) {
                   {"revision", options.spec.revision},
                   {"rank", std::to_string(options.cache.rank)}});
   out.family("draining", "1 once the server is draining.").sample(service.draining() ? 1 : 0);
+  out.family("directory_connected", "1 while this rank's entries reach a directory.")
+      .sample(service.directory() != nullptr && service.directory()->isConnected() ? 1 : 0);
   out.family("sequences", "Sequences that exist.").sample(service.entries().size());
   out.family("attachments", "Clients that are attached.").sample(service.attachments());
   out.family("sequences_reclaimed_total", "Sequences that the server deleted for their clients.")
@@ -134,6 +147,7 @@ Response describeMetrics(Service& service) {
   auto const status = service.status();
   addServer(out, service);
   addTransfers(out, status);
+  addLookups(out, status);
   addStaging(out, status.staging);
   addCache(out, service.cache().stats());
   return {.body = out.take(), .contentType = "text/plain; version=0.0.4; charset=utf-8"};

@@ -16,6 +16,10 @@ void RequestWorker::add(Bytes size, Work job) {
 void RequestWorker::beginNext() {
   if (current_ || waiting_.empty()) return;
   current_ = std::move(waiting_.extract(waiting_.begin()).mapped());
+  if (current_->begin && !current_->begin()) {
+    current_.reset();
+    return reactor_.post([this] { beginNext(); });
+  }
   thread_.post([this, &work = current_->work] {
     try {
       work();

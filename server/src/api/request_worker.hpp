@@ -18,6 +18,9 @@ class RequestWorker {
   struct Work {
     Task work;  ///< Called on the worker's thread, but destroyed on the reactor's.
     std::function<void(std::exception_ptr const& thrownByWork)> done;
+
+    /// If set, it is called on the reactor's thread when the turn has come, and false drops the job.
+    std::function<bool()> begin;
   };
 
   RequestWorker(Reactor& reactor, std::string const& threadName);

@@ -59,16 +59,44 @@ Ticket ticketFor(std::string const& transfer, Tokens tokens, std::vector<Descrip
   return Ticket::parse(Ticket::merge(tickets).toString());
 }
 
-Answer onceAllocated(Call const& call, Service::NewSequence request, decltype(Answer::makeEntry) makeEntry) {
-  call.service.requireRoomFor(request);
-  return {.wanted = std::make_shared<Service::NewSequence const>(std::move(request)),
-          .makeEntry = std::move(makeEntry)};
+/// A request that must say how many tokens it has.
+Service::NewSequence sizedSequenceOf(Fields const& fields) {
+  auto request = newSequenceOf(fields);
+  if (request.tokens == 0) fail(ErrorCode::InvalidArgument, "give `tokens` or `num_tokens`");
+  return request;
 }
 
 Answer allocate(Call const& call, Fields const& fields) {
+  return {.blockWork = call.service.allocate(sizedSequenceOf(fields))};
+}
+
+Answer append(Call const& call, Fields const& fields) {
+  auto added = sizedSequenceOf(fields);
+  return {.blockWork = call.service.append(call.service.find(call.id), added.tokens, std::move(added.ids))};
+}
+
+Answer truncateSequence(Call const& call, Fields const& fields) {
+  auto const tokens = fields.count("num_tokens").value_or(0);
+  if (tokens == 0) fail(ErrorCode::InvalidArgument, "give the `num_tokens` to keep, which is at least 1");
+  return {.blockWork = call.service.truncate(call.service.find(call.id), tokens)};
+}
+
+Answer forkSequence(Call const& call, Fields const& fields) {
+  return {.blockWork = call.service.fork(call.service.find(call.id), newSequenceOf(fields))};
+}
+
+Answer lookup(Call const& call, Fields const& fields) {
   auto request = newSequenceOf(fields);
-  if (request.tokens == 0) fail(ErrorCode::InvalidArgument, "give `tokens` or `num_tokens`");
-  return onceAllocated(call, std::move(request), std::bind_front(&Service::allocate, &call.service));
+  if (request.ids.empty()) fail(ErrorCode::InvalidArgument, "give the `tokens` to look up");
+  request.ids.resize(std::min<Tokens>(request.ids.size(), kMaxLookupTokens));
+  auto const timeout = fields.duration("timeout").value_or(LookupOptions().timeout);
+  if (timeout > kLongestWait) fail(ErrorCode::InvalidArgument, "`timeout` is at most {}", formatDuration(kLongestWait));
+  call.service.lookup({{std::move(request.ids), request.options.salt, request.options.inputKey},
+                       fields.descriptors(),
+                       fields.flag("only_longer"),
+                       timeout},
+                      [exchange = call.exchange](Lookup const& found) { exchange->respond(describeLookup(found)); });
+  return {.respondsLater = true};
 }
 
 Answer fetch(Call const& call, Fields const& fields) {
@@ -82,17 +110,16 @@ Answer fetch(Call const& call, Fields const& fields) {
   if (transfer && *transfer != ticket.id) {
     fail(ErrorCode::Mismatch, "`transfer` is '{}', and the tickets are for '{}'", printable(*transfer), ticket.id);
   }
+  // It may be given the tokens that were looked up.
+  if (isPrefixTicket(ticket) && request.ids.size() > ticket.tokens) request.ids.resize(request.tokens = ticket.tokens);
   if (request.tokens != 0 && request.tokens != ticket.tokens) {
     fail(ErrorCode::Mismatch, "the request has {} tokens, and the tickets are for {}", request.tokens, ticket.tokens);
   }
   request.tokens = ticket.tokens;
   request.options.forFetch = true;
-  call.service.requireRoleFor(TransferKind::Fetch);
-  auto start = [&service = call.service, ticket, timeout = fields.duration("timeout")](auto const& wanted,
-                                                                                       Sequence sequence) {
-    return service.fetch(ticket, wanted, std::move(sequence), timeout);
-  };
-  return onceAllocated(call, std::move(request), std::move(start));
+  return {.blockWork =
+              call.service.fetch(ticket, std::move(request),
+                                 {.timeout = fields.duration("timeout"), .prefetch = fields.flag("prefetch")})};
 }
 
 Answer offer(Call const& call, Fields const& fields) {
@@ -212,14 +239,18 @@ std::vector<HttpRoute> const& routeTable() {
       {{"DELETE", "/v1/sequences/{id}"}, nullptr, deleteSequence},
       {{"PUT", "/v1/sequences/{id}/kv", {}, {"start_token"}}, nullptr, putKv},
       {{"GET", "/v1/sequences/{id}/kv", {}, {"start_token"}}, nullptr, getKv},
+      {{"POST", "/v1/sequences/{id}/append", {"tokens", "num_tokens"}}, append},
+      {{"POST", "/v1/sequences/{id}/truncate", {"num_tokens"}}, truncateSequence},
+      {{"POST", "/v1/sequences/{id}/fork", {"ttl", "attachment"}}, forkSequence},
       {{"POST", "/v1/sequences/{id}/ready", {"layers", "num_tokens", "payload"}}, markReady},
       {{"POST", "/v1/sequences/{id}/offer", {"transfer", "lease", "payload", "streaming", "delete_when_done", "hold"}},
        offer},
       {{"POST",
         "/v1/fetches",
         {"tickets", "descriptors", "transfer", "tokens", "num_tokens", "timeout", "salt", "cross_tokens", "input_key",
-         "ttl", "attachment"}},
+         "ttl", "attachment", "prefetch"}},
        fetch},
+      {{"POST", "/v1/lookups", {"tokens", "salt", "input_key", "descriptors", "only_longer", "timeout"}}, lookup},
       {{"POST", "/v1/tickets", {"descriptors", "transfer", "num_tokens"}}, buildTicket},
       {{"POST", "/v1/tickets/renew", {"tickets"}}, renew},
       {{"POST", "/v1/tickets/release", {"tickets"}}, release},

@@ -23,9 +23,11 @@ struct Answer {
   EntryPtr entry;
   Ticket ticket;
 
-  /// Instead, for a POST that needs blocks: which, and how to make the sequence once it has them.
-  std::shared_ptr<Service::NewSequence const> wanted;
-  std::function<EntryPtr(Service::NewSequence const&, Sequence)> makeEntry;
+  /// Instead, for a POST that needs blocks.
+  std::optional<Service::BlockWork> blockWork;
+
+  /// Instead, for one that responds for itself, and so is done again if it is repeated.
+  bool respondsLater = false;
 };
 
 struct HttpRoute {

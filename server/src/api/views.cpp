@@ -102,6 +102,10 @@ Json toJson(StagingStatus const& staging) {
           {"lanes", staging.lanes}};
 }
 
+Json toJson(LookupCounters const& counters) {
+  return {{"hits", counters.hits}, {"misses", counters.misses}, {"tokens", counters.tokens}};
+}
+
 void addCache(Json& object, CacheStats const& stats) {
   object["blocks"] = toJson(stats.blocks);
   object["host_tier"] = toJson(stats.hostTier);
@@ -119,6 +123,7 @@ void addTransceiver(Json& object, Status const& status) {
   object["staging"] = toJson(status.staging);
   object["offers"] = toJson(status.offers, active(TransferKind::Offer));
   object["fetches"] = toJson(status.fetches, active(TransferKind::Fetch));
+  object["lookups"] = {{"asked", toJson(status.lookupsAsked)}, {"served", toJson(status.lookupsServed)}};
   auto& stages = object["stage_seconds"] = Json::object();
   for (auto const& [stage, time] : status.stageTime) stages[std::string(toString(stage))] = toSeconds(time);
   auto& peers = object["peers"] = Json::array();
@@ -170,6 +175,17 @@ Response describeTicket(Ticket const& ticket) {
   return respondWith({{"ticket", ticket.toString()}, {"transfer", ticket.id}});
 }
 
+Response describeLookup(Lookup const& found) {
+  Json object{{"num_tokens", found.tokens}, {"cached_tokens", found.cachedTokens}, {"bytes", found.bytes}};
+  if (found.ticket) {
+    object["ticket"] = found.ticket->toString();
+  } else {
+    object["reason"] = found.reason;
+  }
+  if (found.expected) object["expected_seconds"] = toSeconds(*found.expected);
+  return respondWith(object);
+}
+
 Response describeAttachment(std::string const& id, std::string const& pool) {
   return respondWith({{"id", id}, {"pool", pool}});
 }
@@ -194,6 +210,7 @@ Response describeStatus(Service& service) {
               {"uptime_seconds", toSeconds(service.uptime())},
               {"sequences", service.entries().size()},
               {"attachments", service.attachments()}};
+  if (service.directory() != nullptr) object["directory_connected"] = service.directory()->isConnected();
   addCache(object, service.cache().stats());
   addTransceiver(object, service.status());
   object["spec"] = Json::parse(options.spec.toJson());
@@ -215,7 +232,7 @@ Response describeHolders(Service& service, bool withTables) {
     add(transfer, toString(transfer.kind), service.ownerOf(transfer.tag).get());
   }
   for (auto const& [id, entry] : service.entries()) {
-    if (!entry->sequence) continue;
+    if (!entry->sequence && !entry->lent) continue;
     add({.id = id,
          .phase = std::string(toString(entry->state)),
          .blocks = entry->blockCount(),

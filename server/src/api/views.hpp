@@ -9,6 +9,7 @@ namespace kvferry::server {
 Response describeError(Error const& error);
 Response describeSequence(Entry const& entry);
 Response describeTicket(Ticket const& ticket);
+Response describeLookup(Lookup const& found);
 Response describeAttachment(std::string const& id, std::string const& pool);
 Response describeDeletion(bool existed);
 Response describeStatus(Service& service);

@@ -91,10 +91,24 @@ SequenceInfo sequenceOf(json const& object) {
   return info;
 }
 
+Lookup lookupOf(json const& object) {
+  Lookup found{.tokens = object.at("num_tokens"),
+               .reason = object.value("reason", ""),
+               .cachedTokens = object.at("cached_tokens"),
+               .bytes = object.at("bytes")};
+  if (found.tokens != 0) found.ticket = Ticket::parse(object.at("ticket").get<std::string>());
+  if (object.contains("expected_seconds")) found.expected = durationOf(object["expected_seconds"]);
+  return found;
+}
+
 json bodyWith(Ticket const& ticket) { return {{"tickets", json::array({ticket.toString()})}}; }
 
 std::string targetOf(std::string const& id, std::string_view rest = {}) {
   return fmt::format("/v1/sequences/{}{}", boost::urls::encode(id, boost::urls::unreserved_chars), rest);
+}
+
+std::string bytesTargetOf(std::string const& id, Tokens startToken) {
+  return targetOf(id, startToken == 0 ? "/kv" : fmt::format("/kv?start_token={}", startToken));
 }
 
 }  // namespace
@@ -115,14 +129,14 @@ class Client::Impl {
     return result;
   }
 
-  HttpConnection::Reply post(std::string target, json const& body) {
+  HttpConnection::Reply post(std::string target, json const& body, Duration wait = {}) {
     std::string text;
     try {
       text = body.dump();
     } catch (json::exception const&) {
       fail(ErrorCode::InvalidArgument, "a salt, a key or an id for a server must be UTF-8");
     }
-    return send({"POST", std::move(target), std::as_bytes(std::span(text))}).reply;
+    return send({"POST", std::move(target), std::as_bytes(std::span(text))}, wait).reply;
   }
 
   template <class Convert>
@@ -200,12 +214,40 @@ SequenceInfo Client::allocate(Tokens count, AllocateOptions const& options) {
   return impl_->create("/v1/sequences", {{"num_tokens", count}}, options);
 }
 
-SequenceInfo Client::put(std::string const& id, std::span<std::byte const> bytes) {
-  return impl_->read(impl_->send({"PUT", targetOf(id, "/kv"), bytes}).reply, sequenceOf);
+SequenceInfo Client::append(std::string const& id, std::span<TokenId const> tokens) {
+  return impl_->read(impl_->post(targetOf(id, "/append"), {{"tokens", std::vector(tokens.begin(), tokens.end())}}),
+                     sequenceOf);
 }
 
-std::vector<std::byte> Client::get(std::string const& id) {
-  return impl_->send({"GET", targetOf(id, "/kv")}).reply.body;
+SequenceInfo Client::append(std::string const& id, Tokens count) {
+  return impl_->read(impl_->post(targetOf(id, "/append"), {{"num_tokens", count}}), sequenceOf);
+}
+
+SequenceInfo Client::truncate(std::string const& id, Tokens tokens) {
+  return impl_->read(impl_->post(targetOf(id, "/truncate"), {{"num_tokens", tokens}}), sequenceOf);
+}
+
+SequenceInfo Client::fork(std::string const& id, std::optional<Duration> ttl) {
+  return impl_->create(targetOf(id, "/fork"), json::object(), {.ttl = ttl});
+}
+
+Lookup Client::lookup(std::span<TokenId const> tokens, LookupOptions const& options) {
+  json body{{"tokens", std::vector(tokens.begin(), tokens.end())},
+            {"salt", options.salt},
+            {"input_key", options.inputKey},
+            {"only_longer", options.onlyLonger}};
+  for (auto const& rank : options.ranks) body["descriptors"].push_back(rank.toString());
+  if (options.timeout) body["timeout"] = toText(*options.timeout);
+  return impl_->read(impl_->post("/v1/lookups", body, std::min(options.timeout.value_or(Duration()), kLongestWait)),
+                     lookupOf);
+}
+
+SequenceInfo Client::put(std::string const& id, std::span<std::byte const> bytes, Tokens startToken) {
+  return impl_->read(impl_->send({"PUT", bytesTargetOf(id, startToken), bytes}).reply, sequenceOf);
+}
+
+std::vector<std::byte> Client::get(std::string const& id, Tokens startToken) {
+  return impl_->send({"GET", bytesTargetOf(id, startToken)}).reply.body;
 }
 
 SequenceInfo Client::markReady(std::string const& id, ReadyOptions const& options) {
@@ -230,6 +272,7 @@ SequenceInfo Client::fetch(Ticket const& ticket, FetchOptions const& options) {
   auto body = bodyWith(ticket);
   if (!options.tokens.empty()) body["tokens"] = options.tokens;
   if (options.timeout) body["timeout"] = toText(*options.timeout);
+  if (options.prefetch) body["prefetch"] = true;
   return impl_->create("/v1/fetches", std::move(body), options.sequence);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "directory/directory_keys.hpp"
 #include "http/reactor.hpp"
 #include "kvferry/client.hpp"
 #include "kvferry/transceiver.hpp"
@@ -12,6 +13,7 @@ namespace kvferry::server {
 struct TransferRecord {
   Transfer transfer;
   std::optional<Outcome> outcome;
+  bool takesMarks = false;  ///< It streams, and the sequence has kept its length.
 
   std::string const& id() const { return transfer.ticket().id; }
 };
@@ -37,15 +39,25 @@ struct Entry {
 
   std::string id;
   SequenceState state = SequenceState::Allocated;
-  Sequence sequence;  ///< Holds nothing once the entry has failed or is deleted.
+  Sequence sequence;  ///< Holds nothing once the entry has failed or is deleted, nor while it is lent.
+
+  /// Its tables, while another thread has the sequence to append to, truncate or fork it.
+  std::optional<std::vector<BlockTable>> lent;
+
   Tokens tokens = 0;
   Tokens cachedTokens = 0;
   Tokens crossTokens = 0;
   Bytes kvBytes = 0;
+  bool wasReady = false;       ///< At some length, so its Cross blocks are filled, and may be shared.
+  bool putUnfinished = false;  ///< Which may have left its recurrent state half written.
+
+  Prompt prompt;  ///< Its known tokens, if the directory is to hear of them.
+  Tokens publishedRuns = 0;
 
   std::string attachment;
   std::optional<Duration> ttl;
   TimePoint created;
+  TimePoint grown;  ///< When it last got blocks to write.
   TimePoint lastUsed;
   Subscription expiry;
   bool deleted = false;
@@ -68,12 +80,17 @@ struct Entry {
   bool offered() const {
     return std::ranges::any_of(offers, [](auto const& offer) { return !offer.outcome; });
   }
+  bool streamsOut() const {
+    return std::ranges::any_of(offers, [](auto const& offer) { return offer.takesMarks && !offer.outcome; });
+  }
   bool transferring() const { return offered() || (fetch && !fetch->outcome); }
   bool uploading() const { return !uploadBlocks.expired(); }
   bool streaming() const {
     return uploading() || std::ranges::any_of(downloads, [](auto const& access) { return !access.expired(); });
   }
-  std::vector<BlockTable> tables() const { return sequence ? sequence.tables() : std::vector<BlockTable>(); }
+  std::vector<BlockTable> tables() const {
+    return sequence ? sequence.tables() : lent.value_or(std::vector<BlockTable>());
+  }
   std::uint64_t blockCount() const {
     std::uint64_t count = 0;
     for (auto const& table : tables()) count += table.ids.size() - std::ranges::count(table.ids, kNoBlock);

@@ -1,4 +1,5 @@
-// The life of sequences and attachments. transfers.cpp has their offers and fetches.
+// The life of sequences and attachments. transfers.cpp has their offers and fetches, and growth.cpp their
+// changes of length.
 
 #include "service/service.hpp"
 
@@ -54,8 +55,14 @@ Service::Service(Reactor& reactor, detail::ServerOptions const& options)
       options_(options),
       cache_(options.spec, options.cache),
       transceiver_(cache_.layout(), options.transceiver),
+      directory_(options.directory.url.empty()
+                     ? nullptr
+                     : std::make_unique<Directory>(options, cache_, transceiver_.descriptor())),
+      search_(reactor, cache_, transceiver_, directory_.get()),
       outcomes_(reactor.watch(transceiver_.pollFd(), [this] { takeOutcomes(); })),
-      cachedLayers_(cachedLayersOf(cache_.layout())) {}
+      cachedLayers_(cachedLayersOf(cache_.layout())) {
+  transceiver_.servePrefixes(cache_.prefixes());
+}
 
 EntryPtr Service::find(std::string const& id) {
   auto const found = entries_.find(id);
@@ -77,24 +84,25 @@ void Service::requireRoomFor(NewSequence const& request) const {
   }
 }
 
-Sequence Service::takeBlocks(NewSequence const& request) {
-  return request.ids.empty() ? cache_.allocate(request.tokens, request.options)
-                             : cache_.allocate(request.ids, request.options);
-}
-
 EntryPtr Service::makeEntry(NewSequence const& request, Sequence sequence) {
   requireRoomFor(request);
   auto entry = std::make_shared<Entry>();
   entry->id = detail::randomId();
   entry->sequence = std::move(sequence);
-  entry->tokens = request.tokens;
   entry->cachedTokens = entry->sequence.cachedTokens();
   entry->crossTokens = request.options.crossTokens;
-  entry->kvBytes = detail::bytesOf(options_.spec, detail::heldBoxes(cache_.layout(), {entry->tokens, entry->tables()}));
+  measure(*entry);
+  if (directory_ && directory_->publishes())
+    entry->prompt = {request.ids, request.options.salt, request.options.inputKey};
   entry->attachment = request.attachment;
   entry->ttl = request.ttl || !request.attachment.empty() ? request.ttl : options_.sequenceTtl;
-  entry->created = entry->lastUsed = Clock::now();
+  entry->created = entry->grown = entry->lastUsed = Clock::now();
   return entry;
+}
+
+void Service::measure(Entry& entry) const {
+  entry.tokens = entry.sequence.tokens();
+  entry.kvBytes = detail::bytesOf(options_.spec, detail::heldBoxes(cache_.layout(), {entry.tokens, entry.tables()}));
 }
 
 void Service::add(EntryPtr const& entry) {
@@ -102,21 +110,37 @@ void Service::add(EntryPtr const& entry) {
   if (entry->ttl) scheduleExpiry(*entry, *entry->ttl);
 }
 
-EntryPtr Service::allocate(NewSequence const& request, Sequence sequence) {
-  auto entry = makeEntry(request, std::move(sequence));
-  add(entry);
-  return entry;
+Service::BlockWork Service::create(NewSequence request, std::function<void(Entry&)> prepare) {
+  requireRoomFor(request);
+  auto const wanted = std::make_shared<NewSequence const>(std::move(request));
+  auto const sequence = std::make_shared<Sequence>();
+  auto const work = [this, wanted, sequence] {
+    *sequence = wanted->ids.empty() ? cache_.allocate(wanted->tokens, wanted->options)
+                                    : cache_.allocate(wanted->ids, wanted->options);
+  };
+  auto const finish = [this, wanted, sequence, prepare = std::move(prepare)] {
+    auto entry = makeEntry(*wanted, std::move(*sequence));
+    prepare(*entry);
+    add(entry);
+    return entry;
+  };
+  return {.tokens = wanted->tokens, .work = work, .finish = finish};
+}
+
+Service::BlockWork Service::allocate(NewSequence request) {
+  return create(std::move(request), [](Entry&) {});
 }
 
 bool Service::mayBeWrittenByEngine(Entry const& entry) const {
-  return !attachments_.empty() || lastDetach_ >= entry.created;
+  return !attachments_.empty() || lastDetach_ >= entry.grown;
 }
 
 void Service::scheduleExpiry(Entry& entry, Duration delay) {
   constexpr Duration kShortest = std::chrono::milliseconds(10);
   static constexpr Duration kShortestHold = std::chrono::seconds(1);
   entry.expiry = reactor_.after(std::max(delay, kShortest), [this, &entry] {
-    if (entry.transferring() || entry.streaming() || !entry.waiters.empty()) entry.lastUsed = Clock::now();
+    if (entry.transferring() || entry.streaming() || entry.lent || !entry.waiters.empty())
+      entry.lastUsed = Clock::now();
     auto const left = *entry.ttl - (Clock::now() - entry.lastUsed);
     if (left > Duration::zero()) return scheduleExpiry(entry, left);
     // Any engine may have been given the block tables, however long ago the sequence was last named.
@@ -148,15 +172,26 @@ EntryPtr Service::remove(std::string const& id) {
 
 void Service::changed(EntryPtr const& entry) {
   entry->lastUsed = Clock::now();
+  entry->wasReady |= entry->state == SequenceState::Ready;
+  publish(*entry);
   answerWaiters(*entry, false);
   // Until it is ready, an engine may still be writing the blocks.
   if (entry->deleteWhenDone && entry->state == SequenceState::Ready && !entry->offered()) remove(entry->id);
 }
 
+void Service::publish(Entry& entry) {
+  auto const& prompt = entry.prompt;
+  if (prompt.tokens.empty() || !entry.sequence) return;
+  auto const runs = std::min<Tokens>(entry.sequence.computedTokens(), prompt.tokens.size()) / kRunTokens;
+  if (std::exchange(entry.publishedRuns, runs) >= runs) return;
+  directory_->publish({{prompt.tokens.data(), prompt.tokens.data() + runs * kRunTokens}, prompt.salt, prompt.inputKey});
+}
+
 std::shared_ptr<BodyAccess> Service::prepareUpload(EntryPtr const& entry) {
-  if (entry->state != SequenceState::Allocated || entry->offered()) {
+  requireNotLent(*entry);
+  if (entry->state != SequenceState::Allocated || entry->streamsOut()) {
     refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, so its blocks cannot be written: allocate another",
-           entry->id, entry->offered() ? "under offer" : toString(entry->state));
+           entry->id, entry->streamsOut() ? "under offer" : toString(entry->state));
   }
   if (auto blocks = entry->uploadBlocks.lock()) return std::make_shared<BodyAccess>(BodyAccess{std::move(blocks)});
   return accessTo(*entry);
@@ -167,15 +202,18 @@ void Service::beginUpload(EntryPtr const& entry, std::shared_ptr<BodyAccess> con
   entry->upload = access;
   entry->uploadBlocks = access->blocks;
   entry->readyTokens.clear();
+  entry->putUnfinished = true;
 }
 
 void Service::finishUpload(EntryPtr const& entry) {
   entry->sequence.markFilled();
+  entry->putUnfinished = false;
   entry->state = SequenceState::Ready;
   changed(entry);
 }
 
 std::shared_ptr<BodyAccess> Service::beginDownload(EntryPtr const& entry) {
+  requireNotLent(*entry);
   if (entry->state != SequenceState::Ready) {
     refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, not ready", entry->id, toString(entry->state));
   }
@@ -227,6 +265,7 @@ void Service::detach(std::string const& attachment) {
 
 void Service::beginDrain() {
   draining_ = true;
+  if (directory_) directory_->withdraw();
   transceiver_.drain(Duration::zero());
 }
 

@@ -5,6 +5,7 @@
 #include "kvferry/detail/server.hpp"
 #include "kvferry/detail/sharing.hpp"
 #include "service/entry.hpp"
+#include "service/prefix_search.hpp"
 
 namespace kvferry::server {
 
@@ -19,6 +20,17 @@ class Service {
     std::string attachment;
   };
 
+  /// A request that takes blocks. Only `work` may be slow, since zeroing or copying them can take seconds, and so it
+  /// is for any thread but the reactor's. If `begin` returns, `work` and `end` must follow, and `finish` if all went
+  /// well.
+  struct BlockWork {
+    Tokens tokens = 0;
+    Task begin = [] {};
+    Task work;
+    Task end = [] {};
+    std::function<EntryPtr()> finish;
+  };
+
   struct Counters {
     std::uint64_t expired = 0;
     std::uint64_t orphaned = 0;  ///< Deleted because their attachment ended.
@@ -29,15 +41,17 @@ class Service {
   /// Throws NotFound. Counts as a use of the sequence.
   EntryPtr find(std::string const& id);
 
-  void requireRoleFor(TransferKind kind) const;
-  void requireRoomFor(NewSequence const& request) const;
+  BlockWork allocate(NewSequence request);
+  BlockWork fetch(Ticket const& ticket, NewSequence request, FetchOptions const& options);
 
-  /// For any thread but the reactor's, since zeroing blocks or restoring them from the host tier can take seconds.
-  Sequence takeBlocks(NewSequence const& request);
+  /// `ids` is empty if the tokens are unknown.
+  BlockWork append(EntryPtr const& entry, Tokens count, std::vector<TokenId> ids);
+  BlockWork truncate(EntryPtr const& entry, Tokens tokens);
 
-  /// Both take what takeBlocks() gave.
-  EntryPtr allocate(NewSequence const& request, Sequence sequence);
-  EntryPtr fetch(Ticket const& ticket, NewSequence const& request, Sequence sequence, std::optional<Duration> timeout);
+  /// Only the request's `ttl` and `attachment` count.
+  BlockWork fork(EntryPtr const& entry, NewSequence request);
+
+  void lookup(PrefixSearch::Question question, PrefixSearch::Reply reply);
 
   Ticket offer(EntryPtr const& entry, Client::OfferOptions const& request);
   void markReady(EntryPtr const& entry, Client::ReadyOptions const& mark);
@@ -83,6 +97,7 @@ class Service {
   detail::ServerOptions const& options() const { return options_; }
   KvCacheManager const& cache() const { return cache_; }
   Transceiver& transceiver() { return transceiver_; }
+  Directory const* directory() const { return directory_.get(); }
   std::unordered_map<std::string, EntryPtr> const& entries() const { return entries_; }
   Counters const& counters() const { return counters_; }
   std::size_t attachments() const { return attachments_.size(); }
@@ -98,7 +113,21 @@ class Service {
   EntryPtr ownerOf(std::string const& tag) const;
 
  private:
+  void requireRoleFor(TransferKind kind) const;
+  void requireRoleFor(Ticket const& ticket) const;
+  void requireRoomFor(NewSequence const& request) const;
+  static void requireNotLent(Entry const& entry);
+  static void requireNoUpload(Entry const& entry);
   bool mayBeWrittenByEngine(Entry const& entry) const;
+
+  /// Takes the request's blocks, and makes an entry of them, which `prepare` sees before it is added.
+  BlockWork create(NewSequence request, std::function<void(Entry&)> prepare);
+
+  /// Lends the entry's sequence to `action`, if `check` passes.
+  BlockWork lend(EntryPtr const& entry, Task check, std::function<void(Sequence&)> action);
+  BlockWork resize(EntryPtr const& entry, std::function<void(Sequence&)> action, Task then);
+  void measure(Entry& entry) const;
+  void publish(Entry& entry);
 
   EntryPtr makeEntry(NewSequence const& request, Sequence sequence);
   void add(EntryPtr const& entry);
@@ -113,6 +142,8 @@ class Service {
   detail::ServerOptions const& options_;
   KvCacheManager cache_;
   Transceiver transceiver_;
+  std::unique_ptr<Directory> directory_;
+  PrefixSearch search_;
   Subscription outcomes_;
   std::vector<std::uint32_t> cachedLayers_;  ///< The model's layers of which this rank holds a cache.
   std::unique_ptr<detail::Export> export_;

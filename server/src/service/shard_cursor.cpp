@@ -33,7 +33,8 @@ std::vector<ShardCursor::Run> runsOf(GroupSpec const& group, Box const& box, Tok
 
 Bytes ShardCursor::pieceBytes(CacheSpec const& spec) { return std::max(kUsualPieceBytes, detail::largestCell(spec)); }
 
-ShardCursor::ShardCursor(Layout const& layout, Blocks const& blocks, Tokens startToken, Tokens cachedTokens)
+ShardCursor::ShardCursor(Layout const& layout, Blocks const& blocks, Tokens startToken, Tokens cachedTokens,
+                         bool hasCross)
     : spec_(layout.spec), pieceBytes_(pieceBytes(spec_)) {
   auto boxes = detail::heldBoxes(layout, blocks);
   detail::checkBoxes(layout, blocks, boxes);
@@ -45,6 +46,7 @@ ShardCursor::ShardCursor(Layout const& layout, Blocks const& blocks, Tokens star
     if (group.tiled)
       detail::fail(ErrorCode::Unsupported, "this cache holds opaque tiles, which have no order of tokens");
     for (auto run : runsOf(group, box, startToken, cachedTokens)) {
+      run.cached |= hasCross && group.retention == Retention::Cross;
       totalBytes_ += detail::bytesOf(spec_, run.box);
       for (auto layer = box.layers.begin; layer < box.layers.end; ++layer) {
         auto& stripe = ordered[{group.layers[layer], box.group, box.part}];

@@ -16,9 +16,11 @@ class ShardCursor {
     bool cached = false;  ///< It lies in the prefix that must not be written.
   };
 
-  /// The body leaves out the tokens before `startToken`. State and Cross cells are neither left out nor cached.
+  /// The body leaves out the tokens before `startToken`. State and Cross cells are never left out. State is not
+  /// cached, and Cross cells are if `hasCross`.
   /// `layout` must outlive the cursor. Throws Unsupported for a cache of tiles.
-  ShardCursor(Layout const& layout, Blocks const& blocks, Tokens startToken, Tokens cachedTokens);
+  ShardCursor(Layout const& layout, Blocks const& blocks, Tokens startToken, Tokens cachedTokens,
+              bool hasCross = false);
 
   /// The most that next() gives.
   static Bytes pieceBytes(CacheSpec const& spec);

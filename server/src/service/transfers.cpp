@@ -12,10 +12,6 @@ using detail::LogLevel;
 using detail::printable;
 using detail::Role;
 
-void requireNoUpload(Entry const& entry) {
-  if (entry.uploading()) refuse(409, ErrorCode::Busy, "a PUT is still writing sequence {}", entry.id);
-}
-
 void checkMark(Entry const& entry, Client::ReadyOptions const& mark, CacheSpec const& spec) {
   if (mark.layers && (mark.layers->begin >= mark.layers->end || mark.layers->end > spec.layers)) {
     fail(ErrorCode::InvalidArgument, "layers [{}, {}] must be [first, one past the last] among the model's {}",
@@ -35,6 +31,14 @@ void Service::requireRoleFor(TransferKind kind) const {
   }
 }
 
+void Service::requireRoleFor(Ticket const& ticket) const {
+  if (!isPrefixTicket(ticket)) requireRoleFor(TransferKind::Fetch);
+}
+
+void Service::requireNoUpload(Entry const& entry) {
+  if (entry.uploading()) refuse(409, ErrorCode::Busy, "a PUT is still writing sequence {}", entry.id);
+}
+
 EntryPtr Service::ownerOf(std::string const& tag) const {
   for (auto const* entries : {&entries_, &deleted_}) {
     if (auto const found = entries->find(tag); found != entries->end()) return found->second;
@@ -42,13 +46,18 @@ EntryPtr Service::ownerOf(std::string const& tag) const {
   return nullptr;
 }
 
-EntryPtr Service::fetch(Ticket const& ticket, NewSequence const& request, Sequence sequence,
-                        std::optional<Duration> timeout) {
-  auto entry = makeEntry(request, std::move(sequence));
-  entry->state = SequenceState::Receiving;
-  entry->fetch = {transceiver_.fetch(ticket, entry->sequence.blocks(), {.timeout = timeout, .tag = entry->id})};
-  add(entry);
-  return entry;
+Service::BlockWork Service::fetch(Ticket const& ticket, NewSequence request, FetchOptions const& options) {
+  requireRoleFor(ticket);
+  return create(std::move(request), [this, ticket, tagged = options](Entry& entry) mutable {
+    tagged.tag = entry.id;
+    entry.state = SequenceState::Receiving;
+    entry.fetch = {transceiver_.fetch(ticket, entry.sequence.blocks(), tagged)};
+  });
+}
+
+void Service::lookup(PrefixSearch::Question question, PrefixSearch::Reply reply) {
+  requireOpen();
+  search_.start(std::move(question), std::move(reply));
 }
 
 Ticket Service::offer(EntryPtr const& entry, Client::OfferOptions const& request) {
@@ -60,6 +69,7 @@ Ticket Service::offer(EntryPtr const& entry, Client::OfferOptions const& request
          earlier.outcome->error->what());
   }
   requireOpen();
+  requireNotLent(*entry);
   requireNoUpload(*entry);
   bool const streaming = request.streaming && entry->state == SequenceState::Allocated;
   if (!streaming && entry->state != SequenceState::Ready) {
@@ -76,7 +86,7 @@ Ticket Service::offer(EntryPtr const& entry, Client::OfferOptions const& request
                                             .hold = request.hold,
                                             .tag = entry->id});
   std::erase_if(entry->offers, [](auto const& earlier) { return earlier.outcome.has_value(); });
-  entry->offers.push_back({transfer});
+  entry->offers.push_back({.transfer = transfer, .takesMarks = streaming});
   entry->deleteWhenDone |= request.deleteWhenDone;
   for (auto const& [layer, tokens] : entry->readyTokens) {
     if (streaming && tokens > 0) transfer.markReady({.layers = Range{layer, layer + 1}, .tokens = tokens});
@@ -85,6 +95,7 @@ Ticket Service::offer(EntryPtr const& entry, Client::OfferOptions const& request
 }
 
 void Service::markReady(EntryPtr const& entry, Client::ReadyOptions const& mark) {
+  requireNotLent(*entry);
   checkMark(*entry, mark, options_.spec);
   if (entry->state == SequenceState::Ready) return;
   if (entry->state != SequenceState::Allocated) {
@@ -116,17 +127,19 @@ void Service::markReady(EntryPtr const& entry, Client::ReadyOptions const& mark)
     forwarded.layers = mark.layers;
     forwarded.tokens = mark.tokens;
   }
-  for (auto const& offer : entry->offers) offer.transfer.markReady(forwarded);
+  for (auto const& offer : entry->offers) {
+    if (offer.takesMarks) offer.transfer.markReady(forwarded);
+  }
   changed(entry);
 }
 
 void Service::renew(Ticket const& ticket) {
-  requireRoleFor(TransferKind::Fetch);
+  requireRoleFor(ticket);
   transceiver_.renew(ticket);
 }
 
 void Service::release(Ticket const& ticket) {
-  requireRoleFor(TransferKind::Fetch);
+  requireRoleFor(ticket);
   transceiver_.release(ticket);
 }
 

@@ -5,6 +5,7 @@
 #include <future>
 
 #include "machine/fetch/path_window.hpp"
+#include "machine/turn_queue.hpp"
 #include "transceiver/api/relayed_pair.hpp"
 
 namespace kvferry::test {
@@ -37,6 +38,34 @@ TEST_F(SlowLink, FetchesThatWaitForTheirOffersHoldUpNoOther) {
     std::this_thread::sleep_for(1ms);  // Its early credits are declined before the next fetch comes.
   }
   EXPECT_TRUE(arrives(fetch(offer(100))));
+}
+
+TEST_F(SlowLink, APrefetchWaitsForALongerHandOver) {
+  start();
+  limitRate();
+  auto const prefix = offer(200);
+  auto const request = offer(400);
+  auto const prefetch = fetch(prefix, {.prefetch = true});
+  auto const prefetched = destination;
+  EXPECT_TRUE(arrives(fetch(request)));
+  EXPECT_FALSE(prefetch.wait({}));
+  destination = prefetched;
+  EXPECT_TRUE(arrives(prefetch));
+}
+
+TEST(TurnQueue, GivesAPrefetchOnlyTheTurnsThatNobodyTakes) {
+  using detail::transceiver::TurnQueue;
+  TurnQueue queue;
+  queue.put(1, TurnQueue::kPrefetch + 1);
+  for (int turn = 0; turn < 32; ++turn) {
+    queue.put(2, 1_GiB);
+    EXPECT_EQ(queue.serve([](auto) { return true; }), 2U);
+  }
+  for (int turn = 0; turn < 8; ++turn) {
+    queue.put(2, 1_GiB);
+    EXPECT_EQ(queue.serve([](auto key) { return key == 1; }), 1U);
+    queue.put(1, TurnQueue::kPrefetch + 1);
+  }
 }
 
 TEST_F(SlowLink, BytesThatMoveRenewTheLeaseAndTheDefaultTimeout) {

@@ -48,6 +48,14 @@ class Harness final : private Actions {
     Ticket const ticket{"fetch", kTokens, {settings().self.identity.descriptor}};
     machine_.fetch({fetch_, FetchPlan::of(*settings().layout, ticket, blocks, 0), nullptr, 1s, true});
     machine_.confirmByLayer(*fetch_);
+    machine_.lookup({{"kvferry-prefix", {}, std::vector(kTokens, 1)},
+                     ticket.ranks,
+                     0,
+                     now_ + 1s,
+                     [this](LookupResult const& result) {
+                       require(result.ticket.tokens <= kTokens, "a look-up found more than it asked for");
+                       ++lookupsEnded_;
+                     }});
     machine_.tick();
     machine_.onDialled(kOutbound);
     machine_.onAccepted(kInbound);
@@ -63,14 +71,15 @@ class Harness final : private Actions {
     machine_.tick();
   }
 
-  /// Returns whether both transfers had succeeded.
+  /// Returns whether all transfers had succeeded.
   bool end() {
     machine_.close();
     finishJobs();
     machine_.tick();
-    require(outcomes_ == 2, "a transfer did not end exactly once");
+    require(outcomes_ == transfers_, "a transfer did not end exactly once");
+    require(lookupsEnded_ == 1, "the look-up did not end exactly once");
     require(freeSlots_ == kSlots, "a slot was leaked");
-    return successes_ == 2;
+    return successes_ == transfers_;
   }
 
  private:
@@ -108,6 +117,13 @@ class Harness final : private Actions {
   void openChannel(ConnectionId id, Carrier /*carrier*/, Channel::End /*end*/, unsigned /*lanes*/) override {
     answers_.emplace_back([this, id] { machine_.onChannelReady(id, {Link::Tcp}); });
   }
+  void findPrefix(wire::Lookup lookup) override {
+    answers_.emplace_back([this, lookup = std::move(lookup)] {
+      if (lookup.tokens.size() < kTokens) return machine_.onPrefixFound(lookup.id, std::nullopt);
+      ++transfers_;
+      machine_.onPrefixFound(lookup.id, OfferRequest{access(lookup.id, TransferKind::Offer), 1s, {{0, 2}, kTokens}});
+    });
+  }
   void finish(BlockAccess const& /*transfer*/, Outcome outcome) override {
     ++outcomes_;
     successes_ += outcome.ok() ? 1 : 0;
@@ -131,6 +147,8 @@ class Harness final : private Actions {
   std::vector<std::function<void()>> answers_;
   ConnectionId nextConnection_ = kOutbound;
   unsigned freeSlots_ = kSlots;
+  unsigned transfers_ = 2;
+  unsigned lookupsEnded_ = 0;
   unsigned outcomes_ = 0;
   unsigned successes_ = 0;
 };
@@ -197,7 +215,19 @@ std::vector<std::string> machineSeeds() {
   auto const fetchEarly = steps(FromSender, {current}) + step(FinishJobs) +
                           steps(FromSender, {Grant{.attempt = 1, .ready = {kTokens, kTokens}, .payload = "token"}}) +
                           step(FinishJobs) + steps(FromSender, {ChecksumReply{1, 2}, ChecksumReply{1, 3}});
-  return {fetchEarly + serveEarly, serve + fetchDirect, fetchStaged + serve, serve + fetchInStretches};
+
+  auto const lookUp = [&](std::string id) {
+    return wire::Lookup{std::move(id), self.identity.descriptor, std::vector(kTokens, 1)};
+  };
+  auto const servePrefixes =
+      steps(FromReceiver, {lookUp("kvferry-prefix-a"), lookUp("kvferry-prefix-b"), Drop{"kvferry-prefix-a"},
+                           lookUp("kvferry-prefix-c"),
+                           wire::Fetch{10, "kvferry-prefix-c", self.identity.descriptor, kTokens}, Finish{10, true}});
+  auto const findPrefix = steps(FromSender, {Welcome{.identity = self.identity, .pool = "pool", .lookups = true},
+                                             Found{"kvferry-prefix-0", 4}, Grant{1, {kTokens, kTokens}, {{{3, 0}}}}}) +
+                          step(FinishJobs) + steps(FromSender, {ChecksumReply{1, 0}, Confirm{1}});
+  return {findPrefix + serve + servePrefixes, fetchEarly + serveEarly, serve + fetchDirect, fetchStaged + serve,
+          serve + fetchInStretches};
 }
 
 }  // namespace kvferry::fuzz

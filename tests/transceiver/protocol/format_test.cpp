@@ -45,7 +45,8 @@ TEST(Format, WhateverIsCutShortIsRefused) {
   for (auto const& sample : samples()) {
     for (auto bytes = fromHex(sample.hex); !bytes.empty();) {
       bytes.pop_back();
-      ASSERT_TRUE(isRefused(bytes, "not MessagePack") || isRefused(bytes, "'ids' lies outside the message"))
+      ASSERT_TRUE(isRefused(bytes, "not MessagePack") || isRefused(bytes, "'ids' lies outside the message") ||
+                  isRefused(bytes, "'tokens' lies outside the message"))
           << sample.hex;
     }
   }

@@ -1,5 +1,7 @@
 #include "transceiver/sim/referee.hpp"
 
+#include "kvferry/lookup.hpp"
+
 namespace kvferry::sim {
 namespace {
 
@@ -163,6 +165,7 @@ void Referee::checkFetch(Transfer const& fetch, Outcome const& outcome) {
   require(outcome.payload == fetch.request.payload(), "{} has the payload '{}'", name, outcome.payload);
   world_.note(fetch.staged ? "staged fetch ok" : "direct fetch ok");
   if (fetch.sources.size() > 1) world_.note("fetch from several ranks ok");
+  if (isPrefixTicket(fetch.request.ticket)) world_.note(fetch.request.prefetched ? "prefetch ok" : "prefix fetch ok");
   if (fetch.request.retried) world_.note("retry ok");
   if (fetch.request.retriedAfterSuccess) world_.note("retry after some ranks succeeded ok");
 }

@@ -188,6 +188,7 @@ void Scheduler::fetch(Request& request, Process& process) {
   }
 
   detail::transceiver::FetchRequest call{transfer.access, planOf(request, process, transfer.skip), nullptr, timeout};
+  call.prefetch = request.prefetched;
   transfer.progressRestartsLimit = call.progressRestartsTimeout = dice_.oneIn(2);
   for (auto const& stop : call.plan.sources) transfer.sources.push_back(deployment_.context[stop.sender.rank]);
   if (dice_.oneIn(4)) {

@@ -19,6 +19,11 @@ class Scheduler {
   /// Offers other bytes under the ids of earlier requests, as a restarted engine that counts from 0 does.
   void reuseIds(Process& process);
 
+  /// Looks a new prompt up in the context node, whose ranks have cached some of it, and fetches a hit. While the world
+  /// is stormy they also evict it, and otherwise the look-up must find all that they share. These are in lookups.cpp.
+  void lookUp(std::vector<Host*> const& node);
+  void findPrefix(Process& process, detail::wire::Lookup const& lookup);
+
   void cancelOne();
 
   /// Sometimes cancels the offer while it is being read, which random times would seldom do.
@@ -27,9 +32,27 @@ class Scheduler {
   void onOutcome(Transfer& transfer, Outcome const& outcome);
 
   /// Whether every call that was planned has been made.
-  bool isIdle() const { return planned_ == 0; }
+  bool isIdle() const {
+    return planned_ == 0 && std::ranges::none_of(prompts_, [](Prompt const& each) {
+             return each.asker != nullptr && each.asker->isAlive();
+           });
+  }
 
  private:
+  /// Each of its tokens is its own number.
+  struct Prompt {
+    std::uint64_t pattern = 0;
+    Tokens crossTokens = 0;
+    std::vector<Host*> holders;
+    std::map<Host const*, Tokens> cached;
+    std::map<std::pair<std::string, Tokens>, Request*> offered;  ///< By id and length.
+    bool isCalm = false;
+    Process* asker = nullptr;  ///< While its look-up lasts.
+  };
+
+  void onLookupEnded(Prompt& prompt, std::vector<Host*> const& node, detail::transceiver::LookupResult const& result);
+  void watchLookup(Prompt const& prompt, TimePoint deadline);
+
   /// Makes a call in the host's process, if that takes calls by then.
   void plan(Host& host, Duration delay, std::function<void(Process&)> call);
 
@@ -60,6 +83,7 @@ class Scheduler {
   Deployment& deployment_;
   Referee& referee_;
   std::deque<Request> requests_;
+  std::deque<Prompt> prompts_;
   std::size_t planned_ = 0;
 };
 

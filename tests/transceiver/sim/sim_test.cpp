@@ -20,23 +20,29 @@ class Sim : public testing::Test {
  protected:
   void SetUp() override { detail::setLogLevel(detail::LogLevel::Off); }
 
+  /// KVFERRY_TEST_SEEDS is how many seeds to run, and KVFERRY_TEST_SEED the first. That alone replays one, with a
+  /// trace. Returns whether all passed, and were enough to reach everything.
+  bool runSeeds(auto run) {
+    auto const first = setting("KVFERRY_TEST_SEED");
+    auto const count = setting("KVFERRY_TEST_SEEDS").value_or(first ? 1 : kQuickShare);
+    for (auto seed = first.value_or(1); seed < first.value_or(1) + count; ++seed) {
+      try {
+        std::invoke(run, Simulation(seed, tally, count == 1));
+      } catch (std::exception const& error) {
+        ADD_FAILURE() << error.what() << "\nReplay it with KVFERRY_TEST_SEED=" << seed;
+        return false;
+      }
+    }
+    if (count < kQuickShare) return false;
+    for (auto const& [what, times] : tally) fmt::print("{:>9}  {}\n", times, what);
+    return true;
+  }
+
   Tally tally;
 };
 
-/// KVFERRY_TEST_SEEDS is how many seeds to run, and KVFERRY_TEST_SEED the first. That alone replays one, with a trace.
 TEST_F(Sim, KeepsThePromises) {
-  auto const first = setting("KVFERRY_TEST_SEED");
-  auto const count = setting("KVFERRY_TEST_SEEDS").value_or(first ? 1 : kQuickShare);
-  for (auto seed = first.value_or(1); seed < first.value_or(1) + count; ++seed) {
-    try {
-      Simulation(seed, tally, count == 1).run();
-    } catch (std::exception const& error) {
-      FAIL() << error.what() << "\nReplay it with KVFERRY_TEST_SEED=" << seed;
-    }
-  }
-  if (count < kQuickShare) return;
-
-  for (auto const& [what, times] : tally) fmt::print("{:>9}  {}\n", times, what);
+  if (!runSeeds(&Simulation::run)) return;
   // clang-format off
   for (char const* what : {
       "direct fetch ok", "staged fetch ok", "fetch from several ranks ok", "retry ok", "layers arrived",
@@ -55,6 +61,15 @@ TEST_F(Sim, KeepsThePromises) {
     EXPECT_TRUE(tally.contains(what)) << "no seed reached: " << what;
   }
   // clang-format on
+}
+
+TEST_F(Sim, LookupsRaceEviction) {
+  if (!runSeeds(&Simulation::runLookups)) return;
+  for (char const* what :
+       {"look-up hit in round 0", "look-up hit in round 1", "look-up hit in round 2", "look-up missed",
+        "look-up timed out", "look-up abandoned", "prefix fetch ok", "prefetch ok"}) {
+    EXPECT_TRUE(tally.contains(what)) << "no seed reached: " << what;
+  }
 }
 
 TEST_F(Sim, NoTransferStarvesOnAFullLink) {

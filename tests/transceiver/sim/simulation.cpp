@@ -24,23 +24,42 @@ Simulation::Simulation(std::uint64_t seed, Tally& tally, bool traces)
     world_.after({}, [this, &transfer] { restart(transfer.process, false); });
   };
   referee_.onAsked = [this](Transfer& offer) { scheduler_.onAsked(offer); };
+  referee_.findPrefix = std::bind_front(&Scheduler::findPrefix, &scheduler_);
   for (auto& host : deployment_.hosts) start(host);
 }
 
 std::uint64_t Simulation::run() {
   storm();
-  settle();
+  calm();
+  requireNothingHeld();
+  return world_.fingerprint();
+}
 
+void Simulation::runLookups() {
+  for (auto lookups = world_.dice.between(1, 4); lookups > 0; --lookups) {
+    world_.after(world_.dice.upTo(4ms), [this] { scheduler_.lookUp(world_.dice.of(deployment_.generation)); });
+  }
+  storm();
+  calm();
+  world_.runFor(500ms);  // The longest back-off, during which a peer is a miss.
+  scheduler_.lookUp(deployment_.generation.front());
+  settle();
+  requireNothingHeld();
+}
+
+void Simulation::calm() {
+  settle();
   for (auto& host : deployment_.hosts) host.faulty = false;
   network_.forgive();
   world_.note("calm");
   auto const& node = world_.dice.of(deployment_.generation);
   scheduler_.submit(node.front()->strict ? deployment_.generation.front() : node);
   settle();
+}
 
+void Simulation::requireNothingHeld() {
   referee_.requireNothingHeld();
   for (auto const& host : deployment_.hosts) host.process->requireNothingHeld();
-  return world_.fingerprint();
 }
 
 void Simulation::runOverloaded() {

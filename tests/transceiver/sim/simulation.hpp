@@ -15,12 +15,17 @@ class Simulation {
   /// Throws Violation, and otherwise returns the run's fingerprint.
   std::uint64_t run();
 
+  /// The same with look-ups among the requests, of prefixes that are being evicted.
+  void runLookups();
+
   /// Instead, with no faults: short requests keep a slow link full for as long as one long request has not arrived.
   /// Every one must succeed.
   void runOverloaded();
 
  private:
   void storm();
+  void calm();
+  void requireNothingHeld();
   void strike();
   void start(Host& host);
   void restart(Process& process, bool silently);

@@ -21,6 +21,9 @@ class ServerProcess {
   /// Asks the server to drain, and returns an error unless it exits cleanly within `timeout`.
   std::optional<Error> stop(Duration timeout);
 
+  /// Ends it as a crash would.
+  void kill() { process_->kill(); }
+
  private:
   std::string name_;
   detail::FileDescriptor output_;

@@ -21,6 +21,18 @@ struct TransferCounters {
   Bytes wireBytes = 0;  ///< What `bytes` came to after compression.
 };
 
+/// Totals for look-ups since start-up.
+struct LookupCounters {
+  std::uint64_t hits = 0;
+  std::uint64_t misses = 0;
+  Tokens tokens = 0;  ///< Of the hits.
+
+  void count(Tokens found) {
+    ++(found != 0 ? hits : misses);
+    tokens += found;
+  }
+};
+
 struct StagingStatus {
   Bytes allocatedBytes = 0;  ///< Slots, fallback and tables. Nothing is freed before close(), so it is the peak.
   Bytes limitBytes = 0;      ///< What that can grow to.
@@ -67,6 +79,8 @@ struct Status {
   StagingStatus staging;
   std::vector<PeerStatus> peers;
   std::vector<TransferStatus> transfers;
+  LookupCounters lookupsAsked;   ///< By this rank.
+  LookupCounters lookupsServed;  ///< For peers. Each round counts.
 };
 
 /// One stage of one chunk.

@@ -4,11 +4,14 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "kvferry/blocks.hpp"
+#include "kvferry/kv_cache_manager.hpp"
 #include "kvferry/layout.hpp"
+#include "kvferry/lookup.hpp"
 #include "kvferry/outcome.hpp"
 #include "kvferry/status.hpp"
 #include "kvferry/ticket.hpp"
@@ -60,6 +63,9 @@ struct FetchOptions {
   After after;                      ///< Earlier work on the blocks, which must not run after the fetch has written.
   std::optional<Duration> timeout;  ///< A hard deadline, instead of the transceiver's limit on time without progress.
   std::string tag;                  ///< Comes back in the outcome and the status. It never leaves this process.
+
+  /// It moves a little at a time, and only while no other fetch of this rank does. Its senders serve others first.
+  bool prefetch = false;
 };
 
 /// A thread-safe view of one offer or fetch. Dropping it does not affect the transfer, and it may outlive its
@@ -132,6 +138,20 @@ class Transceiver {
   /// Fills this rank's shard of the request from the ticket's ranks. If the offer does not exist yet, it waits.
   /// blocks.tokens must equal the ticket's.
   Transfer fetch(Ticket ticket, Blocks blocks, FetchOptions options = {});
+
+  /// Lets peers look up and fetch what `source` holds, such as KvCacheManager::prefixes() of the manager that has this
+  /// layout. It is called on a thread of its own, and what it throws is a miss. An empty one stops the service.
+  /// The offers that look-ups make have no outcome to take.
+  void servePrefixes(PrefixSource source);
+
+  /// Asks `ranks`, which are those of one node that would be on a ticket, for the longest prefix that all of them hold.
+  /// They offer it under their usual lease. Whatever goes wrong at a peer, or on the way, is a miss.
+  Lookup lookup(std::span<TokenId const> tokens, std::vector<Descriptor> ranks, LookupOptions const& options = {});
+
+  /// The same without waiting. Unless this throws, `onEnd` is called once, on one of kvferry's threads or in close().
+  /// It must not block.
+  void lookup(std::span<TokenId const> tokens, std::vector<Descriptor> ranks, LookupOptions const& options,
+              std::function<void(Lookup)> onEnd);
 
   /// Restarts the leases of the offers that this rank would fetch or release. Best effort, with no outcome.
   void renew(Ticket const& ticket);

@@ -109,6 +109,31 @@ void Machine::probe(std::string const& address, bool measures, RouteCallback cal
   }
 }
 
+void Machine::lookup(LookupRequest request) {
+  if (closed_) {
+    request.onEnd({.reason = closedError().what()});
+  } else {
+    receiver_.lookups().add(std::move(request));
+  }
+}
+
+void Machine::onPrefixFound(std::string const& id, std::optional<OfferRequest> request) {
+  Tokens tokens = 0;
+  if (request) {
+    auto const access = request->access;
+    request->isPrefix = true;
+    offer(std::move(*request));
+    if (isDraining_) sender_.offers().dropPrefix(id);
+    if (!access->isClosed()) tokens = access->blocks.tokens;
+  }
+  sender_.prefixes().onFound(id, tokens);
+}
+
+void Machine::drain() {
+  isDraining_ = true;
+  sender_.offers().drain();
+}
+
 void Machine::cancel(BlockAccess const& transfer) {
   auto const error =
       makeError(ErrorCode::Cancelled, "the {} of '{}' was cancelled", toString(transfer.kind), transfer.id);

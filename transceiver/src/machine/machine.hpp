@@ -36,7 +36,8 @@ class Machine {
   void release(std::string const& id, FetchPlan const& plan);
   void renew(std::string const& id, FetchPlan const& plan);
   void probe(std::string const& address, bool measures, RouteCallback callback);
-  void drain() { sender_.offers().drain(); }
+  void lookup(LookupRequest request);
+  void drain();
 
   /// Ends every transfer and connection, now and from now on.
   void close();
@@ -51,6 +52,7 @@ class Machine {
   void onChannelReady(ConnectionId connection, Channel::Ready const& ready);
   void onChannelFailed(ConnectionId connection, Error const& error);
   void onJobDone(Job const& job);
+  void onPrefixFound(std::string const& id, std::optional<OfferRequest> request);
 
   bool hasUnsentNotes() { return receiver_.remotes().hasNotes(); }
 
@@ -100,6 +102,7 @@ class Machine {
   Receiver receiver_;
   std::map<ConnectionId, Liveness> connections_;
   std::array<Jam, 2> jams_;  ///< Of receiving, and of sending.
+  bool isDraining_ = false;
   bool closed_ = false;
 
   TimePoint nextBeat_;

@@ -12,9 +12,13 @@ namespace kvferry::detail::transceiver {
 
 /// Decides whose chunk goes next. The entry with the least left to move does, so that a burst ends one transfer after
 /// another, and not all of them late. Every eighth turn goes to the entry that has waited longest, so none starves.
+/// Prefetches are the exception: they get only the turns that no other entry takes.
 class TurnQueue {
  public:
   using Key = std::uint64_t;
+
+  /// Added to what a prefetch has left.
+  static constexpr Bytes kPrefetch = Bytes{1} << 62U;
 
   /// Adds the entry, or changes what it has left and keeps its wait.
   void put(Key key, Bytes left) {
@@ -62,7 +66,12 @@ class TurnQueue {
 
   template <class Holds>
   std::optional<Key> first(Holds holds) const {
-    return turns_ % kTurnsInRound == kTurnsInRound - 1 ? firstOf(byWait_, holds) : firstOf(byLeft_, holds);
+    if (turns_ % kTurnsInRound != kTurnsInRound - 1) return firstOf(byLeft_, holds);
+    for (bool const ofPrefetches : {false, true}) {
+      auto const fits = [&](Key key) { return (places_.at(key).first >= kPrefetch) == ofPrefetches && holds(key); };
+      if (auto const key = firstOf(byWait_, fits)) return key;
+    }
+    return std::nullopt;
   }
 
   static std::optional<Key> firstOf(auto const& order, auto& holds) {

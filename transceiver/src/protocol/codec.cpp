@@ -93,10 +93,15 @@ KVFERRY_SCHEMA(Finish, "finish",
 KVFERRY_SCHEMA(Release, "release",
   field("after_fetch", m.afterFetch); field("id", m.id); field("incarnation", m.incarnation); field.type(kName));
 KVFERRY_SCHEMA(Renew, "renew", field("id", m.id); field("incarnation", m.incarnation); field.type(kName));
+KVFERRY_SCHEMA(Lookup, "lookup",
+  field("id", m.id); field.binary("input_key", m.inputKey); field.binary("salt", m.salt); field("sender", m.sender);
+  field.bulk("tokens", m.tokens); field.type(kName));
+KVFERRY_SCHEMA(Drop, "drop", field("id", m.id); field.type(kName));
 
 KVFERRY_SCHEMA(Welcome, "welcome",
-  field("board", m.board); field("identity", m.identity); field("pool", m.pool); field("pool_problem", m.poolProblem);
-  field.type(kName); field("version", m.version));
+  field("board", m.board); field("identity", m.identity); field("lookups", m.lookups); field("pool", m.pool);
+  field("pool_problem", m.poolProblem); field.type(kName); field("version", m.version));
+KVFERRY_SCHEMA(Found, "found", field("id", m.id); field("tokens", m.tokens); field.type(kName));
 KVFERRY_SCHEMA(Grant, "grant",
   field("attempt", m.attempt); field.binary("payload", m.payload); field("ready", m.ready);
   field("stretch_end", m.segmentEnd); field("tables", m.tables); field.type(kName); field("vouched", m.vouched));

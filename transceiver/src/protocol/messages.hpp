@@ -20,6 +20,9 @@ inline constexpr std::uint32_t kNewestVersion = 1;
 /// Names one fetch's dealings with one sender.
 using Attempt = std::uint64_t;
 
+/// How the id of each offer that a look-up makes begins, so that a peer cannot take an id of the caller's.
+inline constexpr std::string_view kPrefixIdStart = "kvferry-prefix-";
+
 /// What decides the links to a node, and their protection.
 struct Network {
   std::string host;           ///< sharedMemoryDomain()
@@ -164,6 +167,20 @@ struct Renew {
   std::uint64_t incarnation = 0;
 };
 
+/// Asks the sender to offer its longest cached prefix of `tokens` as `id`. It is answered by one Found.
+struct Lookup {
+  std::string id;
+  Descriptor sender;
+  std::vector<std::int32_t> tokens;
+  std::string salt;
+  std::string inputKey;
+};
+
+/// No rank will fetch what that Lookup has offered, or is about to.
+struct Drop {
+  std::string id;
+};
+
 // Sender to receiver.
 
 struct Welcome {
@@ -172,6 +189,12 @@ struct Welcome {
   std::string pool;                  ///< Export::reference, or empty if the pool cannot be mapped.
   std::string poolProblem;           ///< Why not.
   std::optional<std::string> board;  ///< Export::reference of its OfferBoard.
+  std::optional<bool> lookups;       ///< It answers Lookup, which release 0.1.0 ignores.
+};
+
+struct Found {
+  std::string id;
+  Tokens tokens = 0;  ///< With 0 there is no offer.
 };
 
 /// The offer exists and matches.
@@ -242,9 +265,9 @@ std::vector<std::uint8_t> encodePosting(Posting const& posting);
 /// Throws Protocol. Any bytes are safe to pass.
 Posting decodePosting(std::span<std::uint8_t const> bytes);
 
-using Message =
-    std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Probe, Fetch, Credit, Go, ChecksumRequest, Check,
-                 Finish, Release, Renew, Welcome, Grant, Segment, Ready, ChecksumReply, Confirm, Refuse>;
+using Message = std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Probe, Fetch, Credit, Go,
+                             ChecksumRequest, Check, Finish, Release, Renew, Welcome, Grant, Segment, Ready,
+                             ChecksumReply, Confirm, Refuse, Lookup, Drop, Found>;
 
 std::vector<std::uint8_t> encode(Message const& message);
 

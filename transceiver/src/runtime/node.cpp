@@ -121,7 +121,8 @@ std::shared_ptr<TransferState> Node::fetch(Ticket ticket, Blocks blocks, FetchOp
 
   FetchRequest request{.plan = FetchPlan::of(*layout_, ticket, blocks, skip),
                        .timeout = positive("timeout", options.timeout.value_or(timeout_)),
-                       .progressRestartsTimeout = !options.timeout};
+                       .progressRestartsTimeout = !options.timeout,
+                       .prefetch = options.prefetch};
   Bytes wanted = 0;
   for (auto const& source : request.plan.sources) {
     checkBoxes(*layout_, blocks, source.boxes);

@@ -26,6 +26,11 @@ class Node : public std::enable_shared_from_this<Node> {
   void help(TransferState const& fetch, Duration timeout);
   void markReady(TransferState& offer, ReadyOptions options);
 
+  // In prefixes.cpp.
+  void servePrefixes(PrefixSource source);
+  void lookup(std::span<TokenId const> tokens, std::vector<Descriptor> ranks, LookupOptions const& options,
+              std::function<void(Lookup)> onEnd);
+
   /// Whom this rank deals with for a ticket.
   FetchPlan planOf(Ticket const& ticket) const;
 
@@ -34,6 +39,7 @@ class Node : public std::enable_shared_from_this<Node> {
   void close() noexcept;
 
  private:
+  OfferRequest offerOf(wire::Lookup const& lookup, CachedPrefix prefix);
   void checkRequest(Blocks const& blocks) const;
   std::shared_ptr<TransferState> newTransfer(TransferKind kind, Ticket ticket, Blocks blocks, std::string tag);
 

@@ -134,6 +134,7 @@ Settings Runtime::settingsFor(TransceiverOptions const& options, bool hasSecret)
 bool Runtime::close() noexcept {
   table_.refuseNew();
   post([](Machine& machine) { machine.close(); });
+  stopFinding();
   // This is bounded: the machine gives up on a copy that does not finish.
   table_.waitUntilIdle(Duration::max());
   control_->stop();
@@ -153,6 +154,7 @@ bool Runtime::close() noexcept {
 }
 
 void Runtime::shutDown() noexcept {
+  stopFinding();
   control_->stop();
   callbacks_.close();
   Lock helping(helpMutex_);
@@ -257,6 +259,34 @@ void Runtime::release(std::string id, FetchPlan plan) {
     --postedReleases_;
     machine.release(id, plan);
   });
+}
+
+void Runtime::servePrefixes(PrefixFinder finder) {
+  auto shared = finder ? std::make_shared<PrefixFinder const>(std::move(finder)) : nullptr;
+  Lock const lock(findingMutex_);
+  table_.requireOpen();
+  if (!finding_) {
+    finding_ =
+        std::make_unique<WorkQueue>("kvferry-prefix", [this](std::exception_ptr const& error) { onFault(error); });
+  }
+  finder_.swap(shared);
+}
+
+void Runtime::findPrefix(wire::Lookup lookup) {
+  Lock const lock(findingMutex_);
+  if (!finder_) return post([id = lookup.id](Machine& machine) { machine.onPrefixFound(id, std::nullopt); });
+  finding_->post([this, finder = finder_, lookup = std::move(lookup)] {
+    post([id = lookup.id, request = (*finder)(lookup)](Machine& machine) mutable {
+      machine.onPrefixFound(id, std::move(request));
+    });
+  });
+}
+
+void Runtime::stopFinding() {
+  Lock lock(findingMutex_);
+  auto const finder = std::move(finder_);
+  auto const thread = std::move(finding_);
+  lock.unlock();
 }
 
 bool Runtime::hasUnsentNotes() {

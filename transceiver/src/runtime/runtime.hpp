@@ -48,6 +48,18 @@ class Runtime final : private Actions, private ControlPlane::Handler {
 
   void release(std::string id, FetchPlan plan);
 
+  /// Gives an offer of the prefix that the table has admitted, or nothing. It runs on a thread of its own.
+  using PrefixFinder = std::function<std::optional<OfferRequest>(wire::Lookup const&)>;
+  void servePrefixes(PrefixFinder finder);
+
+  /// Runs the caller's code on the thread for that, or here once that has stopped.
+  void callBack(WorkQueue::Task task) {
+    auto const runOnce = [held = std::make_shared<WorkQueue::Task>(std::move(task))] {
+      std::exchange(*held, nullptr)();
+    };
+    if (!callbacks_.post(runOnce)) runOnce();
+  }
+
   /// The gate for the machine, from the caller's `after`.
   std::shared_ptr<Gate> capture(After const& after) { return conditions_.wrap(Gate::capture(after, layout_->memory)); }
 
@@ -96,6 +108,7 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   void sendNow(ConnectionId connection, wire::Message const& message);
   void flushOutbox();
   void reportJobs(std::vector<Job>& jobs);
+  void stopFinding();
   void failTransfers();
   void shutDown() noexcept;
 
@@ -111,6 +124,7 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   std::optional<SlotId> takeSlot(Direction way, bool gpu) override { return data().staging().take(way, gpu); }
   void returnSlot(SlotId slot) override { data().staging().giveBack(slot); }
   void start(Job job) override;
+  void findPrefix(wire::Lookup lookup) override;
   void layersArrived(BlockAccess const& fetch, std::span<std::uint32_t const> layers) override {
     table_.layersArrived(fetch, layers);
   }
@@ -139,6 +153,11 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   WorkQueue callbacks_;
   ConditionPoller conditions_{callbacks_};
   std::unique_ptr<ControlPlane> control_;
+
+  /// The cache may have to bring a prefix back from the host tier, which outcomes should not wait for.
+  Mutex findingMutex_;
+  std::shared_ptr<PrefixFinder const> finder_ KVFERRY_GUARDED_BY(findingMutex_);
+  std::unique_ptr<WorkQueue> finding_ KVFERRY_GUARDED_BY(findingMutex_);
 
   Mutex jobsMutex_;
   std::vector<Job> jobsDone_ KVFERRY_GUARDED_BY(jobsMutex_);

@@ -147,7 +147,8 @@ bool TransferTable::complete(TransferState& state, Outcome outcome) {
   bool const lost = outcome.error && outcome.error->code() == ErrorCode::DeviceFault;
   KVFERRY_CHECK(lost || state.access->isQuiet());
   if (outcome.error) {
-    log(lost ? LogLevel::Error : LogLevel::Info, "{} '{}' failed: {}", toString(outcome.kind), outcome.id,
+    auto const level = state.isPrefix ? LogLevel::Debug : LogLevel::Info;
+    log(lost ? LogLevel::Error : level, "{} '{}' failed: {}", toString(outcome.kind), outcome.id,
         outcome.error->what());
   }
   outcome.tag = state.tag;
@@ -166,11 +167,11 @@ bool TransferTable::complete(TransferState& state, Outcome outcome) {
   if (lost) lostBlocks_ = true;
 
   Lock lock(mutex_);
-  count(counters_[indexOf(outcome.kind)], outcome);
+  if (!state.isPrefix || lost || outcome.bytes != 0) count(counters_[indexOf(outcome.kind)], outcome);
   live_[indexOf(outcome.kind)].erase(outcome.id);
   state.outcome = std::move(outcome);
   state.sequence = queued.key() = nextSequence_++;
-  if (state.watchers.empty()) {
+  if (state.watchers.empty() && !state.isPrefix) {
     untaken_.insert(std::move(queued));
     updateBell();
   } else {

@@ -35,6 +35,7 @@ struct TransferState {
   std::vector<BlockClaims::Run> written;
   Range layers;  ///< This rank's.
   bool streaming = false;
+  bool isPrefix = false;   ///< An offer that a look-up made, whose outcome nobody takes.
   bool leavesGap = false;  ///< A fetch that skips more than Blocks::cachedTokens, which nobody may have written.
 
   /// The direct copies that fetch() itself started. A caller who waits can then see them through.

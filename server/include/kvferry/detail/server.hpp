@@ -11,12 +11,21 @@
 
 namespace kvferry::detail {
 
-/// A context server refuses to fetch, and a generation server to offer.
+/// A context server refuses to fetch, and a generation server to offer. Either serves and fetches prefixes.
 enum class Role { Context, Generation, Both };
 
 /// "context", "generation" or "both". Parsing throws InvalidArgument.
 std::string_view toString(Role role) noexcept;
 Role parseRole(std::string_view name);
+
+/// Where a fleet's servers tell each other which prefixes they hold.
+struct DirectoryOptions {
+  std::string url;  ///< redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS. Empty for no directory.
+  std::string passwordFile;
+  std::string caFile;    ///< In place of the system's authorities.
+  std::string certFile;  ///< This client's certificate and key.
+  std::string node;      ///< A name that the ranks of this node share, and no other node has.
+};
 
 struct ServerOptions {
   Role role = Role::Both;
@@ -25,6 +34,8 @@ struct ServerOptions {
 
   /// Its secrets, and `insecure`, also govern the HTTP API.
   TransceiverOptions transceiver;
+
+  DirectoryOptions directory;
 
   std::string http = "127.0.0.1:0";
   std::vector<std::string> httpNames;  ///< More names and addresses that lead to the API.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kvferry/detail/fail.hpp"
+#include "machine/turn_queue.hpp"
 
 namespace kvferry::detail::transceiver {
 namespace {
@@ -39,6 +40,8 @@ std::vector<Descriptor> FetchPlan::senders() const {
   for (auto const& plan : sources) all.push_back(plan.sender);
   return all;
 }
+
+Bytes SourceFetch::turn() const { return uncut + (fetch.request.prefetch ? TurnQueue::kPrefetch : 0); }
 
 void SourceFetch::rewind(Layout const& layout) {
   cutter = Cutter(layout, fetch.request.access->blocks.tokens, plan.boxes);

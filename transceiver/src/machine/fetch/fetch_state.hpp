@@ -36,6 +36,7 @@ struct FetchRequest {
   Duration timeout{};
   bool progressRestartsTimeout = false;
   Bytes skippedBytes = 0;
+  bool prefetch = false;
 };
 
 struct FetchState;
@@ -89,6 +90,12 @@ struct SourceFetch {
   Bytes wireBytes = 0;
   std::string payload;
 
+  /// Set if all its data was ready from then on, so that its time tells the link's rate.
+  std::optional<TimePoint> unhinderedSince;
+
+  /// Its place in a TurnQueue.
+  Bytes turn() const;
+
   /// Forgets the pieces that were cut.
   void rewind(Layout const& layout);
 };
@@ -121,6 +128,8 @@ struct FetchState {
   std::optional<TimePoint> started;
   TimePoint progressed;  ///< When a piece last arrived, or it was made.
   TimePoint renewed;     ///< Likewise, when it last renewed its offers.
+
+  bool holdsPrefetchesBack = false;  ///< It is no prefetch, and has started a piece.
 
   /// The caller waits for single layers, so each is confirmed as it completes.
   bool byLayer = false;

@@ -42,6 +42,7 @@ class Peer {
   bool isGreeted() const { return state_ > State::Greeting; }
   bool isOpening() const { return state_ == State::Opening || state_ == State::Testing; }
   bool isRouted() const { return state_ == State::Routed; }
+  bool takesLookups() const { return welcome_.lookups.value_or(false); }
   wire::Identity const& identity() const { return welcome_.identity; }
 
   /// Null until the pool is mapped or the data channel is up.

@@ -19,7 +19,7 @@ PeerRoute::Start PeerRoute::startPiece(SourceFetch& source) {
     return Start::NothingReady;
   }
   job.access = source.fetch.request.access;
-  job.left = source.uncut;
+  job.left = source.turn();
   source.uncut -= job.bytes;
   if (job.isEarly) ++source.earlyJobs;
   admit(job, static_cast<unsigned>(std::ranges::min_element(laneJobs_) - laneJobs_.begin()));

@@ -31,6 +31,7 @@ class PeerRoute {
   virtual std::optional<Bytes> pending() const { return std::nullopt; }
   virtual bool startPending() { return false; }
 
+  unsigned piecesInFlight() const { return jobs_; }
   virtual bool holdsSlots() const { return false; }
 
   /// Whether it holds no slot, and other peers hold all.

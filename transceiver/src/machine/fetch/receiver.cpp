@@ -28,6 +28,12 @@ constexpr Duration kRenewalInterval = std::chrono::milliseconds(100);
 
 constexpr Duration kWaitForRefusal = std::chrono::seconds(2);
 
+/// All that a hand-over can find ahead of it on a connection.
+constexpr unsigned kPrefetchPieces = 2;
+
+/// Hand-overs that have not moved for this long are waiting for something other than the link.
+constexpr Duration kPrefetchPatience = std::chrono::milliseconds(100);
+
 void requireSmallPayload(std::string const& payload) {
   if (payload.size() > kMaxPayloadBytes) {
     fail(ErrorCode::Protocol, "the sender's payload has {} bytes, and the limit is {}", payload.size(),
@@ -126,6 +132,9 @@ void Receiver::onMessage(ConnectionId connection, wire::Message& message) {
       [&]<class Type>(Type& each) {
         if constexpr (std::is_same_v<Type, wire::Welcome>) {
           update(connection, [&](Peer& peer) { peer.onWelcome(std::move(each)); });
+          lookups_.onGreeted(remote);
+        } else if constexpr (std::is_same_v<Type, wire::Found>) {
+          lookups_.onFound(remote, each);
         } else if constexpr (std::is_same_v<Type, wire::Signal>) {
           remote.peer->onSignal(each.bytes);
         } else if constexpr (requires(SourceFetch& source) { this->handle(source, *remote.peer, each); }) {
@@ -170,6 +179,9 @@ void Receiver::handle(SourceFetch& source, Peer const& peer, wire::Grant& grant)
   peer.route()->onGrant(source, grant);
   source.ready = std::move(grant.ready);
   source.state = SourceFetch::State::Granted;
+  if (!source.fetch.request.gate && std::ranges::min(source.ready) >= access.blocks.tokens) {
+    source.unhinderedSince = source.early == SourceFetch::Early::Served ? source.asked : context_.now;
+  }
   enqueue(source);
   advance(source.fetch);
 }
@@ -213,7 +225,7 @@ void Receiver::enqueue(SourceFetch& source) {
   bool const mayCut =
       source.early == Trying || (source.state == SourceFetch::State::Granted && source.early != Undoing);
   if (!mayCut || source.fetch.request.gate || source.cutter.done()) return;
-  source.remote->runnable.put(source.attempt, source.uncut);
+  source.remote->runnable.put(source.attempt, source.turn());
   schedule(*source.remote);
 }
 
@@ -256,14 +268,24 @@ bool Receiver::startPiece(Remote& remote) {
   auto const attempt = remote.runnable.next();
   if (!attempt) return false;
   auto& source = *sources_.at(*attempt);
+  if (source.fetch.request.prefetch && !mayPrefetch(route)) return false;
   auto const start = route.startPiece(source);
   if (start == NoRoom) return false;
   remote.runnable.serve([](wire::Attempt) { return true; });
   if (start == NothingReady) return true;
   if (context_.settings.checksum) ++remote.checksums;
   if (!source.fetch.started && source.state == SourceFetch::State::Granted) source.fetch.started = context_.now;
-  if (!source.cutter.done()) remote.runnable.put(*attempt, source.uncut);
+  if (!source.cutter.done()) remote.runnable.put(*attempt, source.turn());
+  if (!source.fetch.request.prefetch) {
+    handOverMoved_ = context_.now;
+    if (!std::exchange(source.fetch.holdsPrefetchesBack, true)) ++handOvers_;
+  }
   return true;
+}
+
+bool Receiver::mayPrefetch(PeerRoute const& route) const {
+  return route.piecesInFlight() < kPrefetchPieces &&
+         (handOvers_ == 0 || context_.now >= handOverMoved_ + kPrefetchPatience);
 }
 
 void Receiver::undoEarlyCredits(SourceFetch& source) {
@@ -338,6 +360,7 @@ void Receiver::settle(SourceFetch& source, std::uint64_t tag) {
 void Receiver::onArrived(FetchState& fetch, std::span<Box const> boxes) {
   fetch.noteArrived(context_.settings.layout->spec, boxes);
   fetch.progressed = context_.now;
+  if (!fetch.request.prefetch) handOverMoved_ = context_.now;
   if (context_.now >= fetch.renewed + kRenewalInterval) {
     fetch.renewed = context_.now;
     for (auto const& sender : fetch.request.plan.senders()) {
@@ -394,7 +417,9 @@ std::size_t Receiver::pollGates() {
 void Receiver::onClosed(ConnectionId connection, Error const& error) {
   auto& remote = *remotes_.find(connection);
   backlog_.erase(connection);
-  if (remotes_.onClosed(remote, error)) return;
+  bool const stepsDown = remotes_.onClosed(remote, error);
+  lookups_.onClosed(remote, error);
+  if (stepsDown) return;
 
   for (auto const attempt : std::set(remote.sources)) {
     auto* source = findSource(attempt);
@@ -431,7 +456,7 @@ TimePoint Receiver::expire() {
                   formatDuration(request.timeout),
                   request.progressRestartsTimeout && fetch.started ? " without progress" : "", fetch.whatIsMissing()));
   }
-  return deadlines_.empty() ? TimePoint::max() : deadlines_.begin()->first;
+  return std::min(lookups_.expire(), deadlines_.empty() ? TimePoint::max() : deadlines_.begin()->first);
 }
 
 void Receiver::end(BlockAccess const& access, Error const& error) {
@@ -439,6 +464,7 @@ void Receiver::end(BlockAccess const& access, Error const& error) {
 }
 
 void Receiver::endAll(Error const& error) {
+  lookups_.endAll(error);
   while (!deadlines_.empty()) end(*deadlines_.begin()->second, error);
 }
 
@@ -461,6 +487,9 @@ void Receiver::end(FetchState& fetch, std::optional<Error> const& error) {
       auto const wireBytes = source.wireBytes != source.moved ? std::optional(source.wireBytes) : std::nullopt;
       context_.actions.send(remote.peer->connection(), wire::Finish{source.attempt, !error, source.moved, wireBytes});
     }
+    if (!error && source.unhinderedSince && source.moved != 0) {
+      remote.rate.add(source.moved, context_.now - *source.unhinderedSince);
+    }
     KVFERRY_CHECK(source.checksums.size() <= remote.checksums);
     remote.checksums -= source.checksums.size();
     remote.sources.erase(source.attempt);
@@ -475,6 +504,7 @@ void Receiver::end(FetchState& fetch, std::optional<Error> const& error) {
   }
 
   deadlines_.erase(fetch.deadline);
+  if (fetch.holdsPrefetchesBack) --handOvers_;
   gated_.erase(access->id);
   fetches_.erase(access->id);
 }
@@ -491,6 +521,7 @@ SourceFetch* Receiver::findSource(wire::Attempt attempt) {
 
 void Receiver::describe(Status& status) const {
   remotes_.describe(status);
+  status.lookupsAsked = lookups_.counters();
   for (auto const& [deadline, fetch] : deadlines_) {
     auto& line = status.transfers.emplace_back(describeTransfer(*fetch->request.access, fetch->phase(), context_.now));
     for (auto const& source : fetch->sources) line.peers.push_back(source.plan.sender.address);

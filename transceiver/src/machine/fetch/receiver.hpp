@@ -6,6 +6,7 @@
 
 #include "machine/draining_transfers.hpp"
 #include "machine/fetch/fetch_state.hpp"
+#include "machine/fetch/lookups.hpp"
 #include "machine/fetch/remotes.hpp"
 
 namespace kvferry::detail::transceiver {
@@ -23,6 +24,7 @@ class Receiver {
 
   void probe(std::string const& address, bool measures, RouteCallback callback);
   Remotes& remotes() { return remotes_; }
+  Lookups& lookups() { return lookups_; }
 
   /// Applies an event to a connection's Peer, and goes on with whatever was waiting for it.
   void update(ConnectionId connection, std::function<void(Peer&)> const& event);
@@ -68,6 +70,7 @@ class Receiver {
   void enqueue(SourceFetch& source);
   void schedule(Remote& remote);
   bool startPiece(Remote& remote);
+  bool mayPrefetch(PeerRoute const& route) const;
   void undoEarlyCredits(SourceFetch& source);
   void onDeclined(SourceFetch& source, std::uint64_t tag);
   void awaitRefusal(SourceFetch& source);
@@ -80,7 +83,10 @@ class Receiver {
   MachineContext& context_;
   DrainingTransfers& draining_;
   Remotes remotes_;
+  Lookups lookups_{context_, remotes_};
   wire::Attempt nextAttempt_;
+  std::size_t handOvers_ = 0;  ///< The fetches that hold prefetches back,
+  TimePoint handOverMoved_;    ///< and when a piece of one last started or arrived.
 
   // The first owns the fetches, and the rest point into it. end() takes a fetch out of all of them, and out of its
   // remotes.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kvferry/status.hpp"
+#include "machine/fetch/link_rate.hpp"
 #include "machine/fetch/peer.hpp"
 #include "machine/turn_queue.hpp"
 
@@ -34,6 +35,8 @@ struct Remote {
   TurnQueue runnable;                ///< Sources that may have a piece to move.
   std::vector<wire::Message> notes;  ///< Releases and renewals that wait for the greeting.
   std::vector<RouteCallback> probes;
+  std::set<std::string> lookups;  ///< The rounds that it has a part in.
+  LinkRate rate;
   bool wantsRate = false;
   std::size_t checksums = 0;  ///< Of its sources' pieces, those whose checksums have yet to be compared.
 
@@ -41,7 +44,7 @@ struct Remote {
   Duration backOff{};
 
   bool needsRoute() const { return !sources.empty() || !probes.empty(); }
-  bool isIdle() const { return !needsRoute() && notes.empty(); }
+  bool isIdle() const { return !needsRoute() && notes.empty() && lookups.empty(); }
 
   /// The incarnation that has greeted, or 0.
   std::uint64_t greeted() const { return peer && peer->isGreeted() ? peer->identity().descriptor.incarnation : 0; }

@@ -33,6 +33,7 @@ struct Offer {
   Outcome outcome;
   std::optional<TimePoint> started;
   OfferBoard::Posted posted;
+  bool isPrefix = false;
 
   std::string const& id() const { return source.access()->id; }
 };

@@ -34,6 +34,8 @@ void Offers::add(OfferRequest request) {
   }
   auto& offer = resolver_.add({Source(context_.settings, access, std::move(request.first)), ReleaseRule(request.held),
                                request.lease, expiries_.end()});
+  offer.isPrefix = request.isPrefix;
+  if (offer.isPrefix) prefixes_.emplace(offer.id(), &offer);
   renew(offer);
   for (auto* read : resolver_.takeWaiting(access->id)) attach(offer, *read);
   if (!endIfReleased(offer)) applyMarks(offer);
@@ -68,11 +70,12 @@ void Offers::applyMarks(Offer& offer) {
   }
 }
 
-/// A streaming offer's payload can change with any mark, so it is never posted.
+/// A streaming offer's payload can change with any mark, so it is never posted. Nor is a prefix, so that look-ups
+/// cannot fill the board.
 void Offers::post(Offer& offer) const {
   auto const& source = offer.source;
   auto const& layout = *context_.settings.layout;
-  if (context_.settings.board == nullptr || source.streams() || offer.posted) return;
+  if (context_.settings.board == nullptr || source.streams() || offer.isPrefix || offer.posted) return;
   auto posting = describeOffer(layout.spec, *source.access());
   posting.segmentEnd = source.endOfSegment(0);
   posting.tables = tablesOfSegment(layout, source.blocks(), 0, posting.segmentEnd);
@@ -192,6 +195,10 @@ void Offers::release(BlockAccess const& access) {
   }
 }
 
+void Offers::dropPrefix(std::string const& id) {
+  if (auto const entry = prefixes_.find(id); entry != prefixes_.end()) release(*entry->second->source.access());
+}
+
 void Offers::renew(std::string const& id) {
   if (auto* offer = resolver_.find(id)) renew(*offer);
 }
@@ -214,6 +221,7 @@ TimePoint Offers::expire() {
 
 void Offers::drain() {
   for (auto* read : resolver_.drain()) join(*read);
+  for (auto next = prefixes_.begin(); next != prefixes_.end();) release(*(next++)->second->source.access());
 }
 
 void Offers::end(BlockAccess const& access, Error const& error) {
@@ -242,6 +250,7 @@ void Offers::end(Offer& offer, std::optional<Error> const& error) {
   expiries_.erase(offer.expiry);
   gated_.erase(access->id);
   withSegments_.erase(access->id);
+  prefixes_.erase(access->id);
   resolver_.remove(offer, error ? error->code() : ErrorCode::OfferEnded);
   draining_.add(std::move(access), std::move(outcome), started);
 }

@@ -14,6 +14,7 @@ struct OfferRequest {
   Duration lease{};
   Mark first;
   bool held = false;
+  bool isPrefix = false;  ///< A look-up made it.
 };
 
 /// Runs this node's offers: their leases, and what their readers are told.
@@ -45,6 +46,13 @@ class Offers {
   void note(std::string const& id, std::shared_ptr<Reader const> const& reader, ReaderEvent event);
   void renew(std::string const& id);
 
+  /// Ends the offer that a look-up made, as soon as nobody is fetching it.
+  void dropPrefix(std::string const& id);
+  std::size_t prefixes() const { return prefixes_.size(); }
+
+  /// Whether an offer with this id can still be made.
+  bool isFree(std::string const& id) { return resolver_.find(id) == nullptr && !resolver_.whyNever(id); }
+
   /// Returns how many offers still wait for a gate.
   std::size_t pollGates();
 
@@ -72,10 +80,11 @@ class Offers {
   Listener& listener_;
   IdResolver resolver_;
 
-  // Each offer is in expiries_, and may be in the other two. end() takes it out of all three.
+  // Each offer is in expiries_, and may be in the others. end() takes it out of all.
   std::multimap<TimePoint, Offer*> expiries_;
   std::map<std::string, Offer*> gated_;
   std::map<std::string, Offer*> withSegments_;
+  std::map<std::string, Offer*> prefixes_;
 };
 
 }  // namespace kvferry::detail::transceiver

@@ -1,8 +1,10 @@
 #include "machine/offer/send_queue.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "kvferry/detail/fail.hpp"
+#include "machine/turn_queue.hpp"
 
 namespace kvferry::detail::transceiver {
 namespace {
@@ -107,6 +109,11 @@ void SendQueue::onJobDone(Job const& job) {
   --running_;
   if (job.slot) --slots_;
   advanced_ = true;
+}
+
+Bytes SendQueue::left() const {
+  auto const urgent = std::ranges::find_if(queue_, [](Job const& job) { return job.left < TurnQueue::kPrefetch; });
+  return (urgent != queue_.end() ? *urgent : queue_.front()).left;
 }
 
 bool SendQueue::isStarved() const {

@@ -38,8 +38,8 @@ class SendQueue {
   /// Whether it holds no slot, and other peers hold all.
   bool isStarved() const;
 
-  /// What the transfer of the next chunk has left.
-  Bytes left() const { return queue_.front().left; }
+  /// What the transfer of the next chunk has left. Chunks go in order, so a prefetch's takes the turn of one behind it.
+  Bytes left() const;
 
   Flow beat();
 

@@ -51,6 +51,7 @@ void Sender::handle(Inbound& session, wire::Hello& hello) {
 
   auto welcome = context_.settings.self;
   welcome.version = version;
+  welcome.lookups = true;
   requireCompatible(welcome.identity, *hello.identity);
 
   auto const& layout = *context_.settings.layout;
@@ -169,9 +170,9 @@ Bytes Sender::checkedLimit(wire::Credit const& credit) const {
 void Sender::handle(Inbound& session, wire::Go& go) { session.queue.onGo(go.tag); }
 
 void Sender::enqueue(Inbound& session, Job job) {
-  bool const wasIdle = !session.queue.hasQueue();
+  bool const keepsItsTurn = session.queue.hasQueue() && session.queue.left() < TurnQueue::kPrefetch;
   session.queue.add(std::move(job));
-  if (wasIdle) backlog_.put(session.connection, session.queue.left());
+  if (!keepsItsTurn) backlog_.put(session.connection, session.queue.left());
 }
 
 void Sender::handle(Inbound& session, wire::ChecksumRequest& request) {
@@ -233,6 +234,15 @@ void Sender::handle(Inbound&, wire::Renew& renew) {
   if (isMeant(renew.incarnation)) offers_.renew(renew.id);
 }
 
+void Sender::handle(Inbound& session, wire::Lookup& lookup) {
+  auto const& self = context_.settings.self.identity.descriptor;
+  auto const& meant = lookup.sender;
+  bool const isThisRank = isMeant(meant.incarnation) && meant.topology == self.topology && meant.rank == self.rank;
+  prefixes_.onLookup(session.connection, std::move(lookup), isThisRank);
+}
+
+void Sender::handle(Inbound&, wire::Drop& drop) { prefixes_.onDrop(drop.id); }
+
 Offer* Sender::offerOf(Inbound& session, wire::Attempt attempt) {
   auto const read = session.reads.find(attempt);
   if (read == session.reads.end()) return nullptr;
@@ -274,6 +284,7 @@ void Sender::onClosed(ConnectionId connection) {
   auto& reads = sessions_.at(connection).reads;
   for (auto& [attempt, read] : reads) offers_.withdraw(read, {});
   reads_ -= reads.size();
+  prefixes_.onClosed(connection);
   sessions_.at(connection).queue.onClosed();
   backlog_.erase(connection);
   sessions_.erase(connection);
@@ -303,6 +314,7 @@ Flow Sender::beat(ConnectionId connection) {
 
 void Sender::describe(Status& status) const {
   offers_.describe(status);
+  status.lookupsServed = prefixes_.counters();
   for (auto const& [connection, session] : sessions_) {
     if (!session.reader) continue;
     auto const& who = session.reader->descriptor;

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "machine/offer/offers.hpp"
+#include "machine/offer/prefix_resolver.hpp"
 #include "machine/offer/send_queue.hpp"
 #include "machine/turn_queue.hpp"
 
@@ -16,6 +17,7 @@ class Sender : private Offers::Listener {
   Sender(MachineContext& context, DrainingTransfers& draining) : context_(context), offers_(context, draining, *this) {}
 
   Offers& offers() { return offers_; }
+  PrefixResolver& prefixes() { return prefixes_; }
 
   void onAccepted(ConnectionId connection);
 
@@ -66,6 +68,8 @@ class Sender : private Offers::Listener {
   void handle(Inbound& session, wire::Finish& finish);
   void handle(Inbound& session, wire::Release& release);
   void handle(Inbound& session, wire::Renew& renew);
+  void handle(Inbound& session, wire::Lookup& lookup);
+  void handle(Inbound& session, wire::Drop& drop);
   void onRefused(Read& read) override;
 
   /// The offer that an attempt is reading, or null if the attempt has ended.
@@ -79,6 +83,7 @@ class Sender : private Offers::Listener {
 
   MachineContext& context_;
   Offers offers_;
+  PrefixResolver prefixes_{context_, offers_};
   std::map<ConnectionId, Inbound> sessions_;
   TurnQueue backlog_;  ///< The sessions with queued chunks.
   std::size_t reads_ = 0;
