@@ -80,7 +80,7 @@ paths:
       - {$ref: "#/components/parameters/Id"}
       - name: start_token
         in: query
-        description: Leaves the tokens before this one out of the body. For a PUT, at most `cached_tokens`.
+        description: Leaves the tokens before this one out of the body. For a PUT, at most those that are cached, marked or put.
         schema: {type: integer, minimum: 0, default: 0}
     put:
       operationId: putKv
@@ -104,6 +104,66 @@ paths:
           content:
             application/octet-stream:
               schema: {$ref: "#/components/schemas/Shard"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/sequences/{id}/append:
+    parameters: [{$ref: "#/components/parameters/Id"}]
+    post:
+      operationId: append
+      summary: Add tokens to a sequence, and blocks for them
+      description: It is `allocated` until they are marked or put. Its last block may be replaced by a copy.
+      parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              description: Needs `tokens` or `num_tokens`.
+              properties:
+                tokens: {$ref: "#/components/schemas/TokenIds"}
+                num_tokens: {type: integer, minimum: 1, description: Without ids neither these nor later tokens become a prefix.}
+      responses:
+        "200": {$ref: "#/components/responses/Sequence"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/sequences/{id}/truncate:
+    parameters: [{$ref: "#/components/parameters/Id"}]
+    post:
+      operationId: truncate
+      summary: Keep a sequence's leading tokens
+      description: It is `ready` if all of those were marked or put.
+      parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [num_tokens]
+              properties:
+                num_tokens: {type: integer, minimum: 1}
+      responses:
+        "200": {$ref: "#/components/responses/Sequence"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/sequences/{id}/fork:
+    parameters: [{$ref: "#/components/parameters/Id"}]
+    post:
+      operationId: fork
+      summary: Make a second sequence with the contents of one that is ready
+      description: The answer is the new sequence.
+      parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                ttl: {$ref: "#/components/schemas/Ttl"}
+                attachment: {$ref: "#/components/schemas/Owner"}
+      responses:
+        "200": {$ref: "#/components/responses/Sequence"}
         default: {$ref: "#/components/responses/Error"}
 
   /v1/sequences/{id}/ready:
@@ -169,7 +229,9 @@ paths:
               type: object
               description: >
                 Needs `tickets` or, before the offers exist, `descriptors` with `transfer` and `tokens` or `num_tokens`.
+                With a look-up's ticket, `tokens` may be all that were looked up.
               properties:
+                prefetch: {type: boolean, description: It gives way to all other fetches.}
                 tickets: {$ref: "#/components/schemas/Tickets"}
                 descriptors: {$ref: "#/components/schemas/Descriptors"}
                 transfer: {$ref: "#/components/schemas/TransferId"}
@@ -183,6 +245,29 @@ paths:
                 attachment: {$ref: "#/components/schemas/Owner"}
       responses:
         "200": {$ref: "#/components/responses/Sequence"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/lookups:
+    post:
+      operationId: lookup
+      summary: Find the longest prefix that all ranks of a peer hold, and have them offer it
+      description: A dead or slow peer or directory is a miss. With no `descriptors`, the server needs --directory.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [tokens]
+              properties:
+                tokens: {$ref: "#/components/schemas/TokenIds"}
+                salt: {$ref: "#/components/schemas/Salt"}
+                input_key: {$ref: "#/components/schemas/InputKey"}
+                descriptors: {$ref: "#/components/schemas/Descriptors"}
+                only_longer: {type: boolean, description: A prefix no longer than `cached_tokens` is a miss.}
+                timeout: {$ref: "#/components/schemas/Duration", description: By default 250 ms.}
+      responses:
+        "200": {$ref: "#/components/responses/Lookup"}
         default: {$ref: "#/components/responses/Error"}
 
   /v1/tickets:
@@ -364,6 +449,20 @@ components:
             properties:
               ticket: {type: string}
               transfer: {type: string}
+    Lookup:
+      description: A hit or a miss.
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [num_tokens, cached_tokens, bytes]
+            properties:
+              num_tokens: {type: integer, description: 0 for a miss.}
+              ticket: {type: string, description: For a hit. It names all the peer's ranks.}
+              reason: {type: string, description: For a miss.}
+              cached_tokens: {type: integer, description: What this rank has of the tokens.}
+              bytes: {type: integer, description: What this rank's fetch would move.}
+              expected_seconds: {type: number, description: How long that would take. Absent until a fetch from those ranks has succeeded.}
     Text:
       description: Plain text.
       content:
@@ -491,6 +590,14 @@ components:
         waiting_seconds: {type: number}
         moving_seconds: {type: number}
 
+    LookupCounters:
+      type: object
+      required: [hits, misses, tokens]
+      properties:
+        hits: {type: integer}
+        misses: {type: integer}
+        tokens: {type: integer, description: Of the hits.}
+
     Status:
       type: object
       required: [version, role, model, revision, identity, spec, parallel, rank, memory, block_size, listen, descriptor,
@@ -540,6 +647,12 @@ components:
             lanes: {type: integer}
         offers: {$ref: "#/components/schemas/Counters"}
         fetches: {$ref: "#/components/schemas/Counters"}
+        lookups:
+          type: object
+          properties:
+            asked: {$ref: "#/components/schemas/LookupCounters"}
+            served: {$ref: "#/components/schemas/LookupCounters", description: Each round counts.}
+        directory_connected: {type: boolean, description: Only with --directory.}
         stage_seconds: {type: object, additionalProperties: {type: number}, description: "By stage, summed over chunks."}
         peers:
           type: array

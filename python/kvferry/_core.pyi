@@ -393,6 +393,9 @@ class Sequence:
 
     def __exit__(self, *exception: object) -> None: ...
 
+class Prefixes:
+    """A cache's prefixes, for Transceiver.serve_prefixes."""
+
 class KvCacheManager:
     """One rank's paged cache, in memory that other processes can map."""
 
@@ -415,6 +418,8 @@ class KvCacheManager:
 
     def cached_tokens(self, tokens: object, **options: Unpack[kvferry._options.SequenceOptions]) -> int:
         """The prefix that allocate() would reuse now."""
+
+    def prefixes(self) -> Prefixes: ...
 
     def clear_prefixes(self) -> None: ...
 
@@ -560,6 +565,16 @@ class TransferCounters:
     @property
     def moving(self) -> float: ...
 
+class LookupCounters:
+    @property
+    def hits(self) -> int: ...
+
+    @property
+    def misses(self) -> int: ...
+
+    @property
+    def tokens(self) -> int: ...
+
 class StagingStatus:
     @property
     def allocated_bytes(self) -> int: ...
@@ -644,6 +659,12 @@ class Status:
     @property
     def transfers(self) -> list[TransferStatus]: ...
 
+    @property
+    def lookups_asked(self) -> LookupCounters: ...
+
+    @property
+    def lookups_served(self) -> LookupCounters: ...
+
 class Notifier:
     def __init__(self) -> None: ...
 
@@ -674,6 +695,34 @@ class Handle:
 
     def wait_for_layer(self, arg0: int, arg1: object, /) -> bool: ...
 
+class Lookup:
+    """The longest prefix of some tokens that all ranks of one node hold."""
+
+    @property
+    def tokens(self) -> int:
+        """0 for a miss."""
+
+    @property
+    def ticket(self) -> Ticket | None:
+        """For a hit. Fetch or release it, as any other."""
+
+    @property
+    def reason(self) -> str:
+        """For a miss."""
+
+    @property
+    def cached_tokens(self) -> int: ...
+
+    @property
+    def bytes(self) -> int:
+        """What this rank's fetch would move."""
+
+    @property
+    def expected(self) -> float | None:
+        """
+        The seconds that would take. None until there has been a fetch from those ranks.
+        """
+
 class Node:
     def __init__(self, arg0: Layout, arg1: dict[str, object], /) -> None: ...
 
@@ -694,7 +743,11 @@ class Node:
 
     def offer(self, id: str, blocks: Blocks, after: object | None, lease: object | None, payload: object, streaming: bool, hold: bool, tag: str) -> Handle: ...
 
-    def fetch(self, ticket: Ticket, blocks: Blocks, skip_tokens: int, after: object | None, timeout: object | None, tag: str) -> Handle: ...
+    def fetch(self, ticket: Ticket, blocks: Blocks, skip_tokens: int, after: object | None, timeout: object | None, tag: str, prefetch: bool) -> Handle: ...
+
+    def lookup(self, arg0: object, arg1: object, arg2: dict[str, object], /) -> Lookup: ...
+
+    def serve_prefixes(self, prefixes: Prefixes | None) -> None: ...
 
     def renew(self, arg: Ticket, /) -> None: ...
 
@@ -754,9 +807,17 @@ class Connection:
 
     def allocate(self, arg0: object, arg1: dict[str, object], /) -> SequenceInfo: ...
 
-    def put(self, arg0: str, arg1: object, /) -> SequenceInfo: ...
+    def append(self, arg0: str, arg1: object, /) -> SequenceInfo: ...
 
-    def get(self, arg: str, /) -> bytes: ...
+    def truncate(self, arg0: str, arg1: int, /) -> SequenceInfo: ...
+
+    def fork(self, id: str, ttl: object | None) -> SequenceInfo: ...
+
+    def lookup(self, arg0: object, arg1: dict[str, object], /) -> Lookup: ...
+
+    def put(self, arg0: str, arg1: object, arg2: int, /) -> SequenceInfo: ...
+
+    def get(self, arg0: str, arg1: int, /) -> bytes: ...
 
     def mark_ready(self, arg0: str, arg1: dict[str, object], /) -> SequenceInfo: ...
 

@@ -78,12 +78,14 @@ TEST(Reuse, AStoppedOrDeadPeerIsAMiss) {
 TEST(DirectoryOptions, ThatCannotWorkAreRefusedWithoutShowingThePassword) {
   for (auto const* url :
        {"localhost:6379", "http://localhost", "redis://", "redis://localhost:99999", "redis://:a#b@localhost"}) {
-    EXPECT_TRUE(refusesToStart({"--directory", url}, 2, "must be redis://")) << url;
+    EXPECT_TRUE(refusesToStart({"--model", kModel, "--directory", url}, 2, "must be redis://")) << url;
   }
-  EXPECT_TRUE(refusesToStart({"--directory", "redis://localhost/one"}, 2, "database's number"));
-  EXPECT_TRUE(refusesToStart({"--directory", "redis://directory.invalid"}, 2, "needs a secret"));
-  EXPECT_TRUE(refusesToStart({"--directory", "redis://localhost:1", "--parallel", "tp=2"}, 2, "need --node"));
-  EXPECT_TRUE(refusesToStart({"--directory", "redis://localhost:1", "--directory-ca-file", "ca.pem"}, 2, "rediss://"));
+  EXPECT_TRUE(refusesToStart({"--model", kModel, "--directory", "redis://localhost/one"}, 2, "database's number"));
+  EXPECT_TRUE(refusesToStart({"--model", kModel, "--directory", "redis://directory.invalid"}, 2, "needs a secret"));
+  EXPECT_TRUE(refusesToStart({"--model", kModel, "--directory", "redis://localhost:1", "--parallel", "tp=2"}, 2,
+                             "need --node"));
+  EXPECT_TRUE(refusesToStart({"--model", kModel, "--directory", "redis://localhost:1", "--directory-ca-file", "ca.pem"},
+                             2, "rediss://"));
   Finished const refused(Serve::commandWith({"--model", kModel, "--directory", "redis://hunter2@localhost:1"}));
   EXPECT_TRUE(mentions(refused.err, "no password"));
   EXPECT_EQ(countOf(refused.err, "hunter2"), 0U);

@@ -44,11 +44,11 @@ std::deque<FleetNode> startFleet(ReplayOptions const& options, tools::ModelOptio
   std::vector<std::string> flags{"--model=" + model.model,
                                  fmt::format("--cache-tokens={}", tokens),
                                  fmt::format("--path={}", toString(options.pair.transceiver.path)),
-                                 "--directory=" + options.directory,
                                  "--listen=127.0.0.1:0",
                                  "--http=127.0.0.1:0",
                                  "--lanes=1",
                                  "--log-level=warning"};
+  if (!options.directory.empty()) flags.push_back("--directory=" + options.directory);
   if (model.kvDtype) flags.push_back(fmt::format("--kv-dtype={}", toString(*model.kvDtype)));
   std::deque<FleetNode> nodes;
   for (unsigned i = 0; i < *options.nodes; ++i) {

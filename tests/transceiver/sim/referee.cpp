@@ -189,6 +189,10 @@ bool Referee::isExcused(Transfer const& transfer, ErrorCode code) const {
                                                std::ranges::any_of(deployment_.hosts, &Host::faulty));
   }
   if (request.retried && code == ErrorCode::LeaseExpired) return true;  // The first try used the lease up.
+  // A rank that drains gives up the prefixes that nobody is fetching.
+  auto const drains = [](Host const* source) { return source->process->draining; };
+  if (isPrefixTicket(request.ticket) && code == ErrorCode::OfferEnded && std::ranges::any_of(transfer.sources, drains))
+    return true;
   return spoiled || transfer.doomed || (host.strict && code == ErrorCode::LinkRefused) ||
          std::ranges::any_of(transfer.sources,
                              [&](Host const* source) { return source->faulty || network_.isFaulty(&host, source); });
