@@ -62,13 +62,16 @@ RedisTarget::RedisTarget(detail::DirectoryOptions const& options) : certFile(opt
   auto const url = boost::urls::parse_absolute_uri(detail::trim(options.url, kBlanks));
   auto const scheme = url ? detail::lowerCase(std::string(url->scheme())) : "";
   bool const isSecure = scheme == "rediss" || scheme == "valkeys";
+  // Boost.URL 1.81 wraps some ports that are too large.
+  std::uint16_t const port =
+      url && url->has_port() ? detail::toNumber<std::uint16_t>(std::string(url->port())).value_or(0) : kRedisPort;
   if (!(isSecure || scheme == "redis" || scheme == "valkey") || url->encoded_host().empty() || url->has_query() ||
-      (url->has_port() && url->port_number() == 0)) {
+      port == 0) {
     fail(ErrorCode::InvalidArgument,
          "--directory must be redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS, with any special "
          "character of the password percent-encoded");
   }
-  address = {url->host_address(), url->has_port() ? url->port_number() : kRedisPort};
+  address = {url->host_address(), port};
 
   auto const password = options.passwordFile.empty() ? url->password() : passwordIn(options.passwordFile);
   if (auto const user = url->user(); !user.empty()) {

@@ -119,7 +119,8 @@ TEST(Lookups, ReachIntoTheHostTier) {
 
 TEST(Lookups, MatchAWindowThatEndsWithThePrefixAndNoState) {
   KvCacheOptions const options{.blocks = {32, 32}, .blockSize = 4};
-  auto const windowed = toySpec({Retention::All, Retention::Window}, 4);
+  auto windowed = toySpec({Retention::All, Retention::Window}, 4);
+  windowed.groups[1].window = 8;
   Holder origin(windowed, options);
   Holder peer(windowed, options);
   Holder self(windowed, options);
