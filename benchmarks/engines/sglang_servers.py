@@ -18,6 +18,7 @@ ON_CPU = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THR
 _FLAGS = (
     *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native", "--disable-overlap-schedule"),
     *("--served-model-name", MODEL_NAME, "--enable-metrics", "--sleep-on-idle", "--grammar-backend", "none"),
+    "--disable-custom-all-reduce",
 )
 
 
@@ -49,8 +50,9 @@ class Sglang(Server):
             "PYTHONPATH": os.pathsep.join(filter(None, [str(NO_KERNELS), os.environ.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
             "GLOO_SOCKET_IFNAME": "lo",
-            # Otherwise SGLang wants a NUMA node for each rank.
+            # Otherwise a server of two ranks wants a NUMA node for each, and NCCL between them.
             "SGLANG_CPU_OMP_THREADS_BIND": "0|0",
+            "SGLANG_NCCL_SO_PATH": os.devnull,
             "SGLANG_HOST_IP": "127.0.0.1",
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
             "KVFERRY_SGLANG_OPTIONS": json.dumps(dict(options or {})),

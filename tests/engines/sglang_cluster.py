@@ -19,6 +19,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
 CHUNK_TOKENS = 64
 
+# A server takes live updates only if it was started with such a key.
+ADMIN_KEY = secrets.token_hex(16)
+
 _ONE_TOKEN_WORDS = "the a sea boat wind rain north south island people car water light day night old new red and with"
 
 needs_sglang = pytest.mark.skipif(not PYTHON, reason="needs SGLang here, or its Python in KVFERRY_SGLANG_PYTHON")
@@ -76,7 +79,9 @@ def counting(generation):
 def post(server, route, **body):
     """The answer, or None if the call fails."""
     request = urllib.request.Request(
-        server.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        server.url + route,
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"},
     )
     with contextlib.suppress(OSError), http.open(request, timeout=300) as answer:
         return answer.read()
@@ -84,13 +89,7 @@ def post(server, route, **body):
 
 def wait_until_idle(server):
     """SGLang flushes its cache only if no request holds a page."""
-
-    def flushed():
-        with contextlib.suppress(OSError), http.open(f"{server.url}/flush_cache", timeout=60):
-            return True
-        return False
-
-    wait_for(flushed, f"the pages of {server.log.name}")
+    wait_for(lambda: post(server, "/flush_cache"), f"the pages of {server.log.name}")
 
 
 def assert_same(answers, expected):
