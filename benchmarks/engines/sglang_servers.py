@@ -16,9 +16,8 @@ NO_KERNELS = Path(__file__).with_name("no_kernels")
 ON_CPU = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
 
 _FLAGS = (
-    *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native", "--disable-overlap-schedule"),
+    *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native", "--disable-custom-all-reduce"),
     *("--served-model-name", MODEL_NAME, "--enable-metrics", "--sleep-on-idle", "--grammar-backend", "none"),
-    "--disable-custom-all-reduce",
 )
 
 
@@ -34,6 +33,7 @@ class Sglang(Server):
         mode: str | None = None,
         *,
         tokens: int = 4096,
+        overlap: bool = False,
         flags: Sequence[object] = (),
         options: Mapping[str, object] | None = None,
         variables: Mapping[str, str] | None = None,
@@ -41,6 +41,9 @@ class Sglang(Server):
     ) -> None:
         port, self.bootstrap_port = ports or (free_port(), free_port())
         command = ["-m", "sglang.launch_server", "--model-path", model, "--max-total-tokens", tokens, *_FLAGS]
+        if not overlap:
+            # On a CPU it overlaps nothing, and only delays each result by a step.
+            command += ["--disable-overlap-schedule"]
         if mode:
             command += ["--disaggregation-mode", mode, "--disaggregation-transfer-backend", "kvferry"]
             command += ["--disaggregation-bootstrap-port", self.bootstrap_port]

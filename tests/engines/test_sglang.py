@@ -40,7 +40,7 @@ def rig(pytestconfig):
         rig.context = servers.sglang("context", "prefill", options=LEASE)
         flags = ["--page-size", 16, "--disaggregation-decode-enable-radix-cache"]
         rig.generation = {
-            "default": servers.sglang("generation", "decode"),
+            "default": servers.sglang("generation", "decode", overlap=True),
             "paged": servers.sglang("paged", "decode", *flags, options={"path": "tcp", "compression": "off"}),
         }
         rig.router = {name: servers.front(rig.context, server) for name, server in rig.generation.items()}
@@ -145,7 +145,7 @@ def test_a_context_server_is_killed_and_restarted(rig):
     wait_until_idle(generation)
 
     ports = rig.context.port, rig.context.bootstrap_port
-    rig.context = rig.servers.sglang("context", "prefill", options=LEASE, ports=ports)
+    rig.context = rig.servers.sglang("context", "prefill", options=LEASE, ports=ports, overlap=True)
     rig.context.wait_until_ready()
     for pair in rig.generation:
-        check(rig, pair, [{"prompt": words(30, ("restarted", pair)), **SHORT}])
+        check(rig, pair, [{"prompt": words(2 * CHUNK_TOKENS + 3, ("restarted", pair)), **SHORT}])
