@@ -70,6 +70,7 @@ void Lookups::onFound(Remote& remote, wire::Found const& found) {
   auto const asked = std::ranges::find_if(
       round.ranks, [&](Asked const& each) { return each.remote == &remote && each.sent && !each.answer; });
   if (asked == round.ranks.end() || found.tokens > round.request.question.tokens.size()) {
+    if (asked != round.ranks.end()) asked->answer = 0;  // Such a peer is not dialled again to drop an offer.
     fail(ErrorCode::Protocol, "the sender found {} tokens that it was not asked for", found.tokens);
   }
   asked->answer = found.tokens;
@@ -106,8 +107,12 @@ Lookups::Round Lookups::take(std::string const& id, bool dropsOffers) {
   // `id` may be one of the copies that go here.
   for (auto const& asked : round.ranks) {
     asked.remote->lookups.erase(entry.key());
-    if (dropsOffers && asked.sent && asked.answer != 0 && asked.remote->peer) {
+    if (!dropsOffers || !asked.sent || asked.answer == 0) continue;
+    // On the question's own connection it cannot overtake the question.
+    if (asked.remote->peer) {
       context_.actions.send(asked.remote->peer->connection(), wire::Drop{entry.key()});
+    } else {
+      remotes_.notify(asked.rank, wire::Drop{entry.key()});
     }
   }
   deadlines_.erase(round.deadline);
