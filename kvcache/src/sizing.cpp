@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kvferry/detail/checked.hpp"
+#include "kvferry/detail/rounding.hpp"
 
 namespace kvferry {
 
@@ -10,14 +11,15 @@ using detail::checkedProduct;
 using detail::checkedSum;
 
 Bytes GroupSize::blockBytes(std::uint32_t blockSize) const {
-  return retention == Retention::State ? entryBytes : checkedProduct(entryBytes, blockSize);
+  return retention == Retention::State ? entryBytes
+                                       : checkedProduct(entryBytes, detail::divideUp(blockSize, tokensPerCell));
 }
 
 Bytes GroupSize::bytesFor(Tokens tokens, Tokens crossTokens) const {
   if (retention == Retention::State) return entryBytes;
   if (retention == Retention::Cross) return checkedProduct(entryBytes, crossTokens);
   if (retention == Retention::Window) tokens = std::min(tokens, checkedSum(window, sinkTokens));
-  return checkedProduct(entryBytes, tokens);
+  return checkedProduct(entryBytes, tokens / tokensPerCell);
 }
 
 Bytes CacheSize::bytesFor(Tokens tokens, Tokens crossTokens) const {
@@ -39,12 +41,12 @@ CacheSize sizeOf(CacheSpec const& spec, Topology const& topology, Rank rank) {
       layerBytes = checkedSum(layerBytes, checkedProduct(held.heads[p].size(), group.parts[p].cellBytes));
     }
     auto const entryBytes = checkedProduct(layerBytes, held.layers.size());
-    size.groups.push_back({group.retention, group.window, group.sinkTokens, entryBytes});
+    size.groups.push_back({group.retention, group.window, group.sinkTokens, entryBytes, group.tokensPerCell});
 
     auto& total = group.retention == Retention::State   ? size.stateBytesPerRequest
                   : group.retention == Retention::Cross ? size.crossBytesPerToken
                                                         : size.bytesPerToken;
-    total = checkedSum(total, entryBytes);
+    total = checkedSum(total, detail::divideUp<Bytes>(entryBytes, group.tokensPerCell));
   }
   return size;
 }

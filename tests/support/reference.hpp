@@ -81,7 +81,8 @@ struct ReferenceRank {
     return held;
   }
 
-  /// Those that the rank keeps, from `skip` on. A tile is kept whole if any of its tokens is.
+  /// Those that the rank keeps, from `skip` on. A tile is kept whole if any of its tokens is. A pooled group has a
+  /// cell for each kept token that ends one, numbered and placed in cells. `blockSize` is always in tokens.
   std::vector<Token> tokens(GroupSpec const& group, std::uint32_t blockSize, Tokens count, Tokens skip = 0) const {
     if (group.retention == Retention::State) return {{0, 0}};
     auto const isKept = [&](Tokens token) {
@@ -98,7 +99,8 @@ struct ReferenceRank {
       for (std::uint32_t token = first; token < first + blockSize; ++token) {
         std::uint32_t const run = topology.cpInterleave;
         if ((run != 0 ? token / run % topology.cp : blockOwner[block]) != rank % topology.cp) continue;
-        if (wholeTile || isKept(token)) kept.push_back({token, position});
+        if ((token + 1) % group.tokensPerCell != 0) continue;
+        if (wholeTile || isKept(token)) kept.push_back({token / group.tokensPerCell, position});
         ++position;
       }
     }

@@ -149,7 +149,7 @@ class TestPool {
         Region const& region = pool.regions[i];
         auto const heads = rank_.heads(group.parts[part]);
         for (auto const [token, position] : tokens) {
-          if (token >= selection.below) break;
+          if (token >= selection.below / group.tokensPerCell) break;
           Bytes const block = table.ids.at(position / pool.blockSize - table.firstBlock);
           Bytes const at = offsets_[g][i] + block * region.blockStride + position % pool.blockSize * region.tokenStride;
           for (std::size_t h = 0; h < heads.size(); ++h) {
@@ -173,14 +173,14 @@ class TestPool {
   std::vector<ReferenceRank::Token> tokensOf(Blocks const& blocks, std::uint32_t g, Tokens skip) const {
     auto const& group = layout_.spec.groups[g];
     Tokens const count = group.retention == Retention::Cross ? blocks.tables[g].tokens : blocks.tokens;
-    return rank_.tokens(group, layout_.groups[g].blockSize, count, skip);
+    return rank_.tokens(group, layout_.groups[g].blockSize * group.tokensPerCell, count, skip);
   }
 
   /// Gives each region its strides and offset. Regions that share an array lie side by side in each of its blocks.
   void arrange(GroupSpec const& group, PoolOptions const& options) {
     using enum MemoryOrder;
     MemoryOrder const order = options.order;
-    Bytes const tokens = group.retention == Retention::State ? 1 : options.blockSize;
+    Bytes const tokens = group.retention == Retention::State ? 1 : options.blockSize / group.tokensPerCell;
     std::size_t const parts = group.parts.size();
     std::vector<Region> regions(rank_.layers(layout_.spec, group).size() * parts);
     std::size_t const sharing = order == LayersInBlock                      ? regions.size()

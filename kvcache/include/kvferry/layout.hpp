@@ -20,8 +20,9 @@ struct Region {
 };
 
 struct GroupLayout {
-  std::uint32_t blockSize = 0;  ///< Tokens in a block. 1 for a State group.
-  std::uint32_t blocks = 0;     ///< Block ids run from 0 to blocks - 1.
+  /// Tokens in a block. 1 for a State group. A pooled group's positions are cells, so this counts those.
+  std::uint32_t blockSize = 0;
+  std::uint32_t blocks = 0;  ///< Block ids run from 0 to blocks - 1.
 
   /// For each of the shard's layers in this group, each part. Groups may share memory, as long as the blocks in use
   /// at any time do not overlap.

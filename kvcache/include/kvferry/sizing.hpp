@@ -14,8 +14,10 @@ struct GroupSize {
   Tokens window = 0;
   Tokens sinkTokens = 0;
 
-  /// The rank's cells for one token, or for one request in a State group. 0 if PP leaves the rank none of the layers.
+  /// The rank's cells for `tokensPerCell` tokens, or for one request in a State group. 0 if PP leaves the rank none of
+  /// the layers.
   Bytes entryBytes = 0;
+  std::uint32_t tokensPerCell = 1;
 
   /// A State group's block is one entry, whatever `blockSize` is.
   Bytes blockBytes(std::uint32_t blockSize) const;
@@ -28,7 +30,9 @@ struct GroupSize {
 struct CacheSize {
   std::vector<GroupSize> groups;  ///< One for each of the spec's.
 
-  Bytes bytesPerToken = 0;         ///< Over the All and Window groups: the cost of a token that no window has dropped.
+  /// Over the All and Window groups: the cost of a token that no window has dropped. A pooled group's share is rounded
+  /// up to a byte.
+  Bytes bytesPerToken = 0;
   Bytes crossBytesPerToken = 0;    ///< For each token of the other input, such as an encoder's.
   Bytes stateBytesPerRequest = 0;  ///< Over the State groups.
 

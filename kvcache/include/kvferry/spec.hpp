@@ -53,6 +53,10 @@ struct GroupSpec {
   /// A head's tokens within a block form one opaque tile. Tiles move whole, between equal block sizes only.
   bool tiled = false;
 
+  /// Above 1, each run of this many tokens is pooled into one cell, which exists once the last of them does. Only for
+  /// Retention::All. What an unfinished cell needs belongs in a Window or State group.
+  std::uint32_t tokensPerCell = 1;
+
   friend bool operator==(GroupSpec const&, GroupSpec const&) = default;
 };
 

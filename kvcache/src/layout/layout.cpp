@@ -93,18 +93,16 @@ void validateGroup(GroupSpec const& group, GroupLayout const& pool, Range layers
     refuse(fmt::format("has {} regions, but this rank holds {} layers of {} parts", pool.regions.size(), layers.size(),
                        group.parts.size()));
   }
-  if (pool.blockSize == 0 || pool.blockSize > detail::kMaxTokens) {
-    refuse(fmt::format("has a block size of {} tokens", pool.blockSize));
-  }
+  Tokens const tokens = Tokens{pool.blockSize} * group.tokensPerCell;
+  if (tokens == 0 || tokens > detail::kMaxTokens) refuse(fmt::format("has a block size of {} tokens", tokens));
   if (group.retention == Retention::State && pool.blockSize != 1) {
     refuse(fmt::format("keeps one state a request, so its block size must be 1, not {}", pool.blockSize));
   }
   if ((pool.blocks == 0 && !layers.empty()) || pool.blocks > std::uint32_t{std::numeric_limits<BlockId>::max()}) {
     refuse(fmt::format("has {} blocks", pool.blocks));
   }
-  if (group.tiled && topology.cp > 1 && topology.cpInterleave % pool.blockSize != 0) {
-    refuse(fmt::format("has tiles of {} tokens, which cp_interleave={} would split", pool.blockSize,
-                       topology.cpInterleave));
+  if (group.tiled && topology.cp > 1 && topology.cpInterleave % tokens != 0) {
+    refuse(fmt::format("has tiles of {} tokens, which cp_interleave={} would split", tokens, topology.cpInterleave));
   }
 }
 

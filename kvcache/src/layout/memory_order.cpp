@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <string>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/plan.hpp"
 #include "kvferry/detail/pool_layout.hpp"
 #include "kvferry/detail/rounding.hpp"
 
@@ -114,7 +116,12 @@ Arrangement arrange(CacheSpec const& spec, Topology const& topology, Rank rank, 
   for (std::size_t g = 0; g < spec.groups.size(); ++g) {
     auto const& group = spec.groups[g];
     auto& pool = result.groups.emplace_back();
-    pool.blockSize = group.retention == Retention::State ? 1 : shape.blockSize;
+    if (shape.blockSize % group.tokensPerCell != 0) {
+      fail(ErrorCode::InvalidArgument,
+           "blocks of {} tokens would split the cells of group '{}': use a block size of {}", shape.blockSize,
+           printable(group.name), blockSizeFrom(spec, shape.blockSize));
+    }
+    pool.blockSize = group.retention == Retention::State ? 1 : shape.blockSize / group.tokensPerCell;
     pool.blocks = shape.blocks[g];
     result.size = GroupArranger(group, shard.groups[g], shape.order, pool).arrange(result.size, result.offsets);
   }
@@ -134,6 +141,16 @@ MemoryOrder parseMemoryOrder(std::string_view name) {
     names += fmt::format("{}{}", names.empty() ? "" : ", ", toString(order));
   }
   fail(ErrorCode::InvalidArgument, "'{}' is not a layout: use one of {}", printable(name), names);
+}
+
+std::uint32_t blockSizeFrom(CacheSpec const& spec, std::uint32_t tokens) {
+  Tokens unit = 1;
+  for (auto const& group : spec.groups) unit = std::min(std::lcm(unit, Tokens{group.tokensPerCell}), kMaxTokens + 1);
+  Tokens const size = roundUp(tokens, unit);
+  if (size > kMaxTokens) {
+    fail(ErrorCode::InvalidArgument, "no block size from {} to {} holds whole cells of each group", tokens, kMaxTokens);
+  }
+  return static_cast<std::uint32_t>(size);
 }
 
 Bytes poolBytes(CacheSpec const& spec, Topology const& topology, Rank rank, PoolShape const& shape) {

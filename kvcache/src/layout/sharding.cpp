@@ -51,8 +51,12 @@ void requireFit(CacheSpec const& spec, Topology const& topology, Rank rank) {
          topology.toString());
   }
   requireLayersFit(spec, topology);
-  if (topology.attentionDp) return;
   for (auto const& group : spec.groups) {
+    if (group.tokensPerCell == 0 || (topology.cp > 1 && topology.cpInterleave % group.tokensPerCell != 0)) {
+      fail(ErrorCode::InvalidArgument, "cp_interleave={} is not a multiple of the {} tokens in a cell of '{}'",
+           topology.cpInterleave, group.tokensPerCell, printable(group.name));
+    }
+    if (topology.attentionDp) continue;
     for (auto const& part : group.parts) {
       if (part.heads != 0 && (part.heads % topology.tp == 0 || topology.tp % part.heads == 0)) continue;
       fail(ErrorCode::InvalidArgument, "tp={} neither divides nor is a multiple of the {} heads of part '{}' in '{}'",

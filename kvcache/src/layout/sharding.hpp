@@ -28,7 +28,8 @@ inline Range intersect(Range a, Range b) {
   return {begin, std::max(begin, std::min(a.end, b.end))};
 }
 
-/// Throws InvalidArgument unless the topology is valid, has the rank, and divides the model's layers and heads.
+/// Throws InvalidArgument unless the topology is valid, has the rank, and divides the model's layers and heads
+/// but none of its cells.
 void requireFit(CacheSpec const& spec, Topology const& topology, Rank rank);
 
 /// The model's layer numbers.
@@ -38,6 +39,17 @@ Range layersOfStage(Topology const& topology, std::uint32_t modelLayers, std::ui
 Range layersInGroup(GroupSpec const& group, Range modelLayers);
 
 Range headsOf(PartSpec const& part, Topology const& topology, std::uint32_t tpIndex);
+
+/// The cells whose last tokens are among `tokens`. The functions below count in tokens, also for `blockSize`.
+inline Range cellsOf(GroupSpec const& group, Range tokens) {
+  return {tokens.begin / group.tokensPerCell, tokens.end / group.tokensPerCell};
+}
+
+inline TokenSet cellsOf(GroupSpec const& group, TokenSet const& tokens) {
+  std::uint32_t const each = group.tokensPerCell;
+  if (tokens.run == tokens.period) return {.start = tokens.start / each, .end = tokens.end / each};
+  return {tokens.start / each, tokens.end / each, tokens.run / each, tokens.period / each, tokens.phase / each};
+}
 
 /// The tokens that CP deals to a rank, before any window applies. Its block table holds them packed, so a token's
 /// position there is countBelow(token). For tiles the set ends on a block boundary.

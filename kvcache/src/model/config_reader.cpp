@@ -4,6 +4,7 @@
 #include "kvferry/detail/text.hpp"
 #include "model/config_types.hpp"
 #include "model/layer_parts.hpp"
+#include "model/pooled_layers.hpp"
 #include "model/readers.hpp"
 #include "model/words.hpp"
 #include "spec/limits.hpp"
@@ -33,6 +34,8 @@ std::string typeOf(std::vector<Config> const& configs) {
     for (std::string_view const suffix : {"_text", "_text_model"}) {
       if (type.ends_with(suffix)) type.resize(type.size() - suffix.size());
     }
+    // The name that SGLang's conversions carry.
+    if (type == "deepseek_ref" && config.has({"compress_ratios"})) return "deepseek_v4";
     if (!type.empty()) return type;
   }
   return "";
@@ -96,9 +99,20 @@ class GroupBuilder {
     }
   }
 
+  /// Adds a layer to the group that keeps what `kept` does.
+  void join(std::size_t layer, GroupSpec kept) {
+    auto group = std::ranges::find_if(groups_, [&](GroupSpec const& other) {
+      return other.retention == kept.retention && other.window == kept.window && other.parts == kept.parts &&
+             other.tokensPerCell == kept.tokensPerCell;
+    });
+    if (group == groups_.end()) group = groups_.insert(group, std::move(kept));
+    group->layers.push_back(static_cast<std::uint32_t>(layer));
+  }
+
   /// In the order of Retention, so that the first group is the one that keeps every token, if there is one.
   std::vector<GroupSpec> finish() {
-    std::ranges::sort(groups_, {}, [](GroupSpec const& group) { return std::pair(group.retention, group.layers[0]); });
+    std::ranges::stable_sort(groups_, {},
+                             [](GroupSpec const& group) { return std::pair(group.retention, group.layers[0]); });
     std::size_t number = 0;
     for (std::size_t g = 0; g < groups_.size(); ++g) {
       auto& group = groups_[g];
@@ -117,14 +131,7 @@ class GroupBuilder {
   }
 
   void join(Layer const& layer, Retention retention, Parts parts, Tokens window = 0) {
-    if (parts.empty()) return;
-    auto group = std::ranges::find_if(groups_, [&](GroupSpec const& other) {
-      return other.retention == retention && other.window == window && other.parts == parts;
-    });
-    if (group == groups_.end()) {
-      group = groups_.insert(group, {.parts = std::move(parts), .retention = retention, .window = window});
-    }
-    group->layers.push_back(static_cast<std::uint32_t>(layer.index));
+    if (!parts.empty()) join(layer.index, {.parts = std::move(parts), .retention = retention, .window = window});
   }
 
   Decoder const& decoder_;
@@ -145,14 +152,20 @@ std::vector<GroupSpec> groupsOf(Decoder const& decoder, std::vector<LayerKind> c
   return builder.finish();
 }
 
-}  // namespace
+ModelReading readPooled(Decoder const& decoder, ElementTypes named) {
+  auto const types = pooledTypesOf(decoder, named);
+  auto const layers = pooledLayersOf(decoder, types.kv);
+  GroupBuilder builder(decoder, types);
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    for (auto const& kept : layers[i]) builder.join(i, kept);
+  }
+  return {{.model = identityOf(decoder, layers.size()),
+           .layers = static_cast<std::uint32_t>(layers.size()),
+           .groups = builder.finish()},
+          types.source};
+}
 
-ModelReading readConfig(Config const& root, std::optional<KvDtype> dtype) {
-  auto const configs = nestedConfigsOf(root);
-  auto const decoder = decoderOf(configs);
-  requireOrdinaryDecoder(decoder, root);
-
-  auto const types = elementTypesOf(configs, dtype);
+ModelReading readOrdinary(Decoder const& decoder, ElementTypes types) {
   auto const kinds = layerKindsOf(decoder);
   CacheSpec spec;
   spec.model = identityOf(decoder, kinds.size());
@@ -164,10 +177,23 @@ ModelReading readConfig(Config const& root, std::optional<KvDtype> dtype) {
   if (spec.groups.front().retention == Retention::State) {
     decoder.config.ignore({"num_attention_heads", "num_key_value_heads"});
   }
+  return {std::move(spec), types.source};
+}
+
+}  // namespace
+
+ModelReading readConfig(Config const& root, std::optional<KvDtype> dtype) {
+  auto const configs = nestedConfigsOf(root);
+  auto const decoder = decoderOf(configs);
+  bool const pooled = hasPooledLayers(decoder);
+  if (!pooled) requireOrdinaryDecoder(decoder, root);
+
+  auto const types = elementTypesOf(configs, dtype);
+  auto reading = pooled ? readPooled(decoder, types) : readOrdinary(decoder, types);
   requireNoUnknownKeys(decoder.config);
   for (std::size_t i = 1; i < configs.size(); ++i) requireNoUnknownWrapperKeys(configs[i], decoder.config);
-  spec.validate();
-  return {std::move(spec), types.source};
+  reading.spec.validate();
+  return reading;
 }
 
 }  // namespace kvferry::detail::kvcache

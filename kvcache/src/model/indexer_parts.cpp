@@ -27,12 +27,10 @@ bool sharesIndexer(Layer const& layer) {
   return (std::max<std::uint64_t>(layer.index + 1, offset) - offset) % period != 0;
 }
 
-/// DeepSeek's, beside an MLA latent. The engines keep its key in FP8 whatever the KV type is.
+/// DeepSeek's, beside an MLA latent.
 void addLatentIndexer(Parts& parts, Layer const& layer) {
   auto const size = layer.config.requireCount({"index_head_dim"}, kMaxHeadSize);
-  if (sharesIndexer(layer)) return;
-  addPart(parts, "index_k", 1, size, KvDtype::Fp8);
-  addPart(parts, "index_scale", 1, divideUp(size, kIndexerValuesPerScale), KvDtype::Fp32);
+  if (!sharesIndexer(layer)) addIndexerKey(parts, size);
 }
 
 /// MiniMax-M3's, beside K and V. It chooses whole blocks, but keeps one key for each token.
@@ -55,6 +53,11 @@ std::uint64_t blockIndexerSize(Layer const& layer) {
 }
 
 }  // namespace
+
+void addIndexerKey(Parts& parts, std::uint64_t size) {
+  addPart(parts, "index_k", 1, size, KvDtype::Fp8);
+  addPart(parts, "index_scale", 1, divideUp(size, kIndexerValuesPerScale), KvDtype::Fp32);
+}
 
 void addIndexerParts(Parts& parts, Decoder const& decoder, Layer const& layer, KvDtype dtype) {
   if (layer.config.has({"kv_lora_rank"})) {

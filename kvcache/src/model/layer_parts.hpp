@@ -25,6 +25,9 @@ Parts attentionParts(Layer const& layer, KvDtype dtype);
 /// Adds the key that an Indexed layer's indexer keeps for each token. `dtype` is that of the model's activations.
 void addIndexerParts(Parts& parts, Decoder const& decoder, Layer const& layer, KvDtype dtype);
 
+/// Adds the key of DeepSeek's indexer, which the engines keep in FP8 whatever the KV type is.
+void addIndexerKey(Parts& parts, std::uint64_t size);
+
 /// What a layer keeps for each request. `dtype` is that of the model's activations.
 Parts recurrentParts(Decoder const& decoder, KvDtype dtype);
 Parts convolutionParts(Config const& config, KvDtype dtype);

@@ -22,8 +22,9 @@ bool covers(Range outer, Range inner) {
 Range boundsOf(TokenSet const& set) { return {set.at(0), set.at(set.count() - 1) + 1}; }
 
 TokenSet dealtTo(Layout const& layout, Blocks const& blocks, std::uint32_t group) {
-  return dealtTokens(layout.spec.groups[group], layout.topology, layout.rank, layout.groups[group].blockSize,
-                     tokensOfGroup(layout.spec, blocks, group));
+  auto const& spec = layout.spec.groups[group];
+  Tokens const tokens = tokensOfGroup(layout.spec, blocks, group);
+  return cellsOf(spec, dealtTokens(spec, layout.topology, layout.rank, tokensInBlock(layout, group), tokens));
 }
 
 /// The positions in the request of the blocks that hold `bounds`.
@@ -85,16 +86,16 @@ class BoxChecker {
       refuse(group, "tokens [{}, {}) in runs of {} every {} from {} are empty or malformed", set.start, set.end,
              set.run, set.period, set.phase);
     }
-    std::uint32_t const blockSize = layout_.groups[group].blockSize;
+    auto const& spec = layout_.spec.groups[group];
     Tokens const tokens = tokensOfGroup(layout_.spec, blocks_, group);
-    auto const [sinks, rest] = retainedTokens(layout_.spec.groups[group], blockSize, tokens);
+    auto const [sinks, rest] = retainedTokens(spec, tokensInBlock(layout_, group), tokens);
     TokenSet const dealt = dealtTo(layout_, blocks_, group);
     Range const bounds = boundsOf(set);
-    if (!(covers(sinks, bounds) || covers(rest, bounds)) || !isDealt(set, bounds, dealt)) {
+    if (!(covers(sinks, bounds) || covers(cellsOf(spec, rest), bounds)) || !isDealt(set, bounds, dealt)) {
       refuse(group, "tokens [{}, {}) are not among those that this rank keeps of the request's {}", bounds.begin,
              bounds.end, tokens);
     }
-    return entriesOf(dealt, bounds, blockSize);
+    return entriesOf(dealt, bounds, layout_.groups[group].blockSize);
   }
 
   void checkTable(std::uint32_t group, Range entries) const {
@@ -106,7 +107,7 @@ class BoxChecker {
     }
     if (entries.end - table.firstBlock > table.ids.size()) {
       refuse(group, "too few blocks: the table has {}, but needs {} of {} tokens", table.ids.size(),
-             entries.end - table.firstBlock, pool.blockSize);
+             entries.end - table.firstBlock, tokensInBlock(layout_, group));
     }
     auto const ids = std::span(table.ids).subspan(entries.begin - table.firstBlock, entries.size());
     auto const isOutside = [limit = pool.blocks](BlockId id) { return static_cast<std::uint32_t>(id) >= limit; };
@@ -175,7 +176,7 @@ Tokens tokensNeeded(Layout const& layout, Tokens requestTokens, Box const& box) 
   auto const& group = layout.spec.groups.at(box.group);
   if (!followsTokens(group)) return requestTokens;
   Tokens const unit = group.tiled ? layout.groups[box.group].blockSize : 1;
-  return std::min(requestTokens, roundUp(box.tokens.end, unit));
+  return std::min(requestTokens, roundUp(box.tokens.end, unit) * group.tokensPerCell);
 }
 
 Bytes largestCell(CacheSpec const& spec) {

@@ -21,7 +21,8 @@ Cutter::Cutter(Layout const& receiver, Tokens requestTokens, std::span<Box const
     // A contiguous share starts on a block boundary, so only dealing in runs moves a token within its block.
     std::uint32_t position = box.tokens.at(0);
     if (receiver.topology.cpInterleave != 0) {
-      position = dealtTokens(group, receiver.topology, receiver.rank, 1, kMaxTokens).countBelow(position);
+      TokenSet const dealt = dealtTokens(group, receiver.topology, receiver.rank, 1, kMaxTokens);
+      position = cellsOf(group, dealt).countBelow(position);
     }
     for (std::uint32_t layer = box.layers.begin; layer < box.layers.end; ++layer) {
       rows_.push_back({group.layers[layer], static_cast<std::uint32_t>(wholes_.size()), layer});
@@ -57,6 +58,7 @@ std::uint32_t Cutter::readyTokens(Row const& row, Tokens ready) const {
   if (ready >= requestTokens_) return whole.tokens;
   auto const& group = receiver_->spec.groups[whole.box.group];
   if (!followsTokens(group)) return 0;
+  ready /= group.tokensPerCell;
   if (group.tiled) ready -= ready % receiver_->groups[whole.box.group].blockSize;
   return whole.box.tokens.countBelow(static_cast<std::uint32_t>(ready));
 }

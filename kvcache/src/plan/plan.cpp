@@ -125,7 +125,7 @@ Range requireRanks(Topology const& context, Topology const& generation, std::spa
 /// A group's sink tokens and its other tokens, as far as they are on this rank and not skipped.
 std::array<TokenSet, 2> wantedTokens(Layout const& layout, Blocks const& blocks, std::uint32_t group, Tokens skip) {
   auto const& spec = layout.spec.groups[group];
-  std::uint32_t const blockSize = layout.groups[group].blockSize;
+  std::uint32_t const blockSize = tokensInBlock(layout, group);
   Tokens const tokens = tokensOfGroup(layout.spec, blocks, group);
   if (!followsTokens(spec)) {
     skip = 0;
@@ -145,7 +145,7 @@ std::array<TokenSet, 2> wantedTokens(Layout const& layout, Blocks const& blocks,
     TokenSet set = dealt;
     set.start = std::max({dealt.start, retained.begin, static_cast<std::uint32_t>(skip)});
     set.end = std::min(dealt.end, retained.end);
-    return set;
+    return cellsOf(spec, set);
   };
   auto const [sinks, rest] = retainedTokens(spec, blockSize, tokens);
   return {within(sinks), within(rest)};

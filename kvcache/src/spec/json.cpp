@@ -15,7 +15,11 @@ namespace {
 using detail::fail;
 using nlohmann::json;
 
-constexpr std::uint32_t kSpecVersion = 1;
+constexpr std::uint32_t kPlainVersion = 1;
+
+/// A reader of version 1 would ignore tokens_per_cell, so a spec that needs it has a version which that reader refuses.
+constexpr std::uint32_t kPooledVersion = 2;
+
 constexpr int kMaxDepth = 32;
 
 /// The position of a string's closing quote, or one at or past the end of `text` if it has none.
@@ -102,7 +106,13 @@ GroupSpec readGroup(json const& object) {
   group.window = readOptional<Tokens>(object, "window");
   group.sinkTokens = readOptional<Tokens>(object, "sink_tokens");
   group.tiled = readOptional<bool>(object, "tiled");
+  if (object.contains("tokens_per_cell")) group.tokensPerCell = readField<std::uint32_t>(object, "tokens_per_cell");
   return group;
+}
+
+std::uint32_t versionOf(CacheSpec const& spec) {
+  auto const isPooled = [](GroupSpec const& group) { return group.tokensPerCell != 1; };
+  return std::ranges::any_of(spec.groups, isPooled) ? kPooledVersion : kPlainVersion;
 }
 
 std::map<std::string, std::string> readIdentity(json const& object) {
@@ -124,6 +134,7 @@ json writeGroup(GroupSpec const& group) {
   if (group.window != 0) object["window"] = group.window;
   if (group.sinkTokens != 0) object["sink_tokens"] = group.sinkTokens;
   if (group.tiled) object["tiled"] = true;
+  if (group.tokensPerCell != 1) object["tokens_per_cell"] = group.tokensPerCell;
   return object;
 }
 
@@ -161,8 +172,10 @@ json detail::kvcache::parsePythonJson(std::string_view text, std::string_view wh
 }
 
 std::string CacheSpec::toJson() const {
-  json object{
-      {detail::kvcache::kSpecVersionKey, kSpecVersion}, {"model", model}, {"revision", revision}, {"layers", layers}};
+  json object{{detail::kvcache::kSpecVersionKey, versionOf(*this)},
+              {"model", model},
+              {"revision", revision},
+              {"layers", layers}};
   object["groups"] = json::array();
   for (auto const& group : groups) object["groups"].push_back(writeGroup(group));
   if (!identity.empty()) object["identity"] = identity;
@@ -171,10 +184,10 @@ std::string CacheSpec::toJson() const {
 
 CacheSpec CacheSpec::fromJson(std::string_view json) {
   auto const object = detail::kvcache::parseJsonObject(json, "the cache spec");
-  if (auto const version = readField<std::uint32_t>(object, detail::kvcache::kSpecVersionKey);
-      version != kSpecVersion) {
-    fail(ErrorCode::Unsupported, "the cache spec has version {}, and this release reads version {}", version,
-         kSpecVersion);
+  auto const version = readField<std::uint32_t>(object, detail::kvcache::kSpecVersionKey);
+  if (version != kPlainVersion && version != kPooledVersion) {
+    fail(ErrorCode::Unsupported, "the cache spec has version {}, and this release reads versions {} and {}", version,
+         kPlainVersion, kPooledVersion);
   }
   CacheSpec spec;
   spec.model = readOptional<std::string>(object, "model");
@@ -183,6 +196,10 @@ CacheSpec CacheSpec::fromJson(std::string_view json) {
   for (auto const& group : readList(object, "groups")) spec.groups.push_back(readGroup(group));
   spec.identity = readIdentity(object);
   spec.validate();
+  if (version < versionOf(spec)) {
+    fail(ErrorCode::InvalidArgument, "cache spec: 'tokens_per_cell' needs '{}' to be {}",
+         detail::kvcache::kSpecVersionKey, kPooledVersion);
+  }
   return spec;
 }
 

@@ -17,6 +17,7 @@ inline constexpr std::uint32_t kMaxHeadSize = 65536;  ///< In elements.
 inline constexpr std::uint32_t kMaxCellBytes = 1_GiB;
 inline constexpr Bytes kMaxEntryBytes = 1024_GiB;  ///< All groups' cells for one token.
 inline constexpr Tokens kMaxWindow = Tokens{1} << 40U;
+inline constexpr std::uint32_t kMaxTokensPerCell = 65536;
 inline constexpr std::size_t kMaxGroups = 256;
 inline constexpr std::size_t kMaxParts = 32;
 inline constexpr std::size_t kMaxNameLength = 256;

@@ -52,6 +52,11 @@ void validateRetention(std::string_view where, GroupSpec const& group) {
     fail(ErrorCode::InvalidArgument, "{}: it has a window or sink tokens, but its retention is '{}'", where,
          toString(group.retention));
   }
+  requireRange(where, "the tokens of a cell", group.tokensPerCell, 1, detail::kvcache::kMaxTokensPerCell);
+  if (group.tokensPerCell != 1 && group.retention != Retention::All) {
+    fail(ErrorCode::InvalidArgument, "{}: it pools tokens into cells, so its retention must be 'all', not '{}'", where,
+         toString(group.retention));
+  }
 }
 
 /// Returns the bytes of one layer's cells for one token.
@@ -105,6 +110,7 @@ void requireSameGroup(std::size_t index, GroupSpec const& context, GroupSpec con
   requireSame("the retention " + ofGroup, toString(context.retention), toString(generation.retention));
   requireSame("the window " + ofGroup, context.window, generation.window);
   requireSame("the sink tokens " + ofGroup, context.sinkTokens, generation.sinkTokens);
+  requireSame("the tokens of a cell " + ofGroup, context.tokensPerCell, generation.tokensPerCell);
   requireSame("the layers " + ofGroup, context.layers, generation.layers);
   requireSameParts(ofGroup, context, generation);
   requireSame("the use of opaque tiles " + ofGroup, context.tiled, generation.tiled);

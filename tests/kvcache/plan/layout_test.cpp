@@ -124,8 +124,11 @@ TEST(TableShape, HasABlockExactlyWhereTheReferenceKeepsAToken) {
     auto const& side = scenario.generation;
     ReferenceRank const rank{side.topology, scenario.generationRanks[seed % scenario.generationRanks.size()]};
     for (auto const& group : scenario.spec.groups) {
+      // A cell that is not finished has its block too.
+      auto unpooled = group;
+      unpooled.tokensPerCell = 1;
       std::set<std::uint32_t> expected;
-      for (auto const kept : rank.tokens(group, side.blockSize, scenario.tokens)) {
+      for (auto const kept : rank.tokens(unpooled, side.blockSize, scenario.tokens)) {
         expected.insert(kept.position / side.blockSize);
       }
       auto const shape = tableShape(group, side.topology, rank.rank, side.blockSize, scenario.tokens);

@@ -15,7 +15,9 @@ CacheSpec model(std::uint32_t layers, std::uint32_t heads) {
 
 /// Planning reads no memory.
 Layout shardOf(CacheSpec const& spec, Topology const& topology, Rank rank, std::uint32_t blockSize = 16) {
-  return {.spec = spec, .topology = topology, .rank = rank, .groups = {spec.groups.size(), {.blockSize = blockSize}}};
+  Layout layout{.spec = spec, .topology = topology, .rank = rank};
+  for (auto const& group : spec.groups) layout.groups.push_back({.blockSize = blockSize / group.tokensPerCell});
+  return layout;
 }
 
 Blocks requestOf(CacheSpec const& spec, Tokens tokens) {
@@ -88,6 +90,18 @@ TEST(Plan, DealsBlocksToCpRanks) {
                 rank < 2 ? 48 : 32);
     }
   }
+}
+
+TEST(Plan, MovesAPooledCellWithItsLastToken) {
+  auto spec = model(1, 1);
+  spec.groups[0].tokensPerCell = 4;
+  auto const layout = shardOf(spec, {}, 0);
+  auto const boxes = makePlan(layout, requestOf(spec, 23), 6, {}, Ranks{0}).sources.at(0).boxes;
+  EXPECT_EQ(boxes.at(0).tokens, (TokenSet{.start = 1, .end = 5}));
+  EXPECT_EQ(tokensNeeded(layout, 23, boxes.at(0)), 20U);
+  EXPECT_TRUE(planFor(spec, "", "", 0, 3).sources.at(0).boxes.empty());
+  EXPECT_TRUE(throws(ErrorCode::Mismatch, {"cp_interleave=6", "4 tokens in a cell"},
+                     [&] { planFor(spec, "", "cp=2,cp_interleave=6", 0); }));
 }
 
 TEST(Plan, HasTheSameSizeForAnyLength) {

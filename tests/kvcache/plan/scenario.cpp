@@ -69,6 +69,21 @@ GroupSpec randomGroup(Dice& dice, Scenario const& scenario) {
   return group;
 }
 
+/// Blocks and CP's runs grow, so that they hold whole cells.
+void poolSomeGroups(Dice& dice, Scenario& scenario) {
+  std::uint32_t const most = dice.among({2, 3, 4, 4});
+  for (auto& group : scenario.spec.groups) {
+    if (group.retention == Retention::All) group.tokensPerCell = most == 4 ? dice.among({1, 2, 4}) : most;
+  }
+  for (auto* side : {&scenario.context, &scenario.generation}) {
+    side->blockSize = ((side->blockSize - 1) % 16 + 1) * most;
+  }
+  auto& interleave = scenario.generation.topology.cpInterleave;
+  if (interleave != 0) interleave = dice.between(1, 3) * most;
+  if (std::ranges::any_of(scenario.spec.groups, &GroupSpec::tiled))
+    interleave = interleave / most * scenario.generation.blockSize;
+}
+
 std::vector<Rank> ranksOfRequest(Dice& dice, Topology const& topology) {
   std::uint32_t const index = dice.between(0, topology.tp - 1);
   std::vector<Rank> ranks;
@@ -182,6 +197,7 @@ Scenario::Scenario(std::uint32_t seed) : seed(seed) {
     generation.topology.cp = dice.between(2, 4);
     generation.topology.cpInterleave = dice.among({0, 0, 1, 2, 3, 7}) * (tiled ? generation.blockSize : 1);
   }
+  if (dice.oneIn(3)) poolSomeGroups(dice, *this);
   contextRanks = ranksOfRequest(dice, context.topology);
   generationRanks = ranksOfRequest(dice, generation.topology);
   tokens = dice.between(1, std::max({40U, context.blockSize * 2, generation.blockSize * 2}));

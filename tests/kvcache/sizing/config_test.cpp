@@ -25,6 +25,7 @@ std::string outline(CacheSpec const& spec) {
   for (auto const& group : spec.groups) {
     auto text = fmt::format("{}{} {}", toString(group.retention),
                             group.window == 0 ? "" : fmt::format("/{}", group.window), fmt::join(group.layers, ","));
+    if (group.tokensPerCell != 1) text += fmt::format(" by {}", group.tokensPerCell);
     for (auto const& part : group.parts) text += fmt::format(" {}:{}x{}", part.name, part.heads, part.cellBytes);
     groups.push_back(text);
   }
@@ -271,6 +272,31 @@ TEST(Config, AQuantisedCacheLeavesStateAsItIs) {
   auto const size = sizeOf(CacheSpec::fromModel("qwen3.5-27b", KvDtype::Fp8));
   EXPECT_EQ(size.bytesPerToken, 32768U);
   EXPECT_EQ(size.stateBytesPerRequest, 153944064U);
+}
+
+std::string pooled(std::string_view ratios, std::string_view more = "") {
+  return small("deepseek_v4", fmt::format(R"("compress_ratios":{}, "head_dim":512, "qk_rope_head_dim":64,
+      "index_head_dim":128, "sliding_window":128, "torch_dtype":"bfloat16"{})",
+                                          ratios, more));
+}
+
+TEST(Config, PoolsTokensAsDeepSeekV4Does) {
+  expectOutlines({{pooled("[0,4,128,4,0]"),
+                   "all 1,3 by 4 kv:1x584 index_k:1x128 index_scale:1x4; all 2 by 128 kv:1x584; "
+                   "window/128 0,1,2,3 kv:1x584; window/8 1,3 pending:1x8192 index_pending:1x2048; "
+                   "window/128 2 pending:1x4096"},
+                  {pooled("[128,0,0,0]", R"(, "kv_cache_dtype":"bf16")"),
+                   "all 0 by 128 kv:1x1024; window/128 0,1,2,3 kv:1x1024; window/128 0 pending:1x4096"}});
+  expectErrors(ErrorCode::Unsupported, {{pooled("[0,4,2,4]"), "'compress_ratios' has 2"},
+                                        {pooled("[0,4,4,4]", R"(, "kv_cache_dtype":"nvfp4")"), "nvfp4"},
+                                        {pooled("[0,4,4,4]", R"(, "num_key_value_heads":2)"), "is not 1"},
+                                        {pooled("[0,4,4,4]", R"(, "kv_source_layers":[1])"), "'kv_source_layers'"}});
+  expectErrors(ErrorCode::InvalidArgument, {{pooled("[0,4]"), "'compress_ratios'"}});
+
+  auto const size = sizeOf(specFromConfigText(pooled("[128,0,0,0]")));
+  EXPECT_EQ(size.groups[0].bytesFor(383), 2 * 584U);
+  EXPECT_EQ(size.groups[0].blockBytes(256), 2 * 584U);
+  EXPECT_EQ(size.bytesPerToken, 5 + 4 * 584 + 4096U);
 }
 
 TEST(Config, RefusesWhatItCannotAccountFor) {

@@ -18,7 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 using test::throws;
 
-/// A row of expected.tsv. A model whose cache is compressed has no figures.
+/// A row of expected.tsv. It has no figures for DeepSeek-V4.
 struct ExpectedSizes {
   std::string model;
   std::string perToken;
@@ -42,7 +42,12 @@ std::vector<ExpectedSizes> expectedSizesIn(fs::path const& folder) {
 void expectSizes(std::string const& model, std::optional<KvDtype> dtype, ExpectedSizes const& expected) {
   SCOPED_TRACE(model);
   if (expected.perToken.empty()) {
-    EXPECT_TRUE(throws(ErrorCode::Unsupported, {"compress_ratios"}, [&] { CacheSpec::fromModel(model); }));
+    // Flash has 21 layers that pool 4 tokens and 20 that pool 128, and Pro has 30 and 31.
+    auto const spec = CacheSpec::fromModel(model);
+    bool const isFlash = spec.model == "deepseek_v4-L43-H4096-V129280";
+    Bytes const sparse = (32768 / 4 * (584 + 132) + 8 * (8192 + 2048)) * Bytes{isFlash ? 21U : 30U};
+    Bytes const dense = (32768 / 128 * 584 + 128 * 4096) * Bytes{isFlash ? 20U : 31U};
+    EXPECT_EQ(sizeOf(spec).bytesFor(32768), sparse + dense + Bytes{spec.layers} * 128 * 584);
     return;
   }
   auto const size = sizeOf(CacheSpec::fromModel(model, dtype));

@@ -176,12 +176,33 @@ TEST(Spec, ReadsAndWritesTheFilesOfRelease010) {
   }
 }
 
+TEST(Spec, ThatPoolsTokensHasAVersionWhichRelease010Refuses) {
+  auto spec = hybridSpec();
+  spec.groups[0].tokensPerCell = 4;
+  auto text = spec.toJson();
+  EXPECT_EQ(CacheSpec::fromJson(text), spec);
+  EXPECT_TRUE(throws(ErrorCode::Mismatch, {"tokens of a cell"}, [&] { detail::requireSameSpec(hybridSpec(), spec); }));
+
+  constexpr std::string_view kVersion = R"("kvferry_spec":2)";
+  ASSERT_NE(text.find(kVersion), std::string::npos);
+  text.replace(text.find(kVersion), kVersion.size(), R"("kvferry_spec":1)");
+  EXPECT_TRUE(throws(kInvalid, {"'tokens_per_cell' needs"}, [&] { CacheSpec::fromJson(text); }));
+}
+
+TEST(Spec, PoolsOnlyGroupsThatKeepEveryToken) {
+  auto spec = hybridSpec();
+  spec.groups[1].tokensPerCell = 4;
+  EXPECT_TRUE(throws(kInvalid, {"must be 'all'"}, [&] { spec.validate(); }));
+  spec.groups[0].tokensPerCell = 0;
+  EXPECT_TRUE(throws(kInvalid, {"tokens of a cell"}, [&] { spec.validate(); }));
+}
+
 TEST(Spec, RefusesBadJson) {
   auto const readWith = [](std::string_view from, std::string_view to) {
     auto text = hybridSpec().toJson();
     CacheSpec::fromJson(text.replace(text.find(from), from.size(), to));
   };
-  EXPECT_TRUE(throws(ErrorCode::Unsupported, {"version 2"}, [&] { readWith(R"(spec":1)", R"(spec":2)"); }));
+  EXPECT_TRUE(throws(ErrorCode::Unsupported, {"version 3"}, [&] { readWith(R"(spec":1)", R"(spec":3)"); }));
   for (auto const* heads : {"-4", "4.5", "4294967300", "\"4\"", "null", "0"}) {
     EXPECT_TRUE(throws(kInvalid, {"heads"}, [&] { readWith(R"("heads":4)", std::string(R"("heads":)") + heads); }));
   }

@@ -18,7 +18,13 @@ inline bool followsTokens(GroupSpec const& group) {
   return group.retention != Retention::State && group.retention != Retention::Cross;
 }
 
-/// The tokens t in [start, end) with (t - phase) mod period < run. A State group has the one token 0.
+/// The request's tokens that one of a group's blocks stands for.
+inline std::uint32_t tokensInBlock(Layout const& layout, std::size_t group) {
+  return layout.groups[group].blockSize * layout.spec.groups[group].tokensPerCell;
+}
+
+/// The tokens t in [start, end) with (t - phase) mod period < run. A State group has the one token 0. In a box of a
+/// pooled group they number its cells, each of which is kept, skipped and ready as the last of its tokens is.
 struct TokenSet {
   std::uint32_t start = 0;
   std::uint32_t end = 0;

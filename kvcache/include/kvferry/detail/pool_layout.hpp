@@ -30,9 +30,12 @@ MemoryOrder parseMemoryOrder(std::string_view name);
 
 struct PoolShape {
   MemoryOrder order = MemoryOrder::TokenMajor;
-  std::uint32_t blockSize = 16;       ///< For every group but State ones, which have 1.
+  std::uint32_t blockSize = 16;       ///< In tokens, for every group but State ones, which have 1.
   std::vector<std::uint32_t> blocks;  ///< For each of the spec's groups.
 };
+
+/// The least block size from `tokens` up that splits no group's cells. Throws InvalidArgument if it is absurd.
+std::uint32_t blockSizeFrom(CacheSpec const& spec, std::uint32_t tokens);
 
 /// The size of a rank's pool. Each array in it starts on a multiple of 256 bytes. Throws InvalidArgument.
 Bytes poolBytes(CacheSpec const& spec, Topology const& topology, Rank rank, PoolShape const& shape);
@@ -49,7 +52,8 @@ struct TableShape {
   std::uint32_t blocks() const { return entries - unused.size(); }
 };
 
-/// `tokens` is the request's, or for a Cross group its input's. Throws InvalidArgument for more than 2^30.
+/// `tokens` is the request's, or for a Cross group its input's. Throws InvalidArgument for more than 2^30. `blockSize`
+/// is in tokens too, even for a pooled group.
 TableShape tableShape(GroupSpec const& group, Topology const& topology, Rank rank, std::uint32_t blockSize,
                       Tokens tokens);
 
