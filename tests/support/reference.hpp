@@ -87,6 +87,7 @@ struct ReferenceRank {
     if (group.retention == Retention::State) return {{0, 0}};
     auto const isKept = [&](Tokens token) {
       if (token >= count || (token < skip && group.retention != Retention::Cross)) return false;
+      if (group.chunked) return token / group.window == count / group.window;
       return group.retention != Retention::Window || token < group.sinkTokens || token + group.window >= count;
     };
     auto const blockOwner = dealEvenly(static_cast<std::uint32_t>((count + blockSize - 1) / blockSize), topology.cp);

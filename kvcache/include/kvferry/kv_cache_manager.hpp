@@ -40,7 +40,7 @@ struct KvCacheOptions {
   /// A GPU's budget also pays for the manager's own 2 MiB.
   std::optional<Bytes> stagingBytes;
 
-  std::uint32_t blockSize = 16;  ///< Tokens in a block.
+  std::uint32_t blockSize = 16;  ///< Tokens in a block. A multiple of each group's tokensPerCell.
   Topology topology;
   Rank rank = 0;
 

@@ -51,7 +51,7 @@ struct StepArrays {
     std::uint32_t tableWidth = 0;
 
     /// For each token: block id × block size + position in the block. It is -1 for padding, for another CP rank's
-    /// token, and in State and Cross groups.
+    /// token, and in State and Cross groups. A pooled group counts in cells, and only a cell's last token has its slot.
     std::int64_t const* slotMapping = nullptr;
   };
 

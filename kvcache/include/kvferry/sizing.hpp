@@ -22,7 +22,8 @@ struct GroupSize {
   /// A State group's block is one entry, whatever `blockSize` is.
   Bytes blockBytes(std::uint32_t blockSize) const;
 
-  /// What the group keeps of a request, not rounded to blocks. `crossTokens` is the length of the other input.
+  /// What the group keeps of a request, not rounded to blocks. A chunked window counts as full. `crossTokens`
+  /// is the length of the other input.
   Bytes bytesFor(Tokens tokens, Tokens crossTokens = 0) const;
 };
 

@@ -57,6 +57,9 @@ struct GroupSpec {
   /// Retention::All. What an unfinished cell needs belongs in a Window or State group.
   std::uint32_t tokensPerCell = 1;
 
+  /// The window does not slide, but starts anew, empty, at each multiple of `window`. It has no sink tokens.
+  bool chunked = false;
+
   friend bool operator==(GroupSpec const&, GroupSpec const&) = default;
 };
 

@@ -100,9 +100,10 @@ TokenSet dealtTokens(GroupSpec const& group, Topology const& topology, Rank rank
 
 std::array<Range, 2> retainedTokens(GroupSpec const& group, std::uint32_t blockSize, Tokens tokens) {
   std::uint32_t const end = paddedTokens(group, blockSize, tokens);
-  if (group.retention != Retention::Window || tokens <= group.window) return {{{}, {0, end}}};
+  auto start = static_cast<std::uint32_t>(windowStart(group, tokens));
+  if (start == 0) return {{{}, {0, end}}};
+  if (start == tokens) return {{{}, {end, end}}};
   std::uint32_t const sinks = paddedTokens(group, blockSize, std::min(group.sinkTokens, tokens));
-  auto start = static_cast<std::uint32_t>(tokens - group.window);
   if (group.tiled) start -= start % blockSize;
   if (start <= sinks) return {{{}, {0, end}}};
   return {{{0, sinks}, {start, end}}};

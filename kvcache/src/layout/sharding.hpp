@@ -56,6 +56,12 @@ inline TokenSet cellsOf(GroupSpec const& group, TokenSet const& tokens) {
 TokenSet dealtTokens(GroupSpec const& group, Topology const& topology, Rank rank, std::uint32_t blockSize,
                      Tokens tokens);
 
+/// The first token past the sinks that a group keeps of `tokens`.
+inline Tokens windowStart(GroupSpec const& group, Tokens tokens) {
+  if (group.retention != Retention::Window) return 0;
+  return tokens - (group.chunked ? tokens % group.window : std::min(tokens, group.window));
+}
+
 /// The tokens that a group retains, over all CP ranks: sink tokens, then the rest. Either may be empty, and they do not
 /// touch. For tiles they are whole blocks.
 std::array<Range, 2> retainedTokens(GroupSpec const& group, std::uint32_t blockSize, Tokens tokens);

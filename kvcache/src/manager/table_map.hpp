@@ -40,11 +40,6 @@ class TableMap {
   TokenSet owned_;
 };
 
-/// The first token past the sinks that a group keeps of `tokens`.
-inline Tokens windowStart(GroupSpec const& group, Tokens tokens) {
-  return group.retention == Retention::Window ? tokens - std::min(tokens, group.window) : 0;
-}
-
 /// The union of up to three ranges of entries.
 class EntrySet {
  public:

@@ -15,10 +15,11 @@ namespace {
 using detail::fail;
 using nlohmann::json;
 
-constexpr std::uint32_t kPlainVersion = 1;
+constexpr std::uint32_t kFirstVersion = 1;
 
-/// A reader of version 1 would ignore tokens_per_cell, so a spec that needs it has a version which that reader refuses.
-constexpr std::uint32_t kPooledVersion = 2;
+/// A reader of version 1 would ignore tokens_per_cell and chunked. Only a spec that uses one has this version, which
+/// that reader refuses.
+constexpr std::uint32_t kLatestVersion = 2;
 
 constexpr int kMaxDepth = 32;
 
@@ -106,13 +107,14 @@ GroupSpec readGroup(json const& object) {
   group.window = readOptional<Tokens>(object, "window");
   group.sinkTokens = readOptional<Tokens>(object, "sink_tokens");
   group.tiled = readOptional<bool>(object, "tiled");
+  group.chunked = readOptional<bool>(object, "chunked");
   if (object.contains("tokens_per_cell")) group.tokensPerCell = readField<std::uint32_t>(object, "tokens_per_cell");
   return group;
 }
 
 std::uint32_t versionOf(CacheSpec const& spec) {
-  auto const isPooled = [](GroupSpec const& group) { return group.tokensPerCell != 1; };
-  return std::ranges::any_of(spec.groups, isPooled) ? kPooledVersion : kPlainVersion;
+  auto const needsLatest = [](GroupSpec const& group) { return group.tokensPerCell != 1 || group.chunked; };
+  return std::ranges::any_of(spec.groups, needsLatest) ? kLatestVersion : kFirstVersion;
 }
 
 std::map<std::string, std::string> readIdentity(json const& object) {
@@ -134,6 +136,7 @@ json writeGroup(GroupSpec const& group) {
   if (group.window != 0) object["window"] = group.window;
   if (group.sinkTokens != 0) object["sink_tokens"] = group.sinkTokens;
   if (group.tiled) object["tiled"] = true;
+  if (group.chunked) object["chunked"] = true;
   if (group.tokensPerCell != 1) object["tokens_per_cell"] = group.tokensPerCell;
   return object;
 }
@@ -185,9 +188,9 @@ std::string CacheSpec::toJson() const {
 CacheSpec CacheSpec::fromJson(std::string_view json) {
   auto const object = detail::kvcache::parseJsonObject(json, "the cache spec");
   auto const version = readField<std::uint32_t>(object, detail::kvcache::kSpecVersionKey);
-  if (version != kPlainVersion && version != kPooledVersion) {
+  if (version != kFirstVersion && version != kLatestVersion) {
     fail(ErrorCode::Unsupported, "the cache spec has version {}, and this release reads versions {} and {}", version,
-         kPlainVersion, kPooledVersion);
+         kFirstVersion, kLatestVersion);
   }
   CacheSpec spec;
   spec.model = readOptional<std::string>(object, "model");
@@ -197,8 +200,8 @@ CacheSpec CacheSpec::fromJson(std::string_view json) {
   spec.identity = readIdentity(object);
   spec.validate();
   if (version < versionOf(spec)) {
-    fail(ErrorCode::InvalidArgument, "cache spec: 'tokens_per_cell' needs '{}' to be {}",
-         detail::kvcache::kSpecVersionKey, kPooledVersion);
+    fail(ErrorCode::InvalidArgument, "cache spec: 'tokens_per_cell' and 'chunked' need '{}' to be {}",
+         detail::kvcache::kSpecVersionKey, kLatestVersion);
   }
   return spec;
 }

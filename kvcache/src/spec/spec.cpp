@@ -52,6 +52,9 @@ void validateRetention(std::string_view where, GroupSpec const& group) {
     fail(ErrorCode::InvalidArgument, "{}: it has a window or sink tokens, but its retention is '{}'", where,
          toString(group.retention));
   }
+  if (group.chunked && (group.retention != Retention::Window || group.sinkTokens != 0)) {
+    fail(ErrorCode::InvalidArgument, "{}: only a window without sink tokens can be chunked", where);
+  }
   requireRange(where, "the tokens of a cell", group.tokensPerCell, 1, detail::kvcache::kMaxTokensPerCell);
   if (group.tokensPerCell != 1 && group.retention != Retention::All) {
     fail(ErrorCode::InvalidArgument, "{}: it pools tokens into cells, so its retention must be 'all', not '{}'", where,
@@ -109,6 +112,7 @@ void requireSameGroup(std::size_t index, GroupSpec const& context, GroupSpec con
   auto const ofGroup = fmt::format("of group '{}'", printable(context.name));
   requireSame("the retention " + ofGroup, toString(context.retention), toString(generation.retention));
   requireSame("the window " + ofGroup, context.window, generation.window);
+  requireSame("the use of chunks " + ofGroup, context.chunked, generation.chunked);
   requireSame("the sink tokens " + ofGroup, context.sinkTokens, generation.sinkTokens);
   requireSame("the tokens of a cell " + ofGroup, context.tokensPerCell, generation.tokensPerCell);
   requireSame("the layers " + ofGroup, context.layers, generation.layers);

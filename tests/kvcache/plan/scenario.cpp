@@ -64,6 +64,7 @@ GroupSpec randomGroup(Dice& dice, Scenario const& scenario) {
   if (group.retention == Retention::Window) {
     group.window = dice.between(1, 24);
     group.sinkTokens = dice.oneIn(2) ? dice.between(1, 6) : 0;
+    group.chunked = group.sinkTokens == 0 && scenario.seed % 2 == 0;
   }
   group.tiled = group.retention != Retention::State && dice.oneIn(10);
   return group;

@@ -186,7 +186,19 @@ TEST(Spec, ThatPoolsTokensHasAVersionWhichRelease010Refuses) {
   constexpr std::string_view kVersion = R"("kvferry_spec":2)";
   ASSERT_NE(text.find(kVersion), std::string::npos);
   text.replace(text.find(kVersion), kVersion.size(), R"("kvferry_spec":1)");
-  EXPECT_TRUE(throws(kInvalid, {"'tokens_per_cell' needs"}, [&] { CacheSpec::fromJson(text); }));
+  EXPECT_TRUE(throws(kInvalid, {"'tokens_per_cell'", "to be 2"}, [&] { CacheSpec::fromJson(text); }));
+}
+
+TEST(Spec, WithAChunkedWindowHasThatVersionToo) {
+  auto sliding = hybridSpec();
+  sliding.groups[1].sinkTokens = 0;
+  auto spec = sliding;
+  spec.groups[1].chunked = true;
+  EXPECT_NE(spec.toJson().find(R"("kvferry_spec":2)"), std::string::npos);
+  EXPECT_EQ(CacheSpec::fromJson(spec.toJson()), spec);
+  EXPECT_TRUE(throws(ErrorCode::Mismatch, {"chunks"}, [&] { detail::requireSameSpec(sliding, spec); }));
+  spec.groups[1].sinkTokens = 1;
+  EXPECT_TRUE(throws(kInvalid, {"can be chunked"}, [&] { spec.validate(); }));
 }
 
 TEST(Spec, PoolsOnlyGroupsThatKeepEveryToken) {
