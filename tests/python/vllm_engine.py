@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import json
+import os
 import pickle
 import tempfile
 from collections import Counter, defaultdict, deque
@@ -46,11 +47,15 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
 import vllm_model
+import vllm_pooled_model
 
 MAX_TOKENS = 256
 
 # Without a GPU vLLM has no platform, and only a platform turns on the hybrid cache manager.
 type(current_platform).support_hybrid_kv_cache = classmethod(lambda cls: True)
+
+# Otherwise chunked layers keep every token, as full ones do.
+os.environ["VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE"] = "1"
 
 # Otherwise vLLM starts another Python just to look at the class.
 ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
@@ -110,6 +115,8 @@ class Worker:
         config.parallel_config.rank = rank
         self.tp = config.parallel_config.tensor_parallel_size
         self.tp_index = rank % self.tp
+        self.dcp = config.parallel_config.decode_context_parallel_size
+        self.interleave = config.parallel_config.cp_kv_cache_interleave_size
         self.groups = cache_config.kv_cache_groups
         kernel_sizes = [
             group.block_size if _holds_state(group) else kernel_block_size or group.block_size for group in self.groups
@@ -166,6 +173,8 @@ class Engine:
         *,
         tp=1,
         pp=1,
+        dcp=1,
+        interleave=1,
         block_size=16,
         kernel_block_size=None,
         blocks=128,
@@ -181,15 +190,22 @@ class Engine:
         kv_heads=None,
         engine_id=None,
         quantisation=None,
+        cache_dtype="auto",
         **options,
     ):
-        self.model = vllm_model.Model(layers, kv_heads or {})
+        pooled = set(layers) <= set(vllm_pooled_model.RATIOS)
+        self.model = vllm_pooled_model.Model(layers) if pooled else vllm_model.Model(layers, kv_heads or {})
+        model = model or default_model(len(layers.rstrip("D")))
         config = VllmConfig(
-            model_config=model or default_model(len(layers.rstrip("D"))),
+            model_config=model,
             load_config=LoadConfig(load_format=load_format),
             device_config=DeviceConfig("cpu"),
             parallel_config=ParallelConfig(
-                tensor_parallel_size=tp, pipeline_parallel_size=pp, distributed_executor_backend="mp"
+                tensor_parallel_size=tp,
+                pipeline_parallel_size=pp,
+                decode_context_parallel_size=dcp,
+                cp_kv_cache_interleave_size=interleave,
+                distributed_executor_backend="mp",
             ),
             cache_config=CacheConfig(
                 block_size=block_size, enable_prefix_caching=prefix_caching, num_gpu_blocks_override=blocks
@@ -197,7 +213,7 @@ class Engine:
             scheduler_config=SchedulerConfig(
                 max_num_seqs=max_requests,
                 max_num_batched_tokens=64,
-                max_model_len=MAX_TOKENS,
+                max_model_len=max(MAX_TOKENS, model.max_model_len),
                 is_encoder_decoder=False,
                 async_scheduling=asynchronous,
                 disable_hybrid_kv_cache_manager=False,
@@ -212,6 +228,7 @@ class Engine:
             ),
         )
         config.cache_config.kv_cache_layout = order
+        config.cache_config.cache_dtype = cache_dtype
         if quantisation:
             # vLLM would look for the kernels if it were told sooner.
             config.model_config.quantization = quantisation
@@ -263,8 +280,9 @@ class Engine:
         self.stats = []
 
     def _plan_cache(self, config, tp, pp):
-        layers = list(self.model.layer_configs(config).items())
-        stages = [dict(layers[slice(*get_pp_indices(len(layers), stage, pp))]) for stage in range(pp)]
+        layers = self.model.layer_configs(config)
+        numbers = [range(*get_pp_indices(len(self.model.layers), stage, pp)) for stage in range(pp)]
+        stages = [{name: layers[name] for name in layers if int(name.split(".")[2]) in own} for own in numbers]
         by_rank = [stage for stage in stages for _ in range(tp)]
         groups = kv_cache_planning.get_global_kv_cache_groups(config, by_rank)
         arguments = config, by_rank, [1 << 30] * len(by_rank), groups

@@ -10,13 +10,19 @@ from dataclasses import dataclass, field
 import torch
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateShapeCalculator, is_conv_state_dim_first
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, MambaSpec, MLAAttentionSpec
 
 VOCABULARY = 1000
 KV_HEADS = 4
 HEAD_SIZE = 8
 WINDOW = 40
+CHUNK = 64
 
 # What a pool holds at first. It is NaN in every floating-point type.
 POISON = -1
@@ -40,7 +46,7 @@ def expected_output(prompt, count):
 
 @dataclass
 class Model:
-    """One letter for each layer: Full attention, sliding Window, Latent (MLA), Mamba or a Drafter's."""
+    """One letter for each layer: Full attention, sliding Window, Chunked, Latent (MLA), Mamba or a Drafter's."""
 
     layers: str = "FF"
     kv_heads: dict = field(default_factory=dict)  # For the letters that do not have KV_HEADS.
@@ -64,6 +70,9 @@ class Model:
             "F": lambda: KVCacheLayerConfig(FullAttentionManager.config(), attention("F")),
             "D": lambda: KVCacheLayerConfig(FullAttentionManager.config(), attention("D"), is_draft=True),
             "W": lambda: KVCacheLayerConfig(SlidingWindowManager.config(sliding_window=WINDOW), attention("W")),
+            "C": lambda: KVCacheLayerConfig(
+                ChunkedLocalAttentionManager.config(attention_chunk_size=CHUNK), attention("C")
+            ),
             "L": lambda: KVCacheLayerConfig(FullAttentionManager.config(), latent),
             "M": lambda: _mamba_config(config, attention("F").page_size_bytes),
         }
@@ -88,12 +97,17 @@ class Model:
         first_head = 0 if kind == "L" else tp_index * self.kv_heads.get(kind, KV_HEADS) // tp
         offsets = (torch.arange(heads)[:, None] + first_head) * 1000 + torch.arange(words)
         values = (digests[:, None, None] * 101 + offsets).int()
-        positions = torch.arange(len(tokens))
-        slots = torch.tensor(table)[positions // block_size] * block_size + positions % block_size
-        blocks, within = slots // kernel_size, slots % kernel_size
-        read = slice(max(0, begin - WINDOW + 1) if kind == "W" else 0, begin)
         if kind == "D":
             values[: min(begin, self.undrafted_tokens)] = 0
+        first = {"W": max(0, begin - WINDOW + 1), "C": begin - begin % CHUNK}.get(kind, 0)
+
+        # Under DCP a rank keeps its own tokens only, packed together.
+        own = torch.arange(len(tokens)) // worker.interleave % worker.dcp == tp_index % worker.dcp
+        values, first, begin = values[own], int(own[:first].sum()), int(own[:begin].sum())
+        positions = torch.arange(len(values))
+        slots = torch.tensor(table)[positions // block_size] * block_size + positions % block_size
+        blocks, within = slots // kernel_size, slots % kernel_size
+        read = slice(first, begin)
         if worker.zeroes:
             # Kernels read whole blocks, and mask by multiplying by zero.
             pages = cells.unflatten(0, (worker.blocks, -1))[slots[read.start :] // block_size]

@@ -44,6 +44,10 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
             if settings.bidirectional_kv_xfer and any(group.retention == "state" for group in engine.groups):
                 # A step in flight has often moved the state past the answer's end.
                 raise UnsupportedError("kvferry cannot keep recurrent state for a later turn: " + _NO_LATER_TURNS)
+            if settings.bidirectional_kv_xfer and engine.dcp > 1:
+                raise UnsupportedError(
+                    "kvferry cannot offer a cache under decode context parallelism: " + _NO_LATER_TURNS
+                )
             # Data-parallel engines may step together, so none is ever idle by itself.
             self._may_idle = self._was_idle = not engine.data_parallel
 

@@ -12,10 +12,11 @@ class Group:
     """One of vLLM's cache groups: layers that share a block table."""
 
     index: int  # In vLLM's list of groups.
-    block_size: int
+    block_size: int  # The request's tokens for each entry of the table, over all DCP ranks.
     retention: str
     window: int = 0
     scratch_blocks: int = 0  # For speculative decoding, after the block that holds the state.
+    chunked: bool = False  # Whether the window starts anew at each multiple of its size.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Engine:
     data_parallel: bool
     consumer: bool
     unfinished_draft_tokens: int  # The prompt's last tokens, whose cache a drafter writes again later.
+    dcp: int = 1  # This many consecutive TP ranks divide the tokens, and hold the same heads.
+    dcp_interleave: int = 0
 
     @property
     def rewinds(self) -> bool:
@@ -53,6 +56,8 @@ class Layer:
     drafts: bool
     backend: str = ""
     packed: bool = False  # Whether a quantised or padded format has replaced plain K and V.
+    tokens_per_cell: int = 1
+    elsewhere: bool = False  # Whether another pipeline stage holds it. The pieces are then those of a like layer.
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from kvferry._core import NO_BLOCK, Blocks, CacheSpec, GroupSpec, Layout, Topology
 from kvferry._model_spec import FORMATS, Part, group_name, split_keys, splits_keys, state_parts
 from kvferry.errors import UnsupportedError
-from kvferry.vllm._facts import Engine, Group, Layer, Piece
+from kvferry.vllm._facts import Engine, Layer, Piece
 from kvferry.vllm._messages import Job
 
 # The backends whose cell is K then V, or an MLA latent, so that any two of them can exchange caches.
@@ -43,28 +43,51 @@ class WorkerCache:
         for number, layer in enumerate(layers):
             is_state = layer.group.retention == "state"
             parts = list(_state_parts(layer.pieces)) if is_state else _attention_parts(layer, engine.tp)
-            key = layer.group, tuple((part.name, part.heads, part.format, part.view.shape) for part in parts)
+            _check_division(engine, layer, parts)
+            key = (
+                layer.group,
+                layer.tokens_per_cell,
+                tuple((part.name, part.heads, part.format, part.view.shape) for part in parts),
+            )
             if key not in alike:
                 self._tables.append(layer)
             alike.setdefault(key, []).append((number, parts))
 
-        topology = Topology(tp=engine.tp)
-        if stage_layers:
-            # A worker has only its own stage's tensors, from which it has to tell the whole model's spec.
-            if not len(alike) == len(engine.groups) == 1 or len(layers) != stage_layers[engine.rank // engine.tp]:
-                raise UnsupportedError("with pipeline parallelism, the kvferry connector needs all layers to be alike")
-            topology = Topology(tp=engine.tp, pp=len(stage_layers), stage_layers=stage_layers)
+        stage, all_alike = engine.rank // engine.tp, 0
+        if any(layer.elsewhere for layer in layers):
+            if not _stages_follow_names(layers, stage_layers, stage):
+                raise UnsupportedError(
+                    "the kvferry connector needs pipeline stages in the order of their layers' names"
+                )
+        elif stage_layers:
+            # vLLM 0.35 shows a worker only its own stage, from which it has to tell the whole model's spec.
+            if not len(alike) == len(engine.groups) == 1 or len(layers) != stage_layers[stage]:
+                raise UnsupportedError("for pipeline parallelism over unlike layers, kvferry needs vLLM 0.36 or later")
+            all_alike = sum(stage_layers)
+        topology = Topology(
+            tp=engine.tp // engine.dcp,
+            pp=len(stage_layers) or 1,
+            stage_layers=stage_layers,
+            cp=engine.dcp,
+            cp_interleave=engine.dcp_interleave,
+        )
         specs = [
-            _group_spec(group_name(layer.group.retention, index), layer.group, members, sum(stage_layers))
+            _group_spec(group_name(layer.group.retention, index), layer, members, all_alike)
             for index, (layer, members) in enumerate(zip(self._tables, alike.values(), strict=True))
         ]
+        held = [parts for members in alike.values() for number, parts in members if not layers[number].elsewhere]
         revision = engine.options.get("revision", "")
         self.layout = Layout(
             CacheSpec(sum(stage_layers) or len(layers), specs, model=model, revision=revision, identity=identity),
-            [part.view for members in alike.values() for _, parts in members for part in parts],
+            [part.view for parts in held for part in parts],
             topology=topology,
             rank=engine.rank,
         )
+
+    @property
+    def block_tokens(self) -> list[int]:
+        """For each of the layout's groups, the request's tokens for an entry of its table."""
+        return [layer.group.block_size // layer.split for layer in self._tables]
 
     def blocks(self, job: Job) -> Blocks:
         tables = [_table(layer, job.tables[layer.group.index]) for layer in self._tables]
@@ -78,7 +101,11 @@ class WorkerCache:
             if group.retention == "state":
                 groups.append(f"{len(group.layers)} layers of {part.format} state")
                 continue
-            kept = f" in a window of {group.window}" if group.retention == "window" else ""
+            kept = (
+                f" in a {'chunk' if group.chunked else 'window'} of {group.window}"
+                if group.retention == "window"
+                else ""
+            )
             (piece,) = layer.pieces
             _, heads, _, cell = piece.view.shape
             shape = f"{heads * piece.shards} x {cell} bytes of {part.format if group.tiled else piece.format}{kept}"
@@ -100,11 +127,37 @@ def _natural(name: str) -> list[tuple[int, str]]:
     return [(int(piece), "") if piece.isdigit() else (-1, piece) for piece in re.split(r"(\d+)", name)]
 
 
-def _group_spec(name: str, group: Group, layers: list[tuple[int, list[Part]]], all_stages: int) -> GroupSpec:
-    parts = layers[0][1]
+def _check_division(engine: Engine, layer: Layer, parts: list[Part]) -> None:
+    if engine.dcp == 1:
+        return
+    refusal = f"with decode context parallelism, the kvferry connector cannot move layer {layer.name}"
+    if layer.tokens_per_cell > 1 or engine.tp % (engine.dcp * layer.pieces[0].shards):
+        raise UnsupportedError(f"{refusal}, which pools tokens or has other heads on each of those ranks")
+    tile = parts[0].view.shape[2]
+    if parts[0].tiled and engine.dcp_interleave % tile:
+        raise UnsupportedError(f"{refusal} unless its pages stay whole: add --cp-kv-cache-interleave-size {tile}")
+
+
+def _stages_follow_names(layers: list[Layer], stage_layers: list[int], stage: int) -> bool:
+    """Whether this stage's layers are where the topology puts them."""
+    own = [number for number, layer in enumerate(layers) if not layer.elsewhere]
+    return own == list(range(sum(stage_layers[:stage]), sum(stage_layers[: stage + 1])))
+
+
+def _group_spec(name: str, like: Layer, layers: list[tuple[int, list[Part]]], all_stages: int) -> GroupSpec:
+    group, parts = like.group, layers[0][1]
     numbers = list(range(all_stages)) or [number for number, _ in layers]
     specs = [part.spec for part in parts]
-    return GroupSpec(name, numbers, specs, retention=group.retention, window=group.window, tiled=parts[0].tiled)
+    return GroupSpec(
+        name,
+        numbers,
+        specs,
+        retention=group.retention,
+        window=group.window,
+        tiled=parts[0].tiled,
+        tokens_per_cell=like.tokens_per_cell,
+        chunked=group.chunked,
+    )
 
 
 def _table(layer: Layer, ids: list[int]) -> list[int]:

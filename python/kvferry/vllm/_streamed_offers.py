@@ -40,7 +40,7 @@ class StreamedOffers:
                 logger.warning("The cache of request %r moves only at its end, since %s", job.request_id, error)
         if stream := self._streams.get(chunk.request_id):
             # A later chunk writes the rest of a block, and some blocks move only whole.
-            tokens = min(chunk.tokens - chunk.tokens % group.block_size for group in self.cache.layout.groups)
+            tokens = min(chunk.tokens - chunk.tokens % size for size in self.cache.block_tokens)
             self._mark(stream, chunk.tables, tokens, after)
 
     def complete(self, job: Job, after: torch.cuda.Event | None) -> Outcome | None:
@@ -63,8 +63,7 @@ class StreamedOffers:
 
     def _mark(self, stream: _Stream, tables: list[list[int]], tokens: int, after: torch.cuda.Event | None) -> None:
         own = self.cache.blocks(dataclasses.replace(stream.job, tables=tables)).tables
-        sizes = [group.block_size for group in self.cache.layout.groups]
-        grown = [table.ids[: -(-tokens // size)] for table, size in zip(own, sizes, strict=True)]
+        grown = [table.ids[: -(-tokens // size)] for table, size in zip(own, self.cache.block_tokens, strict=True)]
         pairs = list(zip(stream.tables, grown, strict=True))
         try:
             if any(new[: len(old)] != old for old, new in pairs):

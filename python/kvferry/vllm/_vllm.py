@@ -1,5 +1,6 @@
 """Every use of vLLM's internals. A new release should need changes in this module only."""
 
+import dataclasses
 import functools
 import hashlib
 import re
@@ -16,6 +17,12 @@ from kvferry.vllm._facts import Adapter, Checkpoint, Engine, Group, Layer, Piece
 
 TESTED_RELEASES = ("0.35", "0.36")
 NULL_BLOCK = 0
+
+# DeepSeek-V4's, which keep all that an unfinished cell needs in sliding windows. Other models pool in other ways.
+_POOLING_BACKENDS = frozenset(
+    {"FLASHMLA_SPARSE_DSV4", "FLASHINFER_MLA_SPARSE_DSV4", "ROCM_FLASHMLA_SPARSE_DSV4", "DEEPSEEK_V4_INDEXER"}
+    | {"CPU_V4_MLA_SPARSE", "CPU_V4_INDEXER", "XPU_V4_MLA_SPARSE"}
+)
 
 
 @functools.cache
@@ -51,7 +58,12 @@ try:
     from vllm.ray.ray_env import DEFAULT_ENV_VAR_PREFIXES
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
+    from vllm.v1.core.single_type_kv_cache_manager import (
+        ChunkedLocalAttentionManager,
+        FullAttentionManager,
+        MambaManager,
+        SlidingWindowManager,
+    )
     from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec, MLAAttentionSpec
     from vllm.v1.metrics.cache_hit_source import CacheHitSource
     from vllm.v1.outputs import KVConnectorOutput
@@ -137,12 +149,19 @@ def _lacking(kind: Any, names: str) -> list[str]:
 def read_engine(config: VllmConfig, cache_config: KVCacheConfig) -> Engine:
     """Raises UnsupportedError for a cache that the connector could not move correctly."""
     parallel, transfer = config.parallel_config, config.kv_transfer_config
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        raise UnsupportedError("the kvferry connector does not support vLLM's context parallelism")
+    dcp = parallel.decode_context_parallel_size
+    if parallel.prefill_context_parallel_size > 1:
+        raise UnsupportedError("the kvferry connector does not support prefill context parallelism")
+    if dcp > 1 and transfer.is_kv_producer:
+        raise UnsupportedError(
+            'only the generation side may use decode context parallelism, and its "kv_role" must be "kv_consumer"'
+        )
     if not cache_config.transfer_group_ids:
         raise UnsupportedError("this model has no cache to transfer")
     return Engine(
-        groups=[_read_group(index, cache_config.kv_cache_groups[index]) for index in cache_config.transfer_group_ids],
+        groups=[
+            _read_group(index, cache_config.kv_cache_groups[index], dcp) for index in cache_config.transfer_group_ids
+        ],
         options=dict(transfer.kv_connector_extra_config),
         tp=parallel.tensor_parallel_size,
         rank=parallel.rank % parallel.world_size,
@@ -151,22 +170,30 @@ def read_engine(config: VllmConfig, cache_config: KVCacheConfig) -> Engine:
         data_parallel=parallel.data_parallel_size > 1 or re.search(r"_dp\d+$", transfer.engine_id) is not None,
         consumer=transfer.is_kv_consumer,
         unfinished_draft_tokens=config.num_reprefillable_tokens,
+        dcp=dcp,
+        dcp_interleave=parallel.cp_kv_cache_interleave_size if dcp > 1 else 0,
     )
 
 
-def _read_group(index: int, group: KVCacheGroup) -> Group:
+def _read_group(index: int, group: KVCacheGroup, dcp: int) -> Group:
+    if dcp > 1 and not (group.manager_cls is FullAttentionManager and group.dcp_sharded):
+        raise UnsupportedError(
+            "with decode context parallelism, the kvferry connector needs every layer to keep all tokens and to "
+            f"divide them, which {next(iter(group.layer_names), 'another stage')} does not"
+        )
     # Exact types, since a subclass keeps other blocks.
     if group.manager_cls is FullAttentionManager:
-        return Group(index, group.block_size, "all")
+        return Group(index, group.block_size * dcp, "all")
     if group.manager_cls is SlidingWindowManager and group.prefix_cacheable:
         return Group(index, group.block_size, "window", window=group.sliding_window_reach)
     if group.manager_cls is MambaManager:
         scratch = group.manager_config.params.num_speculative_blocks
         return Group(index, group.block_size, "state", scratch_blocks=scratch)
-    message = f"the kvferry connector cannot move a cache that vLLM keeps with {group.manager_config}"
-    if group.manager_cls.__name__ == "ChunkedLocalAttentionManager":
-        message += "; --disable-hybrid-kv-cache-manager turns it into a kind that it can"
-    raise UnsupportedError(message)
+    if group.manager_cls is ChunkedLocalAttentionManager:
+        chunk = group.manager_config.params.attention_chunk_size
+        if chunk % group.block_size == 0:
+            return Group(index, group.block_size, "window", window=chunk, chunked=True)
+    raise UnsupportedError(f"the kvferry connector cannot move a cache that vLLM keeps with {group.manager_config}")
 
 
 def stage_layers(config: VllmConfig, cache_config: KVCacheConfig) -> list[int]:
@@ -177,14 +204,57 @@ def stage_layers(config: VllmConfig, cache_config: KVCacheConfig) -> list[int]:
     if stages == 1:
         return []
     if hasattr(cache_config, "global_kv_cache_groups"):
-        # Every stage sees the whole model, and so refuses it with the others.
-        specs = {spec for group in cache_config.global_kv_cache_groups for spec in group.kv_cache_specs.values()}
-        counts = [len(stage.layers) for stage in cache_config.pipeline_stages]
-        if len(specs) > 1 or sum(counts) != config.model_config.get_total_num_hidden_layers():
-            raise UnsupportedError("with pipeline parallelism, the kvferry connector needs all layers to be alike")
-        return counts
+        return [len(kinds) for kinds in _kinds_by_stage(cache_config)]
     layers = config.model_config.get_total_num_hidden_layers()
     return [len(range(*get_pp_indices(layers, stage, stages))) for stage in range(stages)]
+
+
+def _kinds_by_stage(cache_config: KVCacheConfig) -> list[dict[str, tuple[int, object]]]:
+    """For each layer to transfer, its group, and what a layer must share with it to have the same kind of tensor."""
+    kinds = {
+        name: (index, (spec, cache_config.global_kv_cache_groups[index].manager_config))
+        for index in cache_config.transfer_group_ids
+        for name, spec in cache_config.global_kv_cache_groups[index].kv_cache_specs.items()
+    }
+    return [{name: kinds[name] for name in kinds if name in stage.layers} for stage in cache_config.pipeline_stages]
+
+
+def other_stages_layers(
+    config: VllmConfig, cache_config: KVCacheConfig, groups: list[Group], own: list[Layer]
+) -> list[Layer]:
+    """A worker has only its own stage's tensors, and describes each other layer by one of its own of the same kind.
+
+    Were that wrong, its spec would differ from that of the peer which holds the layer, and nothing would move.
+    """
+    parallel = config.parallel_config
+    if parallel.pipeline_parallel_size == 1 or not hasattr(cache_config, "global_kv_cache_groups"):
+        return []
+    refusal = "with pipeline parallelism, the kvferry connector"
+    # Every stage sees the whole model, and so refuses it with the others.
+    stages = _kinds_by_stage(cache_config)
+    kinds = {name: kind for stage in stages for name, kind in stage.items()}
+    numbers = (int(found[1]) for name in kinds if (found := re.search(r"\.(\d+)\.", name)))
+    beyond_model = max(numbers, default=0) >= config.model_config.get_total_num_hidden_layers()
+    if (beyond_model and config.speculative_config) or any(layer.drafts for layer in own):
+        raise UnsupportedError(f"{refusal} cannot move a drafter's cache")
+    for number, stage in enumerate(stages):
+        present = {kind for _, kind in stage.values()}
+        if lacking := [name for name, (_, kind) in kinds.items() if kind not in present]:
+            raise UnsupportedError(
+                f"{refusal} needs every kind of layer in each stage, and stage {number} has none like {lacking[0]}: "
+                "use fewer stages, or set VLLM_PP_LAYER_PARTITION"
+            )
+    held = stages[parallel.rank % parallel.world_size // parallel.tensor_parallel_size]
+    if {layer.name for layer in own} != set(held):
+        raise UnsupportedError(f"{refusal} cannot move a cache that layers share")
+
+    like = {held[layer.name][1]: layer for layer in own}
+    by_index = {group.index: group for group in groups}
+    return [
+        dataclasses.replace(like[kind], name=name, group=by_index[index], elsewhere=True)
+        for name, (index, kind) in kinds.items()
+        if name not in held
+    ]
 
 
 def read_layers(
@@ -198,16 +268,32 @@ def read_layers(
             split = view.shape[0] // cache_config.num_blocks
             if isinstance(spec, MambaSpec):
                 yield Layer(name, group, split, _state_pieces(spec, view, tp), module.is_draft_layer)
-            elif isinstance(spec, AttentionSpec) and spec.tokens_per_state == 1:
+            elif isinstance(spec, AttentionSpec):
                 quantisation = spec.kv_quant_mode.name
                 element = _name(spec.dtype) + ("" if quantisation == "NONE" else f"/{config.cache_config.cache_dtype}")
                 packed = spec.num_head_slots is not None or spec.state_content_bytes is not None
                 packed |= quantisation not in ("NONE", "FP8_PER_TENSOR")
                 piece = Piece(view, min(tp, _most_shards(config, name, module, spec)), element)
                 backend = module.get_attn_backend().get_name()
-                yield Layer(name, group, split, [piece], module.is_draft_layer, backend, packed)
+                layer = Layer(name, group, split, [piece], module.is_draft_layer, backend, packed)
+                yield layer if spec.tokens_per_state == 1 else _pooled(layer, spec)
             else:
                 raise UnsupportedError(f"the kvferry connector cannot move layer {name}, whose cache is {spec}")
+
+
+def _pooled(layer: Layer, spec: AttentionSpec) -> Layer:
+    """A page counts as one cell, padding and all, since some kernels spread their rows over the whole of it."""
+    (piece,) = layer.pieces
+    view = piece.view
+    if layer.backend not in _POOLING_BACKENDS or not view[0].is_contiguous():
+        raise UnsupportedError(
+            f"the kvferry connector cannot move layer {layer.name}, whose {layer.backend} cache has a cell for "
+            f"{spec.tokens_per_state} tokens: of such caches it knows only DeepSeek-V4's"
+        )
+    page = spec.page_size_bytes // layer.split
+    pages = view.as_strided((len(view), 1, 1, page), (view.stride(0), page, page, 1))
+    whole = dataclasses.replace(piece, view=pages, format=f"{piece.format}/{spec.tokens_per_state} tokens a state")
+    return dataclasses.replace(layer, pieces=[whole], tokens_per_cell=spec.block_size // layer.split)
 
 
 def _name(dtype: torch.dtype) -> str:

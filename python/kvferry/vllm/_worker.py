@@ -50,7 +50,8 @@ class WorkerSide:
         drafter = identify(_vllm.read_checkpoint(config, drafter=True)) if self._draft_layers else {}
         drafter = {f"drafter's {name}": value for name, value in drafter.items()}
 
-        cache = WorkerCache(engine, layers, stages, checkpoint.kind, identity | drafter)
+        others = _vllm.other_stages_layers(config, cache_config, engine.groups, layers)
+        cache = WorkerCache(engine, layers + others, stages, checkpoint.kind, identity | drafter)
         self._own = self._undrafted = _Endpoint(cache, Transceiver(cache.layout, **_options(engine)))
         self._endpoints = [self._own]
         if self._draft_layers and engine.consumer:
