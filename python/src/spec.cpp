@@ -40,17 +40,14 @@ void bindGroups(nb::module_& module) {
       .def(
           "__init__",
           [](GroupSpec* self, std::string name, std::vector<std::uint32_t> layers, std::vector<PartSpec> parts,
-             std::string_view retention, Tokens window, Tokens sinkTokens, bool tiled) {
-            new (self) GroupSpec{std::move(name),
-                                 std::move(layers),
-                                 std::move(parts),
-                                 parseRetention(retention),
-                                 window,
-                                 sinkTokens,
-                                 tiled};
+             std::string_view retention, Tokens window, Tokens sinkTokens, bool tiled, std::uint32_t tokensPerCell,
+             bool chunked) {
+            new (self) GroupSpec{
+                std::move(name), std::move(layers), std::move(parts), parseRetention(retention), window, sinkTokens,
+                tiled,           tokensPerCell,     chunked};
           },
           "name"_a, "layers"_a, "parts"_a, nb::kw_only(), "retention"_a = "all", "window"_a = 0, "sink_tokens"_a = 0,
-          "tiled"_a = false)
+          "tiled"_a = false, "tokens_per_cell"_a = 1, "chunked"_a = false)
       .def_ro("name", &GroupSpec::name)
       .def_ro("layers", &GroupSpec::layers)
       .def_ro("parts", &GroupSpec::parts)
@@ -58,6 +55,8 @@ void bindGroups(nb::module_& module) {
       .def_ro("window", &GroupSpec::window)
       .def_ro("sink_tokens", &GroupSpec::sinkTokens)
       .def_ro("tiled", &GroupSpec::tiled)
+      .def_ro("tokens_per_cell", &GroupSpec::tokensPerCell)
+      .def_ro("chunked", &GroupSpec::chunked)
       .def("__hash__", [](GroupSpec const& self) { return std::hash<std::string>()(self.name); })
       // NOLINTNEXTLINE(misc-redundant-expression): nanobind's spelling of operator==
       .def(nb::self == nb::self, nb::sig("def __eq__(self, other: object, /) -> bool"));

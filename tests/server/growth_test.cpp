@@ -4,6 +4,7 @@
 
 #include "kvferry/client.hpp"
 #include "server/serve.hpp"
+#include "support/files.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -31,6 +32,17 @@ TEST(Growth, AnAnswerBecomesAPrefixAndEarlierOffersKeepTheirBytes) {
   EXPECT_EQ(server.call("GET", pathOf(server.fetch({{"tickets", {ticket}}})) + "/kv").body, shardOf(1, 20));
   server.call("DELETE", path);
   EXPECT_EQ(server.post("/v1/sequences", {{"tokens", prompt(60)}})["cached_tokens"], 48);
+}
+
+TEST(Growth, APooledGroupsBodyHasTheCellsThatItsTokensFinish) {
+  auto spec = CacheSpec::fromModel(kModel);
+  spec.groups[0].tokensPerCell = 4;
+  ScratchFile const file(spec.toJson());
+  Serve const server({"--model", file.path()});
+  auto const path = server.fill({{"tokens", prompt(22)}}, shardOf(1, 22, {}, 0, spec));
+  EXPECT_EQ(server.post(path + "/append", {{"tokens", tokensFrom(22, 51)}})["kv_bytes"], shardOf(1, 12).size());
+  EXPECT_EQ(server.call("PUT", path + "/kv?start_token=22", shardOf(1, 51, {}, 22, spec)).status, 200);
+  EXPECT_EQ(server.call("GET", path + "/kv").body, shardOf(1, 51, {}, 0, spec));
 }
 
 TEST(Growth, AnEngineMarksWhatItDecodesAndDropsRejectedDrafts) {

@@ -8,6 +8,7 @@
 #include "cli/table.hpp"
 #include "commands.hpp"
 #include "kvferry/detail/plan.hpp"
+#include "kvferry/detail/pool_layout.hpp"
 
 namespace kvferry::tools {
 namespace {
@@ -45,8 +46,9 @@ CombinedPlan combinePlans(PlanArguments const& arguments) {
                         .generationRanks = detail::holdersOf(arguments.generation, 0)};
   Layout receiver{.spec = combined.spec, .topology = arguments.generation};
   Blocks request{.tokens = arguments.tokens};
+  auto const blockSize = detail::blockSizeFrom(combined.spec, arguments.blockSize);
   for (auto const& group : combined.spec.groups) {
-    receiver.groups.push_back({.blockSize = group.retention == Retention::State ? 1 : arguments.blockSize});
+    receiver.groups.push_back({.blockSize = group.retention == Retention::State ? 1 : blockSize / group.tokensPerCell});
     request.tables.push_back({.tokens = arguments.crossTokens});
   }
   for (Rank const rank : combined.generationRanks) {
@@ -100,7 +102,7 @@ void printAsJson(PlanArguments const& arguments, CombinedPlan const& combined) {
                   {"context", arguments.context.toString()},
                   {"generation", arguments.generation.toString()},
                   {"tokens", arguments.tokens},
-                  {"block_size", arguments.blockSize},
+                  {"block_size", detail::blockSizeFrom(combined.spec, arguments.blockSize)},
                   {"bytes", combined.bytes},
                   {"transfers", std::move(transfers)},
                   {"unread", std::move(unread)}};
@@ -130,13 +132,15 @@ void addLines(Table& table, CacheSpec const& spec, std::pair<Rank, Rank> ranks, 
     }
     boxes.erase(alike, boxes.end());
     auto const layers = modelLayersOf(group, box);
-    std::uint32_t const tokens = box.tokens.count();
-    table.add(
-        {std::to_string(ranks.first), std::to_string(ranks.second), group.name, parts,
-         describe(layers.front(), layers.back(), box.layers.size()),
-         describe(box.heads.begin, box.heads.end - 1, box.heads.size()),
-         group.retention == Retention::State ? "state" : describe(box.tokens.at(0), box.tokens.at(tokens - 1), tokens),
-         formatBytes(bytes)});
+    std::uint32_t const cells = box.tokens.count();
+    std::uint32_t const each = group.tokensPerCell;
+    table.add({std::to_string(ranks.first), std::to_string(ranks.second), group.name, parts,
+               describe(layers.front(), layers.back(), box.layers.size()),
+               describe(box.heads.begin, box.heads.end - 1, box.heads.size()),
+               group.retention == Retention::State
+                   ? "state"
+                   : describe(box.tokens.at(0) * each, (box.tokens.at(cells - 1) + 1) * each - 1, cells * each),
+               formatBytes(bytes)});
   }
 }
 

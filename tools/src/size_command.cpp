@@ -6,6 +6,7 @@
 #include "commands.hpp"
 #include "kvferry/detail/checked.hpp"
 #include "kvferry/detail/model.hpp"
+#include "kvferry/detail/pool_layout.hpp"
 #include "kvferry/kv_cache_manager.hpp"
 #include "kvferry/sizing.hpp"
 #include "kvferry/transceiver_options.hpp"
@@ -52,9 +53,14 @@ Tokens tokensOnOneRank(KvCacheOptions const& cache) {
 }
 
 SizeFigures figuresOf(CacheSize const& size, SizeArguments const& arguments, Tokens tokens) {
+  Bytes block = 0;
+  for (auto const& group : size.groups) {
+    if (group.retention != Retention::All && group.retention != Retention::Window) continue;
+    block = detail::checkedSum(block, group.blockBytes(arguments.cache.blockSize));
+  }
   return {.token = size.bytesPerToken,
           .crossToken = size.crossBytesPerToken,
-          .block = detail::checkedProduct(size.bytesPerToken, arguments.cache.blockSize),
+          .block = block,
           .state = size.stateBytesPerRequest,
           .request = size.bytesFor(tokens, arguments.crossTokens.value_or(0))};
 }
@@ -131,6 +137,7 @@ void printAsJson(SizeReport const& report, SizeArguments const& arguments) {
     entry["layers"] = group.layers.size();
     entry["window"] = group.window;
     entry["sink_tokens"] = group.sinkTokens;
+    entry["tokens_per_cell"] = group.tokensPerCell;
     entry["bytes_per_block"] = report.size.groups[g].blockBytes(cache.blockSize);
   }
   fmt::print("{}\n", json.dump(2));
@@ -145,6 +152,8 @@ std::string describeType(detail::ModelReading const& model) {
 }
 
 std::string describeRetention(GroupSpec const& group) {
+  if (group.tokensPerCell != 1) return fmt::format("a cell for {} tokens", withCommas(group.tokensPerCell));
+  if (group.chunked) return fmt::format("a chunk of {} tokens", withCommas(group.window));
   if (group.retention == Retention::All) return "every token";
   if (group.retention == Retention::State) return "one state a request";
   if (group.retention == Retention::Cross) return "every encoder token";
@@ -215,7 +224,7 @@ void printFit(SizeReport const& report, SizeArguments const& arguments) {
              withCommas(tokens / arguments.cache.requestTokens), withCommas(arguments.cache.requestTokens));
 }
 
-int runSize(SizeArguments const& arguments) {
+int runSize(SizeArguments arguments) {
   if (arguments.cacheSize == Bytes{0}) {
     detail::fail(ErrorCode::InvalidArgument, "--cache-size: a budget of 0 is too small for one block");
   }
@@ -223,7 +232,9 @@ int runSize(SizeArguments const& arguments) {
     fmt::print("{}\n", arguments.model.spec().toJson());
     return 0;
   }
-  auto const report = reportOn(detail::readModel(arguments.model.model, arguments.model.kvDtype), arguments);
+  auto model = detail::readModel(arguments.model.model, arguments.model.kvDtype);
+  arguments.cache.blockSize = detail::blockSizeFrom(model.spec, arguments.cache.blockSize);
+  auto const report = reportOn(std::move(model), arguments);
   if (arguments.json) {
     printAsJson(report, arguments);
     return 0;

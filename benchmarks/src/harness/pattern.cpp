@@ -121,10 +121,12 @@ RequestCells RequestCells::of(Layout const& layout, Blocks const& blocks, Reques
     }
     bool const cross = group.retention == Retention::Cross;
     Tokens const tokens = cross ? table.tokens : blocks.tokens;
-    forEachDealtToken(layout, pool.blockSize, tokens, [&](Tokens token, Tokens position) {
-      if (!cross && token < skipTokens) return;
+    Tokens const each = group.tokensPerCell;
+    forEachDealtToken(layout, pool.blockSize * each, tokens, [&](Tokens token, Tokens position) {
+      if ((!cross && token < skipTokens) || (token + 1) % each != 0) return;
+      if (group.chunked && token / group.window != tokens / group.window) return;
       if (group.retention == Retention::Window && token >= group.sinkTokens && tokens - token > group.window) return;
-      held.push_back(locate(pool, table, token, position, cross ? content.seed : content.seedOf(token)));
+      held.push_back(locate(pool, table, token / each, position / each, cross ? content.seed : content.seedOf(token)));
     });
   }
   return cells;

@@ -21,11 +21,13 @@ constexpr unsigned kPcieSms = 8;
 constexpr Duration kSpin = std::chrono::milliseconds(100);
 constexpr Duration kNap = std::chrono::microseconds(100);
 
-/// The same memory with no windows, state or CP, so that any list of a group's blocks reads as one request.
+/// The same memory with no windows, state, pooling or CP, so that any list of a group's blocks reads as one request.
 Layout flattened(Layout layout) {
   for (auto& group : layout.spec.groups) {
     group.retention = Retention::All;
     group.window = group.sinkTokens = 0;
+    group.tokensPerCell = 1;
+    group.chunked = false;
   }
   layout.rank /= layout.topology.cp;
   layout.topology.cp = 1;

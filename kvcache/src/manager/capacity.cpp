@@ -50,7 +50,9 @@ class BlockBudget {
         tokensInBlock_(Tokens{options.blockSize} * options.topology.cp) {}
 
   Tokens tokensInBlock() const { return tokensInBlock_; }
-  Tokens mostTokens() const { return (size_.bytesFor(1, 1) == 0 ? kMaxEmptyBlocks : kMaxBlocks) * tokensInBlock_; }
+  Tokens mostTokens() const {
+    return (size_.bytesFor(tokensInBlock_, 1) == 0 ? kMaxEmptyBlocks : kMaxBlocks) * tokensInBlock_;
+  }
 
   std::vector<std::uint32_t> blocksFor(Tokens tokens) const {
     std::vector<std::uint32_t> blocks;

@@ -164,7 +164,7 @@ void Cache::slideWindow(SequenceContents& sequence, std::uint32_t group, Tokens 
   TableMap const map = mapOf(sequence, group);
   auto const boundaryAt = [&](Tokens computed) {
     Tokens const start = windowStart(spec(group), computed);
-    return start - start % layout_.groups[group].blockSize;
+    return start - start % tokensInBlock(layout_, group);
   };
   Tokens const boundary = boundaryAt(sequence.computed);
   std::uint32_t const sinks = map.entriesFor(std::min(spec(group).sinkTokens, sequence.tokens));

@@ -18,7 +18,7 @@ std::uint32_t tableWidth(Layout const& layout, std::uint32_t group, StepLimits c
   Tokens const tokens = spec.retention == Retention::Cross ? limits.crossTokens : limits.sequenceTokens;
   // Without interleaving, CP's last rank takes all the tokens that follow a short prompt.
   if (layout.topology.cpInterleave == 0) {
-    return static_cast<std::uint32_t>(divideUp<Tokens>(tokens, layout.groups[group].blockSize));
+    return static_cast<std::uint32_t>(divideUp<Tokens>(tokens, tokensInBlock(layout, group)));
   }
   return TableMap(layout, group, tokens).entriesFor(tokens);
 }
@@ -204,8 +204,9 @@ void StepImage::writeSlots(Row const& row, std::uint32_t group, BlockTable const
   std::uint32_t position = map.position(row.pastTokens);
   for (Tokens i = 0; i < row.newTokens; ++i) {
     if (map.position(row.pastTokens + i + 1) == position) continue;
-    slots[i] = std::int64_t{blockAt(position / blockSize, row.pastTokens + i)} * blockSize + position % blockSize;
-    ++position;
+    std::uint32_t const cell = position++ / spec.tokensPerCell;
+    if (position % spec.tokensPerCell != 0) continue;
+    slots[i] = std::int64_t{blockAt(cell / blockSize, row.pastTokens + i)} * blockSize + cell % blockSize;
   }
 }
 

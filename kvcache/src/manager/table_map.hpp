@@ -10,12 +10,11 @@
 namespace kvferry::detail::kvcache {
 
 /// Where one group of one request has its tokens in this rank's block table, however long the request grows.
-/// A State group has the one token 0.
+/// A State group has the one token 0. Positions count tokens even in a pooled group, so an unfinished cell has a block.
 class TableMap {
  public:
   /// CP without interleaving divides `promptTokens`, and gives all later tokens to its last rank.
-  TableMap(Layout const& layout, std::uint32_t group, Tokens promptTokens)
-      : blockSize_(layout.groups[group].blockSize) {
+  TableMap(Layout const& layout, std::uint32_t group, Tokens promptTokens) : blockSize_(tokensInBlock(layout, group)) {
     auto const& spec = layout.spec.groups[group];
     auto const& topology = layout.topology;
     owned_ = dealtTokens(spec, topology, layout.rank, blockSize_, promptTokens);

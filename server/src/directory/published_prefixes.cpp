@@ -9,7 +9,7 @@ std::size_t PublishedPrefixes::runsHeld(Prompt const& prompt) const {
   auto const held =
       cache_.cachedTokens(prompt.tokens, {.salt = prompt.salt, .forFetch = true, .inputKey = prompt.inputKey});
   if (held == 0) return 0;
-  return std::min<Tokens>(prompt.tokens.size(), held + cache_.layout().groups.front().blockSize - 1) / kRunTokens;
+  return std::min<Tokens>(prompt.tokens.size(), held + detail::tokensInBlock(cache_.layout(), 0) - 1) / kRunTokens;
 }
 
 std::vector<std::string> PublishedPrefixes::add(Prompt prompt) {

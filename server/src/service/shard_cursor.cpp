@@ -23,6 +23,8 @@ Box within(Box box, Tokens start, Tokens end) {
 /// The box's cached tokens and then the rest, less those that the body leaves out.
 std::vector<ShardCursor::Run> runsOf(GroupSpec const& group, Box const& box, Tokens startToken, Tokens cachedTokens) {
   if (!detail::followsTokens(group)) return {{box}};
+  startToken /= group.tokensPerCell;
+  cachedTokens /= group.tokensPerCell;
   std::vector<ShardCursor::Run> runs{{.box = within(box, startToken, cachedTokens), .cached = true},
                                      {.box = within(box, std::max(startToken, cachedTokens), detail::kMaxTokens)}};
   std::erase_if(runs, [](auto const& run) { return run.box.tokens.count() == 0; });

@@ -33,6 +33,8 @@ std::vector<Scenario> scenarios() {
   colliding.hash = [](auto key, auto parent, auto tokens) {
     return detail::kvcache::hashBlock(key, parent, tokens) & 1U;
   };
+  auto chunked = toySpec({All, Window});
+  chunked.groups[1].chunked = true;
   return {scenario("Dense", toySpec()),
           colliding,
           scenario("HostTier", toySpec(), {.hostTierBytes = 4_KiB}),
@@ -42,6 +44,9 @@ std::vector<Scenario> scenarios() {
           scenario("Sinks", toySpec({Window, All}, 2)),
           scenario("State", toySpec({All, State}), {.hostTierBytes = 4_KiB}),
           scenario("Cross", toySpec({All, Cross})),
+          scenario("Chunked", chunked, {.hostTierBytes = 8_KiB}),
+          scenario("Pooled", pooledToySpec(), {.hostTierBytes = 8_KiB}),
+          scenario("PooledCp", pooledToySpec(), {.topology = {.cp = 2, .cpInterleave = 4}, .rank = 1}),
           scenario("Cp", toySpec({All, Window}),
                    {.topology = {.cp = 2, .cpInterleave = 2}, .rank = 1, .hostTierBytes = 4_KiB})};
 }

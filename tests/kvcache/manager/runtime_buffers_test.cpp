@@ -48,6 +48,17 @@ TEST_F(Steps, FillEveryArrayFromAnEnginesTables) {
   EXPECT_EQ(tableOf(arrays, 2, 0), (Numbers{1, 0}));
 }
 
+TEST(PooledSteps, GiveACellsSlotToItsLastToken) {
+  KvCacheManager const cache(pooledToySpec(), {.blocks = {10, 10, 10}, .blockSize = 4});
+  RuntimeBuffers buffers(cache.layout(), {.requests = 1, .stepTokens = 6, .sequenceTokens = 12});
+  std::vector<BlockTable> const tables(3, {.ids = {7, 2, 5}});
+  buffers.prepareStep(std::vector<StepRequest>{{.type = Context, .pastTokens = 3, .newTokens = 6, .tables = tables}});
+  auto const arrays = buffers.arrays();
+  EXPECT_EQ(read(arrays.groups[0].slotMapping, 6), (Slots{15, -1, 4, -1, 5, -1}));
+  EXPECT_EQ(read(arrays.groups[1].slotMapping, 6), (Slots{7, -1, -1, -1, 2, -1}));
+  EXPECT_EQ(tableOf(arrays, 1, 0), (Numbers{7, 2, 5}));
+}
+
 TEST_F(Steps, LeaveNothingOfALargerBatchBehind) {
   buffers.prepareStep(std::vector<StepRequest>(3, {.pastTokens = 12, .newTokens = 2, .tables = decoding}));
   buffers.prepareStep(std::vector<StepRequest>{{.tables = prompt}});

@@ -37,6 +37,14 @@ inline CacheSpec toySpec(std::vector<Retention> const& retentions = {Retention::
   return spec;
 }
 
+/// Cells of 2 tokens, cells of 4, and a window.
+inline CacheSpec pooledToySpec() {
+  auto spec = toySpec({Retention::All, Retention::All, Retention::Window});
+  spec.groups[0].tokensPerCell = 2;
+  spec.groups[1].tokensPerCell = 4;
+  return spec;
+}
+
 struct Request {
   Prompt tokens;
   SequenceOptions options;
@@ -64,7 +72,7 @@ class ToyModel {
   /// Writes the tokens from `begin` to `end`, and the state after them. A fetch leaves out what has left a window.
   void write(Request const& request, std::vector<BlockTable> const& tables, Tokens begin, Tokens end, bool fetch) {
     auto const wanted = [&](GroupSpec const& group, Tokens token) {
-      return token >= begin && (!fetch || keeps(group, token, end));
+      return token >= begin && (token + 1) % group.tokensPerCell == 0 && (!fetch || keeps(group, token, end));
     };
     EXPECT_TRUE(visit(request, tables, end, wanted, [](std::byte* cell, std::uint64_t value) {
       std::memcpy(cell, &value, sizeof value);
@@ -101,6 +109,8 @@ class ToyModel {
   }
 
   static bool keeps(GroupSpec const& group, Tokens token, Tokens end) {
+    if (group.chunked) return token / group.window == end / group.window;
+    if ((token + 1) % group.tokensPerCell != 0) return false;
     return group.retention != Retention::Window || token < group.sinkTokens || token + group.window >= end;
   }
 
@@ -129,7 +139,8 @@ class ToyModel {
       for (Tokens t = isState ? count - 1 : 0; t < count; ++t) {
         auto const position = isState ? 0 : positionOf(t);
         if (!position || (!isState && !isCross && !wanted(group, t))) continue;
-        if (!visitCells(g, tables[g], *position, isCross ? mix(digests[0], t) : digests[t + 1], action)) {
+        if (!visitCells(g, tables[g], *position / group.tokensPerCell, isCross ? mix(digests[0], t) : digests[t + 1],
+                        action)) {
           return testing::AssertionFailure() << "token " << t << " of " << count << " is wrong in group " << g;
         }
       }

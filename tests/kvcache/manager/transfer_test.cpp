@@ -77,6 +77,19 @@ TEST_P(Transfers, MoveOnlyTheTailOfAHybridModel) {
   EXPECT_EQ(generation.fetch(context.offer(second).ticket(), second).bytes, (3 + 3 + 1 + 5) * kEntry);
 }
 
+TEST_P(Transfers, MoveOnlyTheFinishedCellsOfAPooledModel) {
+  Node context(pooledToySpec(), GetParam());
+  Node generation(pooledToySpec(), GetParam());
+  constexpr Bytes kEntry = Bytes{2} * 3 * 8;
+  Request const first{promptOf(23)};
+  EXPECT_EQ(generation.fetch(context.offer(first).ticket(), first).bytes, (11 + 5 + 6) * kEntry);
+  Request const second{promptOf(25)};
+  EXPECT_EQ(generation.fetch(context.offer(second).ticket(), second).bytes, (2 + 1 + 5) * kEntry);
+
+  EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"'g1'", "block size of 8"},
+                     [] { KvCacheManager const cache(pooledToySpec(), {.tokens = 64, .blockSize = 6}); }));
+}
+
 TEST_P(Transfers, OfAWhollyCachedPromptMoveNothingAndEndTheOffer) {
   Node context(toySpec(), GetParam());
   Node generation(toySpec(), GetParam());

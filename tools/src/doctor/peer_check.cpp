@@ -84,15 +84,22 @@ std::string findAdvertisingProblem(std::string const& dialled, Descriptor const&
 
 /// One block of the peer's own shard, which is all that a handshake needs.
 Layout layoutLike(PeerDescription const& peer, Memory memory) {
-  detail::PoolShape shape{.blocks = std::vector<std::uint32_t>(peer.spec.groups.size(), 1)};
-  for (std::size_t i = 0; i < peer.spec.groups.size(); ++i) {
-    if (peer.spec.groups[i].tiled) shape.blockSize = peer.blockSizes[i];
+  // Tiles may differ in size, so each group gets room for the largest, counted in cells.
+  auto spec = peer.spec;
+  detail::PoolShape shape{.blockSize = 1, .blocks = std::vector<std::uint32_t>(spec.groups.size(), 1)};
+  for (std::size_t g = 0; g < spec.groups.size(); ++g) {
+    spec.groups[g].tokensPerCell = 1;
+    if (spec.groups[g].tiled) shape.blockSize = std::max(shape.blockSize, peer.blockSizes[g]);
   }
   auto const& topology = peer.descriptor.topology;
   auto const rank = peer.descriptor.rank;
-  auto const bytes = std::max<Bytes>(detail::poolBytes(peer.spec, topology, rank, shape), 1);
+  auto const bytes = std::max<Bytes>(detail::poolBytes(spec, topology, rank, shape), 1);
   auto const pool = detail::Allocation::exportable(memory, bytes);
-  auto layout = detail::layOutPool(peer.spec, topology, rank, shape, memory, pool->data());
+  auto layout = detail::layOutPool(spec, topology, rank, shape, memory, pool->data());
+  layout.spec = peer.spec;
+  for (std::size_t g = 0; g < spec.groups.size(); ++g) {
+    if (spec.groups[g].tiled) layout.groups[g].blockSize = peer.blockSizes[g];
+  }
   layout.owner = pool;
   return layout;
 }

@@ -25,7 +25,11 @@ CacheSpec checkedSpec(wire::Identity const& identity) {
 void requireCompatible(wire::Identity const& context, wire::Identity const& generation) {
   auto const spec = checkedSpec(context);
   requireSameSpec(spec, checkedSpec(generation));
+  auto const offered = Shard::of(spec, context.descriptor.topology, context.descriptor.rank);
+  auto const wanted = Shard::of(spec, generation.descriptor.topology, generation.descriptor.rank);
   for (std::size_t i = 0; i < spec.groups.size(); ++i) {
+    // A stage without the group's layers may have no tensor to take a block size from.
+    if (offered.groups[i].layers.empty() || wanted.groups[i].layers.empty()) continue;
     if (spec.groups[i].tiled && context.blockSizes[i] != generation.blockSizes[i]) {
       fail(ErrorCode::Mismatch,
            "group '{}' is stored in opaque tiles, which need equal block sizes: the context side has {} and the "

@@ -11,7 +11,7 @@ namespace kvferry::detail::transceiver {
 Tokens endOfSegment(Layout const& layout, Blocks const& blocks, Tokens begin, std::size_t entries) {
   Tokens length = blocks.tokens;
   for (std::size_t g = 0; g < layout.groups.size(); ++g) {
-    if (followsTokens(layout.spec.groups[g])) length = std::min(length, entries * layout.groups[g].blockSize);
+    if (followsTokens(layout.spec.groups[g])) length = std::min(length, entries * tokensInBlock(layout, g));
   }
   return std::min(blocks.tokens, begin + std::max(length, begin));
 }
@@ -27,7 +27,7 @@ std::vector<BlockTable> tablesOfSegment(Layout const& layout, Blocks const& bloc
     std::size_t first = 0;
     std::size_t last = 0;
     if (followsTokens(layout.spec.groups[g])) {
-      Tokens const blockSize = layout.groups[g].blockSize;
+      Tokens const blockSize = tokensInBlock(layout, g);
       first = indexOf(begin / blockSize);
       last = indexOf(divideUp(end, blockSize));
     } else if (end == blocks.tokens) {

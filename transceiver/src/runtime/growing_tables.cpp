@@ -13,8 +13,7 @@ std::size_t missingEntries(Layout const& layout, Blocks const& blocks, std::size
   auto const& group = layout.spec.groups[g];
   auto const& table = blocks.tables[g];
   auto const tokens = group.retention == Retention::Cross ? table.tokens : blocks.tokens;
-  std::size_t const entries =
-      tableShape(group, layout.topology, layout.rank, layout.groups[g].blockSize, tokens).entries;
+  std::size_t const entries = tableShape(group, layout.topology, layout.rank, tokensInBlock(layout, g), tokens).entries;
   return entries - std::min(entries, table.firstBlock + table.ids.size());
 }
 
@@ -25,7 +24,7 @@ Tokens coveredTokens(Layout const& layout, Blocks const& blocks) {
     if (layout.groups[g].regions.empty() || missingEntries(layout, blocks, g) == 0) continue;
     Tokens const entries = blocks.tables[g].firstBlock + blocks.tables[g].ids.size();
     covered = std::min(covered,
-                       followsTokens(layout.spec.groups[g]) ? entries * layout.groups[g].blockSize : blocks.tokens - 1);
+                       followsTokens(layout.spec.groups[g]) ? entries * tokensInBlock(layout, g) : blocks.tokens - 1);
   }
   return covered;
 }
