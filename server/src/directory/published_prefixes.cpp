@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kvferry/detail/plan.hpp"
+
 namespace kvferry::server {
 
 /// A run that ends inside a block counts if the blocks before that one are there.
