@@ -83,8 +83,9 @@ TEST_P(Transfers, MoveOnlyTheFinishedCellsOfAPooledModel) {
   constexpr Bytes kEntry = Bytes{2} * 3 * 8;
   Request const first{promptOf(23)};
   EXPECT_EQ(generation.fetch(context.offer(first).ticket(), first).bytes, (11 + 5 + 6) * kEntry);
+  // The first fetch began its window inside the fifth block, so 16 tokens are reused.
   Request const second{promptOf(25)};
-  EXPECT_EQ(generation.fetch(context.offer(second).ticket(), second).bytes, (2 + 1 + 5) * kEntry);
+  EXPECT_EQ(generation.fetch(context.offer(second).ticket(), second).bytes, (4 + 2 + 6) * kEntry);
 
   EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"'g1'", "block size of 8"},
                      [] { KvCacheManager const cache(pooledToySpec(), {.tokens = 64, .blockSize = 6}); }));
