@@ -16,12 +16,13 @@ from vllm.config import CacheConfig, DeviceConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import vllm_pooled_model
+from kvferry.vllm import _vllm
 from test_vllm_streaming import LONG, Router
 from test_vllm_turns import HELD, PROMPT, TURNS, reused, turn
 from vllm_engine import Engine, model_config, write_checkpoint
 from vllm_pair import BYTES_PER_TOKEN
 
-needs_0_36 = pytest.mark.skipif(not hasattr(KVCacheConfig, "pipeline_stages"), reason="needs vLLM 0.36")
+pytestmark = pytest.mark.skipif(not hasattr(KVCacheConfig, "pipeline_stages"), reason="needs vLLM 0.36")
 
 POOLED = {
     "block_size": 256,
@@ -68,7 +69,7 @@ def test_deepseek_v4_is_sized_as_vllm_sizes_it(folder, dtype, cache_dtype):
     ("context", "generation"),
     [
         ({"tp": 2, "cache_dtype": "auto"}, {"path": "tcp", "cache_dtype": "auto"}),
-        pytest.param({"pp": 2}, {"tp": 2}, marks=needs_0_36),
+        ({"pp": 2}, {"tp": 2}),
     ],
     ids=named,
 )
@@ -92,9 +93,9 @@ def test_a_pooled_cache_moves_with_what_its_unfinished_cells_need(make_pair, tmp
         ("FF", {"tp": 2}, {"tp": 8, "dcp": 2}),
         ("FFD", {}, {"tp": 8, "dcp": 2, "interleave": 4, "block_size": 32, "kernel_block_size": 16, "path": "tcp"}),
         ("FF", CPU, CPU | {"tp": 8, "dcp": 2, "interleave": 16}),
-        pytest.param("WFWWF", {"pp": 2, "tp": 2}, {"block_size": 32}, marks=needs_0_36),
-        pytest.param("MFMFMF", {"pp": 3}, {"pp": 2, "tp": 2}, marks=needs_0_36),
-        pytest.param("WFWWWF", CPU | {"pp": 2}, CPU, marks=needs_0_36),
+        ("WFWWF", {"pp": 2, "tp": 2}, {"block_size": 32}),
+        ("MFMFMF", {"pp": 3}, {"pp": 2, "tp": 2}),
+        ("WFWWWF", CPU | {"pp": 2}, CPU),
     ],
     ids=named,
 )
@@ -128,8 +129,8 @@ def test_each_dcp_rank_fetches_only_its_tokens_of_a_latent(make_pair, tmp_path):
         ("SH", POOLED, POOLED | {"tp": 2}),
         ("CF", {}, {"block_size": 32}),
         ("FF", {}, {"tp": 8, "dcp": 2}),
-        pytest.param("WFWF", {"pp": 2}, {}, marks=needs_0_36),
-        pytest.param("FLFL", {"pp": 2}, {"block_size": 32}, marks=needs_0_36),
+        ("WFWF", {"pp": 2}, {}),
+        ("FLFL", {"pp": 2}, {"block_size": 32}),
     ],
     ids=named,
 )
@@ -145,7 +146,7 @@ def test_push_mode(make_pair, layers, context, generation):
     [
         ("SH", POOLED, POOLED | {"tp": 2}),
         ("CF", {}, {"block_size": 32}),
-        pytest.param("WFWF", {"tp": 2}, {"pp": 2}, marks=needs_0_36),
+        ("WFWF", {"tp": 2}, {"pp": 2}),
     ],
     ids=named,
 )
@@ -163,11 +164,20 @@ def test_later_turns(make_pair, layers, context, generation):
         ("kv_consumer", "FF", {"tp": 8, "dcp": 2} | CPU, "--cp-kv-cache-interleave-size 16"),
         ("kv_consumer", "FFD", {"tp": 8, "dcp": 2, "kv_heads": {"D": 16}}, "other heads"),
         ("kv_producer", "SH", POOLED | {"backend": "FLASHMLA_SPARSE_DSV41"}, "only DeepSeek-V4's"),
-        pytest.param("kv_producer", "WWWF", {"pp": 2}, "stage 0 has none like model.layers.3", marks=needs_0_36),
-        pytest.param("kv_producer", "FFD", {"pp": 2}, "a drafter's cache", marks=needs_0_36),
+        ("kv_producer", "WWWF", {"pp": 2}, "stage 0 has none like model.layers.3"),
+        ("kv_producer", "FFD", {"pp": 2}, "a drafter's cache"),
     ],
     ids=named,
 )
 def test_what_cannot_be_moved_stops_start_up(role, layers, options, reason):
     with pytest.raises(errors.UnsupportedError, match=reason):
         Engine(role, layers, **options)
+
+
+@pytest.mark.parametrize(
+    ("layers", "options"), [("FF", {"tp": 8, "dcp": 2}), ("CF", {}), ("SH", POOLED), ("WFWF", {"pp": 2})], ids=named
+)
+def test_an_earlier_release_is_told_to_upgrade(monkeypatch, layers, options):
+    monkeypatch.setattr(_vllm, "_shows_all_stages", lambda _: False)
+    with pytest.raises(errors.UnsupportedError, match=r"needs vLLM 0\.36"):
+        Engine("kv_consumer", layers, **options)

@@ -51,6 +51,9 @@ import vllm_pooled_model
 
 MAX_TOKENS = 256
 
+# On a busy machine, waiting for other threads takes far longer than the work.
+torch.set_num_threads(1)
+
 # Without a GPU vLLM has no platform, and only a platform turns on the hybrid cache manager.
 type(current_platform).support_hybrid_kv_cache = classmethod(lambda cls: True)
 

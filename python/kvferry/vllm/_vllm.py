@@ -158,6 +158,12 @@ def read_engine(config: VllmConfig, cache_config: KVCacheConfig) -> Engine:
         )
     if not cache_config.transfer_group_ids:
         raise UnsupportedError("this model has no cache to transfer")
+    groups = [cache_config.kv_cache_groups[index] for index in cache_config.transfer_group_ids]
+    if not _shows_all_stages(cache_config) and (dcp > 1 or any(map(_is_chunked_or_pooled, groups))):
+        raise UnsupportedError(
+            "for decode context parallelism, chunked attention or a cache that pools tokens, kvferry needs vLLM 0.36 "
+            "or later"
+        )
     return Engine(
         groups=[
             _read_group(index, cache_config.kv_cache_groups[index], dcp) for index in cache_config.transfer_group_ids
@@ -173,6 +179,16 @@ def read_engine(config: VllmConfig, cache_config: KVCacheConfig) -> Engine:
         dcp=dcp,
         dcp_interleave=parallel.cp_kv_cache_interleave_size if dcp > 1 else 0,
     )
+
+
+def _shows_all_stages(cache_config: KVCacheConfig) -> bool:
+    """True from vLLM 0.36 on."""
+    return hasattr(cache_config, "global_kv_cache_groups")
+
+
+def _is_chunked_or_pooled(group: KVCacheGroup) -> bool:
+    specs = [spec for spec in group.kv_cache_specs.values() if isinstance(spec, AttentionSpec)]
+    return group.manager_cls is ChunkedLocalAttentionManager or any(spec.tokens_per_state != 1 for spec in specs)
 
 
 def _read_group(index: int, group: KVCacheGroup, dcp: int) -> Group:
@@ -203,7 +219,7 @@ def stage_layers(config: VllmConfig, cache_config: KVCacheConfig) -> list[int]:
     stages = config.parallel_config.pipeline_parallel_size
     if stages == 1:
         return []
-    if hasattr(cache_config, "global_kv_cache_groups"):
+    if _shows_all_stages(cache_config):
         return [len(kinds) for kinds in _kinds_by_stage(cache_config)]
     layers = config.model_config.get_total_num_hidden_layers()
     return [len(range(*get_pp_indices(layers, stage, stages))) for stage in range(stages)]
@@ -227,7 +243,7 @@ def other_stages_layers(
     Were that wrong, its spec would differ from that of the peer which holds the layer, and nothing would move.
     """
     parallel = config.parallel_config
-    if parallel.pipeline_parallel_size == 1 or not hasattr(cache_config, "global_kv_cache_groups"):
+    if parallel.pipeline_parallel_size == 1 or not _shows_all_stages(cache_config):
         return []
     refusal = "with pipeline parallelism, the kvferry connector"
     # Every stage sees the whole model, and so refuses it with the others.
