@@ -100,6 +100,25 @@ TEST(Growth, APutLeavesTheCrossBlocksThatAForkShares) {
   EXPECT_EQ(server.call("GET", parent + "/kv").body, bytes);
 }
 
+TEST(Growth, StateThatAnEngineMayHaveAdvancedIsNotReadyAgainUnmarked) {
+  auto spec = CacheSpec::fromModel(kModel);
+  spec.groups.push_back({"state", {0, 1}, {{"ssm", 2, 64, "fp32"}}, Retention::State});
+  ScratchFile const model(spec.toJson());
+  Serve const server({"--model", model.path()});
+  Client client(server.url);
+  client.attach();
+  auto const id = client.allocate(prompt(15)).id;
+  client.markReady(id);
+  client.append(id, 4);
+  EXPECT_EQ(client.truncate(id, 15).state, SequenceState::Allocated);
+  EXPECT_EQ(client.markReady(id).state, SequenceState::Ready);
+
+  client.append(id, 4);
+  client.markReady(id, {.layers = Range{0, 1}});
+  EXPECT_TRUE(throws(ErrorCode::InvalidArgument, {"layer 0 is marked up to 19"}, [&] { client.truncate(id, 15); }));
+  EXPECT_EQ(client.markReady(id).tokens, 19U);
+}
+
 TEST(Growth, ARepeatedAppendCountsOnce) {
   Serve const server;
   auto const path = server.fill({{"num_tokens", 8}}, shardOf(1, 8));

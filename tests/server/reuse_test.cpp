@@ -152,6 +152,21 @@ TEST_F(WithDirectory, EntriesGoWithTheirBlocksAndTheirNode) {
   EXPECT_EQ(entries(":rank:"), 0U);
 }
 
+TEST_F(WithDirectory, ShowsNothingOfANodeWithOtherWeights) {
+  startRedis();
+  auto spec = CacheSpec::fromModel(kModel);
+  spec.identity["weights"] = "one";
+  ScratchFile const one(spec.toJson());
+  spec.identity["weights"] = "another";
+  ScratchFile const another(spec.toJson());
+  Serve const peer(directory + Words{"--model", one.path()});
+  Serve const same(directory + Words{"--model", one.path()});
+  Serve const other(directory + Words{"--model", another.path()});
+  compute(peer, 300);
+  ASSERT_TRUE(comesToFind(same, 300, 288));
+  EXPECT_TRUE(eventually([&] { return mentions(lookUp(other, 300)["reason"], "knows no other node"); }));
+}
+
 TEST_F(WithDirectory, ThatIsDownIsAMissUntilItIsBack) {
   Serve const peer(directory);
   Serve const server(directory);

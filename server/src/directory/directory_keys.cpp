@@ -43,8 +43,10 @@ std::optional<Team> Team::parse(std::string_view text) {
 std::string Team::keyOf(std::size_t position) const { return fmt::format("kvferry:1:rank:{}:{}", id, position); }
 
 DirectoryKeys::DirectoryKeys(std::string const& secret, CacheSpec spec) {
-  // Peers agree on the entries that both have, which no hash can tell. Their greeting compares those.
-  spec.identity.clear();
+  // A revision stands in for these.
+  if (!spec.revision.empty()) {
+    std::erase_if(spec.identity, [](auto const& entry) { return entry.first.find("weights") != std::string::npos; });
+  }
   key_ = detail::toHex(keyedHash(secret, {"kvferry directory 1", spec.toJson()}));
 }
 

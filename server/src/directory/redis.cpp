@@ -5,6 +5,7 @@
 
 #include <array>
 #include <boost/url/parse.hpp>
+#include <utility>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/socket.hpp"
@@ -54,6 +55,24 @@ RedisConnection::Reply wordsOf(redisReply const& reply) {
   RedisConnection::Reply words;
   for (auto const* element : std::span(reply.element, reply.elements)) words.push_back(wordOf(*element));
   return words;
+}
+
+/// hiredis would allocate whatever an array says it holds. None of our commands is answered with a long or nested one.
+std::unique_ptr<redisReader, decltype(&redisReaderFree)> newReader() {
+  constexpr int kMostElements = 4096;
+  std::unique_ptr<redisReader, decltype(&redisReaderFree)> reader(redisReaderCreate(), redisReaderFree);
+  if (!reader) throw std::bad_alloc();
+  static redisReplyObjectFunctions const usual = *reader->fn;
+  static redisReplyObjectFunctions bounded = [] {
+    auto functions = usual;
+    functions.createArray = [](redisReadTask const* task, auto elements) -> void* {
+      bool const isOdd = task->parent != nullptr || std::cmp_greater(elements, kMostElements);
+      return isOdd ? nullptr : usual.createArray(task, elements);
+    };
+    return functions;
+  }();
+  reader->fn = &bounded;
+  return reader;
 }
 
 }  // namespace
@@ -159,8 +178,7 @@ std::vector<RedisConnection::Reply> RedisConnection::exchange(std::span<RedisCom
     unsent = unsent.subspan(advance(deadline, [&] { return stream_.write(unsent); }));
   }
 
-  std::unique_ptr<redisReader, decltype(&redisReaderFree)> const reader(redisReaderCreate(), redisReaderFree);
-  if (!reader) throw std::bad_alloc();
+  auto const reader = newReader();
   std::vector<Reply> replies;
   std::array<char, 16_KiB> piece{};
   for (Bytes received = 0; replies.size() < commands.size();) {

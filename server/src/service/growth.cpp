@@ -1,5 +1,7 @@
 // Appending to, truncating and forking a sequence. service.cpp has the rest of its life.
 
+#include <algorithm>
+
 #include "http/exchange.hpp"
 #include "service/service.hpp"
 
@@ -74,16 +76,30 @@ Service::BlockWork Service::append(EntryPtr const& entry, Tokens count, std::vec
 }
 
 Service::BlockWork Service::truncate(EntryPtr const& entry, Tokens tokens) {
-  return resize(
+  bool const hasState = std::ranges::count(options_.spec.groups, Retention::State, &GroupSpec::retention) != 0;
+  auto work = resize(
       entry, [tokens](Sequence& sequence) { sequence.truncate(tokens); },
-      [entry, tokens] {
+      [this, entry, tokens, hasState] {
         entry->cachedTokens = std::min(entry->cachedTokens, tokens);
         if (entry->prompt.tokens.size() > tokens) entry->prompt.tokens.resize(tokens);
         for (auto& [layer, ready] : entry->readyTokens) ready = std::min(ready, tokens);
         // A reused prefix says nothing of the cells that do not follow the tokens.
         bool const hasTheRest = !entry->putUnfinished && (entry->wasReady || entry->crossTokens == 0);
-        if (hasTheRest && entry->sequence.computedTokens() == tokens) entry->state = SequenceState::Ready;
+        // State is updated in place, so only the engine knows whether it has taken in the tokens that go.
+        bool const needsMark = hasState && mayBeWrittenByEngine(*entry);
+        if (hasTheRest && !needsMark && entry->sequence.computedTokens() == tokens) entry->state = SequenceState::Ready;
       });
+  work.begin = [entry, tokens, hasState, begin = std::move(work.begin)] {
+    for (auto const& [layer, ready] : entry->readyTokens) {
+      if (hasState && ready > tokens) {
+        refuse(400, ErrorCode::InvalidArgument,
+               "cannot truncate to {} tokens: layer {} is marked up to {}, and state cannot go back", tokens, layer,
+               ready);
+      }
+    }
+    begin();
+  };
+  return work;
 }
 
 Service::BlockWork Service::fork(EntryPtr const& entry, NewSequence request) {

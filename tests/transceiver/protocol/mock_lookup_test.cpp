@@ -63,6 +63,26 @@ TEST_F(MockLookup, ASilentPeerIsAMissAndIsToldToDropItsOffer) {
   EXPECT_EQ(peer.expect<wire::Drop>().id, id);
 }
 
+TEST_F(MockLookup, OnlySoManyTokensWaitForAPeersAnswer) {
+  auto first = ask();
+  welcome();
+  peer.send(wire::Found{peer.expect<wire::Lookup>().id, 0});
+  first.get();
+
+  std::vector<TokenId> const longest(kMaxLookupTokens, 7);
+  std::string unanswered;
+  for (int i = 0; i < 2; ++i) {
+    auto silence = std::async(std::launch::async,
+                              [&] { return generation.lookup(longest, {peer.identity.descriptor}, {.timeout = 1ms}); });
+    unanswered = peer.expect<wire::Lookup>().id;
+    peer.expect<wire::Drop>();
+  }
+  EXPECT_NE(ask().get().reason.find("too many earlier look-ups"), std::string::npos);
+
+  peer.send(wire::Found{unanswered, 0});
+  EXPECT_TRUE(eventually([&] { return ask(1ms).get().reason.find("in time") != std::string::npos; }));
+}
+
 TEST_F(MockLookup, MoreTokensThanWereAskedForAreRefused) {
   auto answer = ask();
   welcome();

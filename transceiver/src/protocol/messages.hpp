@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kvferry/detail/plan.hpp"
+#include "kvferry/lookup.hpp"
 #include "kvferry/outcome.hpp"
 #include "kvferry/ticket.hpp"
 
@@ -22,6 +23,9 @@ using Attempt = std::uint64_t;
 
 /// How the id of each offer that a look-up makes begins, so that a peer cannot take an id of the caller's.
 inline constexpr std::string_view kPrefixIdStart = "kvferry-prefix-";
+
+/// Of the look-ups that a sender has yet to answer.
+inline constexpr Tokens kMostUnansweredTokens = 2 * kMaxLookupTokens;
 
 /// What decides the links to a node, and their protection.
 struct Network {

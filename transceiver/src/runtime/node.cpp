@@ -135,8 +135,9 @@ std::shared_ptr<TransferState> Node::fetch(Ticket ticket, Blocks blocks, FetchOp
   state->leavesGap = skip > state->access->blocks.cachedTokens;
   state->written = BlockClaims::writtenBy(*layout_, state->access->blocks, request.plan);
   request.access = state->access;
+  bool const isPinned = state->pin != nullptr;  // Once it is admitted, another thread may end it and take the pin.
   table_->admit(state);
-  runtime_.fetch(std::move(request), *state);
+  runtime_.fetch(std::move(request), *state, isPinned);
   return state;
 }
 

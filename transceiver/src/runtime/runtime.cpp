@@ -219,8 +219,7 @@ void Runtime::offer(OfferRequest request) {
   post([request = std::move(request)](Machine& machine) mutable { machine.offer(std::move(request)); });
 }
 
-void Runtime::fetch(FetchRequest request, TransferState& state) {
-  bool const isPinned = state.pin != nullptr;
+void Runtime::fetch(FetchRequest request, TransferState& state, bool isPinned) {
   auto const begin = [&](Machine& machine) {
     mutex_.assumeHeld();
     directBytesStarted_ = 0;
@@ -244,8 +243,9 @@ void Runtime::helpOnce() noexcept {
 void Runtime::help(TransferState const& state, Duration timeout) noexcept {
   if (!layout_->memory.isCuda()) {
     if (state.bytesStartedByCall > kMostBytesForCaller || timeout < kShortestHelpingWait) return;
+    auto const deadline = deadlineAfter(Clock::now(), timeout);
     return helpWith([&](DataPlane& data) {
-      while (data.helpCpu(*state.access)) {
+      while (data.helpCpu(*state.access) && Clock::now() < deadline) {
       }
     });
   }

@@ -40,7 +40,7 @@ class Runtime final : private Actions, private ControlPlane::Handler {
 
   /// These run here, or are posted. An offer that runs here is on the board when this returns.
   void offer(OfferRequest request);
-  void fetch(FetchRequest request, TransferState& state);
+  void fetch(FetchRequest request, TransferState& state, bool isPinned);
 
   /// For a caller who waits, or polls: moves direct copies on, until the fetch has ended or there is nothing to do.
   void help(TransferState const& state, Duration timeout) noexcept;

@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <climits>
+#include <future>
 #include <system_error>
 
+#include "control/resolver.hpp"
 #include "control/socket_address.hpp"
 #include "kvferry/detail/fail.hpp"
 
@@ -17,6 +19,20 @@ namespace {
 using transport::SocketAddress;
 
 void setOption(int socket, int level, int name, int value) { ::setsockopt(socket, level, name, &value, sizeof value); }
+
+std::vector<SocketAddress> resolveWithin(Address const& address, Duration timeout) {
+  if (auto const endpoint = SocketAddress::numeric(address)) return {*endpoint};
+  std::promise<transport::Resolver::Result> promise;
+  auto future = promise.get_future();
+  transport::Resolver resolver([&](auto result) { promise.set_value(std::move(result)); });
+  resolver.lookUp(address);
+  if (future.wait_until(deadlineAfter(Clock::now(), timeout)) != std::future_status::ready) {
+    fail(ErrorCode::Unreachable, "cannot resolve '{}': DNS does not answer", printable(address.host));
+  }
+  auto result = future.get();
+  if (result.endpoints.empty()) throw Error(ErrorCode::Unreachable, result.failure);
+  return std::move(result.endpoints);
+}
 
 SocketAddress addressToBind(Address const& address) {
   try {
@@ -63,7 +79,7 @@ Listener::Accepted Listener::accept() const {
 }
 
 FileDescriptor connectTo(Address const& address, Duration timeout) {
-  auto const endpoints = SocketAddress::resolve(address);
+  auto const endpoints = resolveWithin(address, timeout);
   int error = 0;
   for (auto const& endpoint : endpoints) {
     FileDescriptor socket(::socket(endpoint.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));

@@ -55,6 +55,14 @@ void Lookups::ask(std::string const& id) {
     if (asked.rank.incarnation != 0 && asked.rank.incarnation != incarnation) {
       return miss(id, about(asked.rank, "it has restarted since it gave its descriptor"));
     }
+    // Or they would fill the connection's queue, whose limit closes it under the fetches that share it.
+    Tokens const tokens = round.request.question.tokens.size();
+    if (asked.remote->questionTokens + tokens > wire::kMostUnansweredTokens ||
+        asked.remote->questions.size() >= context_.settings.maxTransfers) {
+      return miss(id, about(asked.rank, "too many earlier look-ups wait for its answer"));
+    }
+    asked.remote->questions.emplace(id, tokens);
+    asked.remote->questionTokens += tokens;
     asked.rank.incarnation = incarnation;
     asked.sent = true;
     auto question = round.request.question;
@@ -65,6 +73,7 @@ void Lookups::ask(std::string const& id) {
 }
 
 void Lookups::onFound(Remote& remote, wire::Found const& found) {
+  if (auto const question = remote.questions.extract(found.id)) remote.questionTokens -= question.mapped();
   if (!remote.lookups.contains(found.id)) return;  // It has ended, and the sender has yet to hear.
   auto& round = rounds_.at(found.id);
   auto const asked = std::ranges::find_if(
@@ -125,6 +134,8 @@ void Lookups::end(LookupRequest const& request, LookupResult result) {
 }
 
 void Lookups::onClosed(Remote& remote, Error const& error) {
+  remote.questions.clear();
+  remote.questionTokens = 0;
   while (!remote.lookups.empty()) {
     miss(*remote.lookups.begin(), fmt::format("{}: {}", printable(remote.address), error.what()));
   }

@@ -35,7 +35,9 @@ struct Remote {
   TurnQueue runnable;                ///< Sources that may have a piece to move.
   std::vector<wire::Message> notes;  ///< Releases and renewals that wait for the greeting.
   std::vector<RouteCallback> probes;
-  std::set<std::string> lookups;  ///< The rounds that it has a part in.
+  std::set<std::string> lookups;                 ///< The rounds that it has a part in.
+  std::multimap<std::string, Tokens> questions;  ///< Look-ups sent and not answered, even if their rounds have ended.
+  Tokens questionTokens = 0;
   LinkRate rate;
   bool wantsRate = false;
   std::size_t checksums = 0;  ///< Of its sources' pieces, those whose checksums have yet to be compared.

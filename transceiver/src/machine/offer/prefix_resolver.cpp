@@ -1,6 +1,7 @@
 #include "machine/offer/prefix_resolver.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/lookup.hpp"
@@ -10,7 +11,6 @@ namespace {
 
 /// Searches and their offers together. They also leave three quarters of the node's transfers to its caller.
 constexpr std::size_t kMostPrefixOffers = 1024;
-constexpr Tokens kMostSearchedTokens = 2 * kMaxLookupTokens;
 
 }  // namespace
 
@@ -33,7 +33,7 @@ void PrefixResolver::onLookup(ConnectionId connection, wire::Lookup lookup, bool
 
 bool PrefixResolver::hasRoomFor(Tokens tokens) const {
   return searches_.size() + offers_.prefixes() < std::min(kMostPrefixOffers, context_.settings.maxTransfers / 4) &&
-         searchedTokens_ + tokens <= kMostSearchedTokens;
+         searchedTokens_ + tokens <= wire::kMostUnansweredTokens;
 }
 
 void PrefixResolver::onFound(std::string const& id, Tokens tokens) {
@@ -51,7 +51,9 @@ void PrefixResolver::answer(ConnectionId connection, std::string const& id, Toke
 }
 
 void PrefixResolver::onDrop(std::string const& id) {
-  if (auto const search = searches_.find(id); search != searches_.end()) search->second.asker.reset();
+  if (auto const search = searches_.find(id); search != searches_.end()) {
+    if (auto const asker = std::exchange(search->second.asker, {})) answer(*asker, id, 0);
+  }
   offers_.dropPrefix(id);
 }
 

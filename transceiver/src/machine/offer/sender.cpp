@@ -120,10 +120,12 @@ std::optional<Error> Sender::whyNotServed(Inbound const& session, wire::Fetch co
     return makeError(ErrorCode::Mismatch, "the ticket expects rank {} of {}, but this is rank {} of {}",
                      fetch.sender.rank, fetch.sender.topology.toString(), self.rank, self.topology.toString());
   }
-  if (reads_ / kReadsPerTransfer >= context_.settings.maxTransfers) {
+  // A fetch of a posted offer may succeed before a refusal reaches it, and would then not release the offer.
+  std::size_t const room = fetch.posted ? 2 : 1;
+  if (reads_ / kReadsPerTransfer / room >= context_.settings.maxTransfers) {
     return makeError(ErrorCode::Busy, "the context rank already has {} fetches pending", reads_);
   }
-  if (session.reads.size() / kOwnReadsPerTransfer >= context_.settings.maxTransfers) {
+  if (session.reads.size() / kOwnReadsPerTransfer / room >= context_.settings.maxTransfers) {
     return makeError(ErrorCode::Busy, "the context rank already has {} fetches pending from this rank",
                      session.reads.size());
   }

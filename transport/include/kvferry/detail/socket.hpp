@@ -29,7 +29,8 @@ class Listener {
   Address address_;
 };
 
-/// Blocks, on DNS too. The socket is tuned, non-blocking and closed on exec. Throws Unreachable.
+/// Waits up to `timeout` for DNS, and as long again to connect. The socket is tuned, non-blocking and closed on exec.
+/// Throws Unreachable.
 FileDescriptor connectTo(Address const& address, Duration timeout);
 
 /// This host's numeric address on the route to `host`. Sends nothing, but may block on DNS.
