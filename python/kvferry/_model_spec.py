@@ -15,6 +15,9 @@ FORMATS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 LOADED_WEIGHTS = "weights (loaded)"
 
+# Only SGLang lets a config change which elements RoPE rotates against each other.
+ROPE_PAIRS = "rope pairs (rope_is_neox_style)"
+
 # An engine may permute or scale a key as long as it does the same to the query. For these, vLLM, SGLang and
 # transformers all store the checkpoint's own K after RoPE, with each head's halves rotated against each other.
 _PORTABLE_MODELS = frozenset({"llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"})
@@ -46,7 +49,8 @@ def group_name(retention: str, index: int) -> str:
 
 def engine_entries(engine: str, model_type: str) -> dict[str, str]:
     """Identity entries that keep a model to one engine, unless its cache is known to be the same in all."""
-    return {} if model_type in _PORTABLE_MODELS else {"the engine (which this model type cannot cross)": engine}
+    own = {} if model_type in _PORTABLE_MODELS else {"the engine (which this model type cannot cross)": engine}
+    return own | {ROPE_PAIRS: "the model type's"}
 
 
 def splits_keys() -> bool:

@@ -62,6 +62,7 @@ class Shape:
     dp: int = 1
     page: int = 1
     device: str = "cpu"
+    neox: bool = True
     rope_theta: float = 10000.0
 
     def numbers(self, letters):
@@ -78,6 +79,7 @@ class Rank:
         self._rows = iter(range(1, SLOTS))
 
         config = LlamaConfig(rope_parameters={"rope_type": "default", "rope_theta": shape.rope_theta})
+        config.rope_is_neox_style = shape.neox
         model = SimpleNamespace(
             **dict.fromkeys(["quantization", "revision", "full_attention_layer_ids", "swa_attention_layer_ids"]),
             **{"hf_config": config, "hf_text_config": config, "dtype": DTYPE, "model_path": "/no/weights"},

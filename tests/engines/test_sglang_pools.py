@@ -4,10 +4,13 @@ import contextlib
 import importlib.util
 import json
 import os
+import socket
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -22,6 +25,7 @@ if not has_gpu():
 
 import torch
 from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context, get_disagg
 
@@ -165,7 +169,12 @@ def test_another_input_is_refused(start, prompt, options, named):
 
 
 @pytest.mark.parametrize(
-    ("layers", "other", "named"), [("FF", {"rope_theta": 5e5}, "rope theta"), ("MF", {"tp": 2}, "at TP 2 only")]
+    ("layers", "other", "named"),
+    [
+        ("FF", {"rope_theta": 5e5}, "rope theta"),
+        ("FF", {"neox": False}, "rope pairs"),
+        ("MF", {"tp": 2}, "at TP 2 only"),
+    ],
 )
 def test_another_model_is_refused(start, layers, other, named, caplog):
     _, decode = begin(start, Shape(layers), replace(Shape(layers), **other))
@@ -195,6 +204,31 @@ def test_after_a_live_update_both_sides_need_one_version(start):
     prefill.compute(len(PROMPT))
     assert "the weights changed" in prefill.failure()
     assert "cancelled" in decode.failure()
+
+
+def test_weights_that_a_trainer_writes_from_outside_count_as_an_update(start):
+    context, generation = start(Shape(), "prefill"), start(Shape(), "decode")
+    updater = SimpleNamespace(scheduler=generation.groups[0][0].scheduler, _session="open")
+    SchedulerWeightUpdaterManager.begin_weight_update(updater, None)
+    Prefill(context, PROMPT, 1)
+    decode = Decode(generation, PROMPT, 1, context.port)
+    decode.allocate()
+    assert "weight version" in decode.failure()
+
+
+def test_a_bootstrap_server_that_trickles_fails_the_request(start, monkeypatch):
+    monkeypatch.setattr("kvferry.sglang._bootstrap._CALL_SECONDS", 0.5)
+
+    def trickle():
+        with listener.accept()[0] as client, contextlib.suppress(OSError):
+            client.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
+            for _ in range(1200):
+                client.sendall(b" ")
+                time.sleep(0.05)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=trickle, daemon=True).start()
+        assert "timed out" in Decode(start(Shape(), "decode"), PROMPT, ROOM, listener.getsockname()[1]).failure()
 
 
 def test_ranks_that_another_secret_sealed_are_not_dialled(start, monkeypatch):

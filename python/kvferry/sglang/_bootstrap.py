@@ -4,12 +4,14 @@ Each rank registers a ticket for no request, with its group in the id. With a se
 since the bootstrap address comes from the API's client and whatever answers there names addresses to dial.
 """
 
+import contextlib
 import http.client
 import json
 import re
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -128,13 +130,38 @@ class BootstrapServer(BaseKVBootstrapServer):
         return (HTTPStatus.OK, "ok") if path == "/health" else (HTTPStatus.NOT_FOUND, "this is kvferry's back end")
 
 
+@contextlib.contextmanager
+def _shutting(held: socket.socket) -> Iterator[None]:
+    """Shuts the socket down, and raises TimeoutError, if the block takes longer than a call may."""
+    late = threading.Event()
+
+    def shut() -> None:
+        late.set()
+        with contextlib.suppress(OSError):
+            held.shutdown(socket.SHUT_RDWR)
+
+    timer = threading.Timer(_CALL_SECONDS, shut)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+    if late.is_set():
+        raise TimeoutError("timed out")
+
+
 def _call(address: str, method: str, body: object = None) -> Any:
     try:
         connection = http.client.HTTPConnection(address, timeout=_CALL_SECONDS)
         try:
-            connection.request(method, _RANKS, None if body is None else json.dumps(body))
-            response = connection.getresponse()
-            status, text = response.status, response.read(_MOST_BYTES)
+            connection.connect()
+            # The socket's own timeout starts again with every byte.
+            with connection.sock.dup() as held, _shutting(held):
+                connection.request(method, _RANKS, None if body is None else json.dumps(body))
+                response = connection.getresponse()
+                status, text = response.status, response.read(_MOST_BYTES)
         finally:
             connection.close()
     except (OSError, ValueError, http.client.HTTPException) as error:

@@ -21,6 +21,7 @@ from kvferry.vllm._handover import Seals
 from kvferry.vllm._identity import LiveModel, digest_if_any, digest_tensors, identify
 
 _VARIABLE = "KVFERRY_SGLANG_OPTIONS"
+_DEFAULT_MAX_LEASE_SECONDS = 600
 _DEFAULT_LEASE_SECONDS = 30.0
 
 # A look at the offers takes longer the more there are. The scheduler waits this many times as long for the next.
@@ -54,8 +55,11 @@ class Manager(BaseKVManager):
         self.cache = SchedulerCache(pool, self.place, checkpoint.kind, options.pop("revision", ""), identity)
         # A fetch starts before its prompt has even left the context side's queue.
         options.setdefault("timeout", self.timeouts.for_data)
+        options.setdefault(
+            "max_lease", max(_DEFAULT_MAX_LEASE_SECONDS, self.timeouts.for_receiver + self.timeouts.for_data)
+        )
         self.transceiver = Transceiver(self.cache.layout, **options)
-        self._lease = _core.to_seconds(options.get("lease", _DEFAULT_LEASE_SECONDS))
+        self.lease = _core.to_seconds(options.get("lease", _DEFAULT_LEASE_SECONDS))
 
         self.model = LiveModel(logger, _sglang.adapter_folder)
         self._adapters = _sglang.observe_model(queue, self.model)
@@ -75,7 +79,7 @@ class Manager(BaseKVManager):
 
     def register_to_bootstrap(self) -> None:
         address = _sglang.own_bootstrap_address()
-        _bootstrap.register(address, self.place, self.transceiver.descriptor, self._lease, self.seals)
+        _bootstrap.register(address, self.place, self.transceiver.descriptor, self.lease, self.seals)
 
     def close(self) -> None:
         self.leases.close()

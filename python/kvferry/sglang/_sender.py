@@ -81,8 +81,9 @@ class Sender(Side, BaseKVSender):
 
     def clear(self) -> None:
         # The first pipeline stage declares success for all, and a later generation stage may still be reading this one.
-        if self._computed == self._tokens and self.kv_mgr.place.topology.pp > 1:
-            self._take_outcome(wait=True)
+        if self._transfer is not None and self._computed == self._tokens and self.kv_mgr.place.topology.pp > 1:
+            self._transfer.wait(self.kv_mgr.lease)
+            self._take_outcome()
         super().clear()
 
     def failed_by_requested_abort(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kvferry._core import Topology
-from kvferry._model_spec import type_name
+from kvferry._model_spec import ROPE_PAIRS, type_name
 from kvferry.errors import InvalidArgumentError, UnsupportedError
 from kvferry.sglang._facts import Attention, Place, Pool, Prompt, StatePiece, Timeouts
 from kvferry.vllm._facts import Adapter, Checkpoint
@@ -73,7 +73,7 @@ _NEEDED = {
     PrefillBootstrapQueue: "_init_kv_manager create_sender",
     DecodePreallocQueue: "_init_kv_manager _create_receiver_and_enqueue",
     Scheduler: "record_weight_version_change",
-    SchedulerWeightUpdaterManager: "_observe_weight_load",
+    SchedulerWeightUpdaterManager: "_observe_weight_load begin_weight_update",
     MambaPool: "_iter_transfer_state_entries",
 }
 
@@ -272,6 +272,8 @@ def read_checkpoint(queue: Any) -> Checkpoint:
     }
     if (getattr(model.hf_text_config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
         settings["longrope table (by --max-model-len)"] = "by each batch's positions"
+    if not getattr(model.hf_text_config, "rope_is_neox_style", True):
+        settings[ROPE_PAIRS] = "neighbours"
     if load.quantization_param_path:
         settings["kv scales from a file"] = hashlib.sha256(Path(load.quantization_param_path).read_bytes()).hexdigest()
     else:
@@ -327,6 +329,8 @@ def observe_model(queue: Any, model: LiveModel) -> dict[str, str]:
 
     # That method makes the context in which the weights then load, so even an update that fails is noticed.
     _after(SchedulerWeightUpdaterManager, "_observe_weight_load", loading)
+    # After this one, a trainer may write the weights from outside, with no load.
+    _after(SchedulerWeightUpdaterManager, "begin_weight_update", loading)
     _after(Scheduler, "record_weight_version_change", named)
     if loaded := scheduler.tp_worker.model_runner.lora_manager:
         read_adapters()

@@ -23,7 +23,7 @@ class Side(ABC):
 
     def poll(self) -> int:
         self.kv_mgr.check()
-        self._take_outcome(wait=False)
+        self._take_outcome()
         if self.conclude_state is not None:
             return self.conclude_state
         try:
@@ -59,8 +59,8 @@ class Side(ABC):
     @abstractmethod
     def _failed(self, error: Error) -> None: ...
 
-    def _take_outcome(self, *, wait: bool) -> None:
-        if self._transfer is not None and (outcome := self.kv_mgr.outcome(self._transfer, wait=wait)) is not None:
+    def _take_outcome(self) -> None:
+        if self._transfer is not None and (outcome := self.kv_mgr.outcome(self._transfer, wait=False)) is not None:
             self._transfer = None
             try:
                 self._succeeded(outcome.check())

@@ -31,7 +31,7 @@ def identify(checkpoint: Checkpoint, engine: str = "vLLM") -> dict[str, str]:
         entries["weights"] = samples[0] if samples else f"not sampled, from a source named {digest(checkpoint.source)}"
     # transformers samples the weights in memory and has no "weights". Against it, only a revision can vouch for them.
     entries[LOADED_WEIGHTS] = "not sampled by a serving engine"
-    return entries | checkpoint.settings | engine_entries(engine, checkpoint.kind)
+    return entries | engine_entries(engine, checkpoint.kind) | checkpoint.settings
 
 
 def digest(*values: object) -> str:
