@@ -42,7 +42,9 @@ torch.set_num_threads(1)
 
 @functools.cache
 def load(name, device="cpu"):
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    """A name that ends in `@bf16` is that model in bf16, as every model is on a GPU."""
+    name, _, in_bf16 = name.partition("@")
+    dtype = torch.bfloat16 if in_bf16 or device != "cpu" else torch.float32
     if name not in _RANDOM:
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
     torch.manual_seed(0)
@@ -95,13 +97,15 @@ class Side:
     def __init__(self):
         self.node = None
 
-    def open(self, name, device, path):
+    def open(self, name, device, path, compression="auto"):
         self.close()
         self.model = load(name, device)
         self.manager = kvferry.KvCacheManager(
             spec_of(name, device), memory=device, tokens=512, block_size=BLOCK_SIZE, request_tokens=128, step_tokens=256
         )
-        self.node = kvferry.Transceiver(self.manager.layout, path=path, lease=PATIENCE, timeout=PATIENCE, **SMALL)
+        self.node = kvferry.Transceiver(
+            self.manager.layout, path=path, compression=compression, lease=PATIENCE, timeout=PATIENCE, **SMALL
+        )
         self.adapter = Adapter(self.model, self.manager, self.node)
 
     def close(self):
@@ -122,8 +126,13 @@ class Side:
         first = next_token(self.model, prompt, cache)
         return str(self.adapter.offer(kvferry.new_transfer_id(), prompt, cache, payload=str(first).encode()).ticket)
 
+    def shrinkage(self):
+        """Of the last fetch."""
+        return self.fetched.bytes / self.fetched.wire_bytes
+
     def generate(self, ticket, prompt):
         cache, outcome = self.adapter.fetch(ticket, prompt)
+        self.fetched = outcome
         moved = {"path": outcome.route.path, "link": outcome.route.link, "skipped": outcome.skipped_bytes}
         return decode(self.model, cache, int(outcome.payload)), moved
 

@@ -58,6 +58,14 @@ def test_gpu_decoding_agrees_with_one_process(processes, prefix, path):
     assert moved["skipped"] == kvferry.size_of(spec_of("llama", DEVICE)).bytes_for(len(head))
 
 
+@pytest.mark.parametrize("path", ["tcp", "ucx"])
+def test_gpu_compression_changes_no_bit_and_no_token(processes, path):
+    context, generation = opened(processes, "", "open", "llama", DEVICE, path, "on")
+    result, _ = generation.call("generate", context.call("offer", PROMPT), PROMPT)
+    assert result == generation.call("reference", PROMPT)
+    assert generation.call("shrinkage") > 1.2
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_gpu_tensors_move_in_stream_order(processes, path):
     context, generation = opened(processes, "", "open_tensors", "llama", path)

@@ -43,9 +43,9 @@ def expected(name):
     return in_one_process(load(name), PROMPT)
 
 
-def connect(context, side, name, path):
-    context.begin("open", name, "cpu", path)
-    side.open(name, "cpu", path)
+def connect(context, side, name, path, compression="auto"):
+    context.begin("open", name, "cpu", path, compression)
+    side.open(name, "cpu", path, compression)
     context.end()
 
 
@@ -55,6 +55,16 @@ def test_decoding_agrees_with_one_process(context, side, name, expected, path, m
     result, moved = side.generate(context.call(method, PROMPT), PROMPT)
     assert result == expected
     assert moved == {"path": path, "link": LINKS[path], "skipped": 0}
+
+
+@pytest.mark.parametrize(("model", "least"), [(GPT2, 1.1), (SMOL, 1.1), (f"{SMOL}@bf16", 1.3)])
+@pytest.mark.parametrize(("path", "method"), [("tcp", "stream"), ("ucx-tcp", "offer")])
+def test_compression_changes_no_bit_and_no_token(context, side, model, least, path, method):
+    prompt = prompt_of(4 * BLOCK_SIZE)
+    connect(context, side, model, path, "on")
+    result, _ = side.generate(context.call(method, prompt), prompt)
+    assert result == in_one_process(load(model), prompt)
+    assert side.shrinkage() > least
 
 
 def test_a_reused_prefix_is_neither_computed_nor_moved(context, side, name):
