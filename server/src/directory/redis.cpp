@@ -19,6 +19,7 @@ using detail::fail;
 
 constexpr std::uint16_t kRedisPort = 6379;
 constexpr Bytes kMostReplyBytes = 4_MiB;
+constexpr int kMostElements = 4096;
 constexpr std::string_view kBlanks = " \t\r\n";
 
 std::string passwordIn(std::string const& file) {
@@ -59,7 +60,6 @@ RedisConnection::Reply wordsOf(redisReply const& reply) {
 
 /// hiredis would allocate whatever an array says it holds. None of our commands is answered with a long or nested one.
 std::unique_ptr<redisReader, decltype(&redisReaderFree)> newReader() {
-  constexpr int kMostElements = 4096;
   std::unique_ptr<redisReader, decltype(&redisReaderFree)> reader(redisReaderCreate(), redisReaderFree);
   if (!reader) throw std::bad_alloc();
   static redisReplyObjectFunctions const usual = *reader->fn;
