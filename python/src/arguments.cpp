@@ -28,7 +28,7 @@ After afterEvent(nb::handle event, Memory memory) {
     fail(ErrorCode::InvalidArgument, "{} has not been recorded", describe(event));
   }
   auto gate = detail::Gate::capture(reinterpret_cast<CudaEvent>(address), memory);
-  if (gate->isOpen()) return {};
+  if (!gate) return {};  // It has happened already.
   auto owner = keepAlive(std::make_shared<nb::object>(nb::borrow(event)));
   return After::condition([gate = std::move(gate), owner = std::move(owner)] { return gate->isOpen(); });
 }
