@@ -1,7 +1,7 @@
 """The types of keyword options. Each is the field of the same name in the C++ header, which documents it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, Protocol, TypeAlias, TypedDict
 
 from kvferry._core import Descriptor, Topology
@@ -127,3 +127,12 @@ class OfferOptions(TypedDict, total=False):
     streaming: bool
     delete_when_done: bool
     hold: bool
+
+
+def fixed_ports(options: Mapping[str, object]) -> Iterator[tuple[str, str, int]]:
+    """The name, host and port of each address option that has a port of its own, which ranks cannot share."""
+    for name in ("listen", "advertise"):
+        host, _, port = str(options.get(name, "")).rpartition(":")
+        # A bare IPv6 address has colons too.
+        if port.isdigit() and int(port) != 0 and (":" not in host or host.endswith("]")):
+            yield name, host, int(port)

@@ -8,6 +8,7 @@ from typing import Any
 
 from kvferry import _core
 from kvferry._core import Blocks, Outcome
+from kvferry._options import fixed_ports
 from kvferry._transceiver import Transceiver, Transfer
 from kvferry.errors import DeviceFaultError, InvalidArgumentError, UnsupportedError
 from kvferry.sglang import _bootstrap, _sglang
@@ -123,9 +124,6 @@ def _options(port_offset: int) -> dict[str, Any]:
         raise InvalidArgumentError(f"{_VARIABLE} must be a JSON object") from None
     if any(name.startswith("secret") for name in options):
         raise UnsupportedError(f"{_VARIABLE} takes no secret: set KVFERRY_SECRET or KVFERRY_SECRET_FILE")
-    for name in ("listen", "advertise"):
-        host, _, port = str(options.get(name, "")).rpartition(":")
-        # A bare IPv6 address has colons too.
-        if port.isdigit() and int(port) != 0 and (":" not in host or host.endswith("]")):
-            options[name] = f"{host}:{int(port) + port_offset}"
+    for name, host, port in fixed_ports(options):
+        options[name] = f"{host}:{port + port_offset}"
     return options

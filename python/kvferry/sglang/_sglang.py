@@ -32,7 +32,6 @@ def _unsupported(missing: object) -> UnsupportedError:
 
 
 try:
-    import huggingface_hub
     from sglang.srt import runtime_context as context
     from sglang.srt.disaggregation.base.conn import (
         BaseKVBootstrapServer,
@@ -53,6 +52,8 @@ try:
     from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
     from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
     from sglang.srt.utils.network import NetworkAddress
+
+    from kvferry._model_folder import model_folder
 except ImportError as error:
     raise _unsupported(error) from error
 
@@ -290,16 +291,8 @@ def read_checkpoint(queue: Any) -> Checkpoint:
 
 def _folder(source: str, revision: str | None = None, cache: str | None = None) -> Path | None:
     """Where the weights are, which SGLang has loaded by now."""
-    if Path(source).is_dir():
-        return Path(source)
-    for name in ("model.safetensors.index.json", "model.safetensors", "adapter_config.json", "config.json"):
-        try:
-            found = huggingface_hub.try_to_load_from_cache(source, name, cache_dir=cache, revision=revision)
-        except ValueError:  # It is not a repository's name.
-            return None
-        if isinstance(found, str):
-            return Path(found).parent
-    return None
+    names = ("model.safetensors.index.json", "model.safetensors", "adapter_config.json", "config.json")
+    return model_folder(source, names, revision, cache)
 
 
 def adapter_folder(adapter: Adapter) -> Path:

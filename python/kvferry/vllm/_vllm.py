@@ -42,7 +42,6 @@ def _unsupported(missing: object) -> UnsupportedError:
 
 
 try:
-    import huggingface_hub
     from vllm.config import ModelConfig, VllmConfig
     from vllm.config.kv_transfer import KVCacheAccess, KVTransferConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -68,6 +67,8 @@ try:
     from vllm.v1.metrics.cache_hit_source import CacheHitSource
     from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request, RequestStatus
+
+    from kvferry._model_folder import model_folder
 except ImportError as error:
     raise _unsupported(error) from error
 
@@ -443,17 +444,8 @@ def read_checkpoint(config: VllmConfig, *, drafter: bool = False) -> Checkpoint:
 
 def _folder(model: ModelConfig, commit: str | None, cache: str | None) -> Path | None:
     """Where the weights are, which vLLM has loaded by now."""
-    if Path(model.model).is_dir():
-        return Path(model.model)
     names = ("model.safetensors.index.json", "model.safetensors", "consolidated.safetensors", "config.json")
-    for name in (*names, "params.json"):
-        try:
-            found = huggingface_hub.try_to_load_from_cache(model.model, name, cache_dir=cache, revision=commit)
-        except ValueError:  # It is not a repository's name.
-            return None
-        if isinstance(found, str):
-            return Path(found).parent
-    return None
+    return model_folder(model.model, (*names, "params.json"), commit, cache)
 
 
 def adapter_folder(adapter: Adapter) -> Path:

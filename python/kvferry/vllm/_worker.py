@@ -9,6 +9,7 @@ import torch
 
 from kvferry import _core
 from kvferry._core import Outcome, Ticket
+from kvferry._options import fixed_ports
 from kvferry._transceiver import Transceiver, Transfer
 from kvferry.errors import CancelledError, DeviceFaultError, Error, MismatchError
 from kvferry.vllm import _vllm
@@ -247,11 +248,8 @@ def _tell(send: Callable[[str], None], claim: Claim) -> None:
 
 def _options(engine: Engine, *, any_port: bool = False) -> Any:
     options = transceiver_options(engine.options)
-    for name in ("listen", "advertise"):
-        host, _, port = str(options.get(name, "")).rpartition(":")
-        # A bare IPv6 address has colons too.
-        if port.isdigit() and int(port) != 0 and (":" not in host or host.endswith("]")):
-            options[name] = f"{host}:{0 if any_port else int(port) + engine.port_offset}"
-            if any_port and name == "advertise":
-                options[name] = host.strip("[]")
+    for name, host, port in fixed_ports(options):
+        options[name] = f"{host}:{0 if any_port else port + engine.port_offset}"
+        if any_port and name == "advertise":
+            options[name] = host.strip("[]")
     return options
