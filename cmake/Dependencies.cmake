@@ -62,3 +62,11 @@ if(NOT KVFERRY_HIREDIS_DIR OR NOT KVFERRY_HIREDIS_LIBRARY)
   message(FATAL_ERROR "kvferry needs hiredis 0.14 or later. Install libhiredis-dev (Debian, Ubuntu) or libhiredis "
                       "(conda-forge).")
 endif()
+
+# The server's metrics. Only the core library is used, and the CMake package would ask for civetweb and curl as well.
+find_path(KVFERRY_PROMETHEUS_DIR prometheus/text_serializer.h)
+find_library(KVFERRY_PROMETHEUS_LIBRARY prometheus-cpp-core)
+if(NOT KVFERRY_PROMETHEUS_DIR OR NOT KVFERRY_PROMETHEUS_LIBRARY)
+  message(FATAL_ERROR "kvferry needs prometheus-cpp 1.0 or later. Install prometheus-cpp-dev (Debian, Ubuntu) or "
+                      "prometheus-cpp (conda-forge).")
+endif()

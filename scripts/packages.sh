@@ -22,8 +22,8 @@ for set in "$@"; do
   case $set in
     build) wanted+=(g++ cmake ninja-build ccache "$boost" libucx-dev libssl-dev libfmt-dev libspdlog-dev libcli11-dev
                     nlohmann-json3-dev rapidjson-dev libminizip-dev zlib1g-dev libyaml-cpp-dev libhwloc-dev libhwy-dev
-                    libhiredis-dev) ;;
-    runtime) wanted+=(libucx0 libhwloc15 libfmt9 "${libraries[@]}" curl) ;;
+                    libhiredis-dev prometheus-cpp-dev) ;;
+    runtime) wanted+=(libucx0 libhwloc15 libfmt9 libprometheus-cpp-core1.0 "${libraries[@]}" curl) ;;
     test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 nftables curl openssl jq python3 redis-server) ;;
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
     clang) wanted+=(clang-19 libclang-rt-19-dev) ;;
