@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 
-from kvferry.vllm import _vllm
+from kvferry.vllm import _vllm_requests
 from vllm_engine import model_config, write_checkpoint
 
 PROMPT = prompt_of(50)
@@ -166,7 +166,7 @@ def test_images_that_vllm_only_numbers_are_known_by_their_pixels(make_pair):
         data = MultiModalKwargsItem.dummy(4)
         data["dummy"].data.fill_(pixel)
         request = engine.add(f"{number} {pixel}", PROMPT, 1, None, **image(number, data=data))
-        return _vllm.media(engine.config, request)
+        return _vllm_requests.media(engine.config, request)
 
     assert known_as("request-1", 7) == known_as("request-2", 7) != known_as("request-1", 8)
 

@@ -16,7 +16,7 @@ from vllm.config import CacheConfig, DeviceConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import vllm_pooled_model
-from kvferry.vllm import _vllm
+from kvferry.vllm import _vllm_cache
 from test_vllm_streaming import LONG, Router
 from test_vllm_turns import HELD, PROMPT, TURNS, reused, turn
 from vllm_engine import Engine, model_config, write_checkpoint
@@ -178,6 +178,6 @@ def test_what_cannot_be_moved_stops_start_up(role, layers, options, reason):
     ("layers", "options"), [("FF", {"tp": 8, "dcp": 2}), ("CF", {}), ("SH", POOLED), ("WFWF", {"pp": 2})], ids=named
 )
 def test_an_earlier_release_is_told_to_upgrade(monkeypatch, layers, options):
-    monkeypatch.setattr(_vllm, "_shows_all_stages", lambda _: False)
+    monkeypatch.setattr(_vllm_cache, "_shows_all_stages", lambda _: False)
     with pytest.raises(errors.UnsupportedError, match=r"needs vLLM 0\.36"):
         Engine("kv_consumer", layers, **options)

@@ -22,7 +22,8 @@ from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.v1.engine import FinishReason
 
 import kvferry_vllm_plugin
-from kvferry.vllm import KvferryConnector, _faults, _vllm
+from kvferry._serving import faults
+from kvferry.vllm import KvferryConnector, _vllm
 from vllm_engine import Engine
 from vllm_pair import BYTES_PER_TOKEN, Pair
 
@@ -131,7 +132,7 @@ def test_a_fault_is_one_error_and_shows_until_it_ends(make_pair, vllm_log, monke
     assert not pair.faults()
 
     mismatch("third", 4)
-    monkeypatch.setattr(_faults, "_SECONDS_REMEMBERED", 0)
+    monkeypatch.setattr(faults, "_SECONDS_REMEMBERED", 0)
     pair.decode("local", prompt_of(30, seed=5), None)
     assert not pair.faults()
 
@@ -213,10 +214,10 @@ def test_a_later_release_runs_unless_it_lacks_a_name(make_pair, monkeypatch, vll
         Engine("kv_producer")
 
 
-def test_only_one_module_imports_vllm():
-    sources = (ROOT / "python" / "kvferry" / "vllm").glob("*.py")
+def test_only_the_modules_named_after_vllm_import_it():
+    sources = (ROOT / "python" / "kvferry").rglob("*.py")
     importing = [path.name for path in sources if re.search(r"^ *(from|import) vllm\b", path.read_text(), re.MULTILINE)]
-    assert importing == ["_vllm.py"]
+    assert sorted(importing) == [f"_vllm{job}.py" for job in ("", "_cache", "_model", "_pool", "_requests")]
 
 
 @pytest.mark.parametrize("page", ["docs/vllm.md", "docker/kubernetes-vllm.yaml"])

@@ -19,11 +19,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from kvferry._core import Descriptor, Ticket
+from kvferry._serving.handover import Seals, Terms, ticket_in
 from kvferry._waiting import in_thread
 from kvferry.errors import Error, InvalidArgumentError, MismatchError, UnreachableError
 from kvferry.sglang._facts import Place
 from kvferry.sglang._sglang import BaseKVBootstrapServer
-from kvferry.vllm._handover import Seals, Terms, ticket_in
 
 _RANKS = "/kvferry/ranks"
 _TICKET = re.compile(r"/kvferry/ticket\?room=(\d{1,20})&tokens=(\d{1,9})")

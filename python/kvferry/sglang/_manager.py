@@ -9,6 +9,8 @@ from typing import Any
 from kvferry import _core
 from kvferry._core import Blocks, Outcome
 from kvferry._options import fixed_ports
+from kvferry._serving.handover import Seals
+from kvferry._serving.identity import LiveModel, digest_if_any, digest_tensors, identify
 from kvferry._transceiver import Transceiver, Transfer
 from kvferry.errors import DeviceFaultError, InvalidArgumentError, UnsupportedError
 from kvferry.sglang import _bootstrap, _sglang
@@ -18,8 +20,6 @@ from kvferry.sglang._leases import Leases
 from kvferry.sglang._payload import FirstTokens
 from kvferry.sglang._report import Report
 from kvferry.sglang._sglang import BaseKVManager, logger
-from kvferry.vllm._handover import Seals
-from kvferry.vllm._identity import LiveModel, digest_if_any, digest_tensors, identify
 
 _VARIABLE = "KVFERRY_SGLANG_OPTIONS"
 _DEFAULT_MAX_LEASE_SECONDS = 600

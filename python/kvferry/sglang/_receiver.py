@@ -5,13 +5,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvferry._core import Outcome, Ticket
+from kvferry._serving.handover import Terms, ticket_in
 from kvferry.errors import Error, InvalidArgumentError, MismatchError, UnsupportedError
 from kvferry.sglang import _sglang
 from kvferry.sglang._bootstrap import ContextServer, transfer_id
 from kvferry.sglang._manager import Manager
 from kvferry.sglang._sglang import BaseKVReceiver, KVPoll
 from kvferry.sglang._side import Side, extra_ids
-from kvferry.vllm._handover import Terms, ticket_in
 
 _REQUEST_ADVICE = (
     ". Both sides need the same tokenizer and chat template, the same LoRA adapter's files, and after a live update "

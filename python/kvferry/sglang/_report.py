@@ -5,9 +5,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from kvferry._core import Outcome
+from kvferry._serving.faults import Faults
 from kvferry.errors import Error
 from kvferry.sglang._sglang import logger
-from kvferry.vllm._faults import Faults
 
 _SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 

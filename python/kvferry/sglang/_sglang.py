@@ -12,10 +12,9 @@ import torch
 
 from kvferry._core import Topology
 from kvferry._model_spec import ROPE_PAIRS, type_name
+from kvferry._serving.identity import Adapter, Checkpoint, LiveModel
 from kvferry.errors import InvalidArgumentError, UnsupportedError
 from kvferry.sglang._facts import Attention, Place, Pool, Prompt, StatePiece, Timeouts
-from kvferry.vllm._facts import Adapter, Checkpoint
-from kvferry.vllm._identity import LiveModel
 
 TESTED_RELEASES = ("1.0",)
 
@@ -53,7 +52,7 @@ try:
     from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
     from sglang.srt.utils.network import NetworkAddress
 
-    from kvferry._model_folder import model_folder
+    from kvferry._serving.model_folder import model_folder
 except ImportError as error:
     raise _unsupported(error) from error
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvferry._core import Ticket
+from kvferry._serving.handover import HeldTurn, Seals, Terms, member_id, prefix_id, pushed_id, pushing_engine, ticket_in
 from kvferry.errors import Error, InvalidArgumentError
-from kvferry.vllm import _vllm
+from kvferry.vllm import _vllm_pool, _vllm_requests
 from kvferry.vllm._facts import Engine, Position
-from kvferry.vllm._handover import HeldTurn, Seals, Terms, member_id, prefix_id, pushed_id, pushing_engine, ticket_in
 from kvferry.vllm._inputs import Inputs, Prefix
 from kvferry.vllm._messages import Claim, Job, Refusal, Step
 from kvferry.vllm._vllm import KVCacheBlocks, KVCacheManager, Request, logger
@@ -57,7 +57,7 @@ class Claims:
 
     def add(self, request: Request, kind: type[Terms | HeldTurn]) -> None:
         # The parameters come from the API's client, and nothing in them may stop the engine.
-        params = _vllm.transfer_params(request)
+        params = _vllm_requests.transfer_params(request)
         engine = pushing_engine(params) if kind is Terms else None
         params = engine or params
         try:
@@ -76,11 +76,11 @@ class Claims:
                 ticket = _pushed_ticket(request, ticket, terms)
             if isinstance(terms, HeldTurn):
                 self._claim_turn(request, ticket, terms)
-            elif _vllm.is_rejected(request) and request.num_prompt_tokens == 1:
+            elif _vllm_requests.is_rejected(request) and request.num_prompt_tokens == 1:
                 members = (Ticket(member_id(ticket.id, *member), 1, ticket.ranks) for member in terms.members)
                 self._step.releases += [Claim(str(member), terms.drafter) for member in members]
             else:
-                self._claim(request, _vllm.position_of(request), ticket, terms)
+                self._claim(request, _vllm_requests.position_of(request), ticket, terms)
         except InvalidArgumentError as error:
             logger.warning("The prompt of request %r runs here, since %s", request.request_id, error)
 
@@ -91,7 +91,7 @@ class Claims:
     def tokens_to_load(self, request: Request, computed_tokens: int) -> int | None:
         """None while the request has to wait for another sample of its prompt."""
         leader = self._leaders.get(self._prompts.get(request.request_id, ""), request)
-        if leader is not request and (self.will_load(leader) or _vllm.is_loading(leader)):
+        if leader is not request and (self.will_load(leader) or _vllm_requests.is_loading(leader)):
             return None
         if request.request_id in self._refusals:
             # So that vLLM has a load to fail, and kv_load_failure_policy decides.
@@ -175,7 +175,7 @@ class Claims:
         if terms.media and not media and position.prompt == 0:
             # An engine with --language-model-only has only the placeholders, and vLLM would cache the blocks as theirs.
             media = terms.media
-            _vllm.set_salt(request, secrets.token_hex(16))
+            _vllm_requests.set_salt(request, secrets.token_hex(16))
         renewal_seconds = max(terms.lease / _RENEWALS_PER_LEASE, _LEAST_RENEWAL_SECONDS)
         self._remotes[request.request_id] = _Remote(claim, transfer_id, tokens, salt, media, renewal_seconds)
         self._claimed.add(transfer_id)
@@ -187,7 +187,7 @@ class Claims:
             self._release(request.request_id)
 
     def _claim_turn(self, request: Request, held: Ticket, turn: HeldTurn) -> None:
-        position = _vllm.position_of(request)
+        position = _vllm_requests.position_of(request)
         if position.prompt:
             return
         self._prompts[request.request_id] = held.id
@@ -223,15 +223,15 @@ class Claims:
         for group in self._engine.groups:
             if group.retention == "window" and tokens > group.window:
                 first_whole = -((group.window - tokens) // group.block_size)
-                _vllm.keep_out_of_prefix_cache(manager, group, request, first_whole)
+                _vllm_pool.keep_out_of_prefix_cache(manager, group, request, first_whole)
 
 
 def _pushed_ticket(request: Request, engine: Ticket, terms: Terms) -> Ticket:
-    params = _vllm.transfer_params(request)
+    params = _vllm_requests.transfer_params(request)
     name = params.get("transfer_id")
     if not name:
         name = params.get("remote_request_id")
         # The context side goes by its request's id. If this side's is another, so is that, and no offer would come.
-        if not name or not (_vllm.is_rejected(request) or name == _vllm.router_name(request)):
+        if not name or not (_vllm_requests.is_rejected(request) or name == _vllm_requests.router_name(request)):
             raise InvalidArgumentError("the router gave it neither a transfer_id nor its X-Request-Id")
     return Ticket(pushed_id(name), max(1, request.num_prompt_tokens - terms.held_back), engine.ranks)

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from kvferry._serving.handover import HeldTurn, Seals, Terms, has_ticket
 from kvferry.errors import InternalError, UnsupportedError
-from kvferry.vllm import _vllm
+from kvferry.vllm import _vllm, _vllm_cache, _vllm_requests
 from kvferry.vllm._claims import Claims
-from kvferry.vllm._handover import HeldTurn, Seals, Terms, has_ticket
 from kvferry.vllm._holds import Holds
 from kvferry.vllm._inputs import Inputs
 from kvferry.vllm._messages import Handshake, Step
@@ -35,7 +35,7 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._worker_side: WorkerSide | None = None
         if role == KVConnectorRole.SCHEDULER:
-            engine, inputs, seals = _vllm.read_engine(vllm_config, kv_cache_config), Inputs(vllm_config), Seals()
+            engine, inputs, seals = _vllm_cache.read_engine(vllm_config, kv_cache_config), Inputs(vllm_config), Seals()
             self._settings = settings = Settings.read(engine.options)
             offers = Pushes if settings.transfer_mode == "push" else Offers
             self._offers = offers(vllm_config, kv_cache_config, engine, inputs, seals)
@@ -94,7 +94,7 @@ class KvferryConnector(_vllm.KVConnectorBase_V1, _vllm.SupportsHMA):
             self._holds.meet(workers, self._kv_cache_manager)
 
     def on_new_request(self, request: Request) -> None:
-        params = _vllm.transfer_params(request)
+        params = _vllm_requests.transfer_params(request)
         later_turns, role = self._settings.bidirectional_kv_xfer, self._kv_transfer_config
         if params.get("do_remote_prefill"):
             self._claims.add(request, Terms)

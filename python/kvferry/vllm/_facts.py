@@ -1,7 +1,6 @@
-"""What the connector knows of an engine, in its own terms. Only _vllm.py reads these from vLLM."""
+"""What the connector knows of an engine, in its own terms. Only the _vllm modules read these from vLLM."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -61,28 +60,9 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    kind: str  # Such as "llama".
-    source: str  # The path, URL, or repository and commit.
-    folder: Path | None
-    config: dict[str, Any]  # After overrides.
-    dummy: bool
-    settings: dict[str, str] = field(default_factory=dict)  # vLLM's own that change the cache's values.
-
-
-@dataclass(frozen=True)
 class Position:
     """Where a request stands in its API call, which may have several prompts, and several samples of each."""
 
     call: str
     prompt: int = 0
     sample: int = 0
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """A LoRA adapter."""
-
-    number: int
-    name: str
-    path: str

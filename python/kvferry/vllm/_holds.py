@@ -10,9 +10,9 @@ from typing import Any
 
 from kvferry import _core
 from kvferry._core import Descriptor, Ticket
-from kvferry.vllm import _vllm
+from kvferry._serving.handover import HeldTurn, Seals, prefix_id
+from kvferry.vllm import _vllm_pool, _vllm_requests
 from kvferry.vllm._facts import Engine
-from kvferry.vllm._handover import HeldTurn, Seals, prefix_id
 from kvferry.vllm._inputs import Inputs
 from kvferry.vllm._messages import Claim, Handshake, Hold, Job, Step
 from kvferry.vllm._settings import Settings
@@ -38,22 +38,22 @@ class Holds:
 
     def meet(self, workers: Sequence[Handshake], manager: KVCacheManager) -> None:
         self._descriptors = [Descriptor.parse(worker.undrafted_descriptor) for worker in workers]
-        _vllm.observe_pool(manager, self)
+        _vllm_pool.observe_pool(manager, self)
 
     def add(self, request: Request) -> None:
-        position = _vllm.position_of(request)
+        position = _vllm_requests.position_of(request)
         if position.prompt == position.sample == 0:
             self._running[request.request_id] = self._inputs.version(request)
 
     def finished(self, request: Request, block_ids: Sequence[list[int]]) -> dict[str, Any] | None:
         """The parameters for the next turn's context side, if the request's blocks are held."""
         version = self._running.pop(request.request_id, None)
-        if version is None or self._paused or not _vllm.ran_to_its_end(request):
+        if version is None or self._paused or not _vllm_requests.ran_to_its_end(request):
             return None
-        blocks = {block for table in block_ids for block in table} - {_vllm.NULL_BLOCK}
+        blocks = {block for table in block_ids for block in table} - {_vllm_pool.NULL_BLOCK}
         if version != self._inputs.version(request) or len(blocks) > self._most_blocks:
             return None
-        tokens = _vllm.settled_tokens(request)
+        tokens = _vllm_requests.settled_tokens(request)
         # A window has left its earlier tokens behind.
         lengths = _lengths(request.num_prompt_tokens, tokens) if self._engine.rewinds else [tokens]
         prefixes = self._inputs.prefixes(request, lengths)

@@ -7,9 +7,9 @@ from typing import Any
 
 from kvferry import _core
 from kvferry._core import Descriptor, Ticket
-from kvferry.vllm import _vllm
+from kvferry._serving.handover import Seals, Terms, member_id
+from kvferry.vllm import _vllm_requests
 from kvferry.vllm._facts import Engine, Position
-from kvferry.vllm._handover import Seals, Terms, member_id
 from kvferry.vllm._inputs import Inputs
 from kvferry.vllm._messages import Claim, Handshake, Job, Step
 from kvferry.vllm._vllm import KVCacheConfig, KVCacheManager, Request, VllmConfig
@@ -50,7 +50,7 @@ class Offers:
         self._drafter = any(worker.drafter for worker in workers)
 
     def add(self, request: Request) -> None:
-        position = _vllm.position_of(request)
+        position = _vllm_requests.position_of(request)
         member = position.prompt, position.sample
         call = self._calls.pop(position.call, None)
         if call is None or member in call.members:
@@ -96,15 +96,17 @@ class Offers:
     def _admit(self, request: Request) -> bool:
         """Whether the request can be offered."""
         if held := self._held_back:
-            if request.num_prompt_tokens <= held or not _vllm.can_load(request):
+            if request.num_prompt_tokens <= held or not _vllm_requests.can_load(request):
                 return False
-            _vllm.shorten(self._config, self._cache_config, request, held)
+            _vllm_requests.shorten(self._config, self._cache_config, request, held)
         self._pending[request.request_id] = self._inputs.model.weights
         return True
 
     def _is_complete(self, request: Request) -> bool:
         tokens, computed = request.num_prompt_tokens, request.num_computed_tokens
-        return _vllm.ran_to_its_end(request) and (computed == tokens or (computed > tokens and self._engine.rewinds))
+        return _vllm_requests.ran_to_its_end(request) and (
+            computed == tokens or (computed > tokens and self._engine.rewinds)
+        )
 
     def _offer(self, request: Request, transfer_id: str, block_ids: Sequence[list[int]]) -> None:
         """The workers make the offer in the next step. A fetch that comes sooner waits for it."""

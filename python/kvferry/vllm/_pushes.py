@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvferry._core import Ticket
-from kvferry.vllm import _vllm
+from kvferry._serving.handover import Seals, Terms, member_id, pushed_id
+from kvferry.vllm import _vllm_requests
 from kvferry.vllm._facts import Engine
-from kvferry.vllm._handover import Seals, Terms, member_id, pushed_id
 from kvferry.vllm._inputs import Inputs
 from kvferry.vllm._messages import Chunk, Step
 from kvferry.vllm._offers import Offers
@@ -28,7 +28,7 @@ class Pushes(Offers):
     def add(self, request: Request) -> None:
         self._requests[request.request_id] = request
         # The other samples find the first one's blocks in the generation side's prefix cache.
-        if _vllm.position_of(request).sample == 0:
+        if _vllm_requests.position_of(request).sample == 0:
             self._admit(request)
 
     def give_orders(self, step: Step, scheduled: Mapping[str, int], manager: KVCacheManager) -> None:
@@ -56,7 +56,9 @@ class Pushes(Offers):
 
         # The ticket is for a router that calls one side after the other, and passes the parameters on as they are.
         first = Ticket(self._call_id(request), request.num_prompt_tokens, self._descriptors)
-        later_prompts = not self._engine.data_parallel and not _vllm.transfer_params(request).get("transfer_id")
+        later_prompts = not self._engine.data_parallel and not _vllm_requests.transfer_params(request).get(
+            "transfer_id"
+        )
         media = self._inputs.media(request)
         terms = Terms(self._lease, self._held_back, self._drafter, media, [[0, 0]], later_prompts)
         return offered, self._seals.close_push(first, terms)
@@ -83,7 +85,9 @@ class Pushes(Offers):
         self._withdrawals.append(request_id)
 
     def _call_id(self, request: Request) -> str:
-        return pushed_id(_vllm.transfer_params(request).get("transfer_id") or _vllm.router_name(request))
+        return pushed_id(
+            _vllm_requests.transfer_params(request).get("transfer_id") or _vllm_requests.router_name(request)
+        )
 
     def _transfer_id(self, request: Request) -> str:
-        return member_id(self._call_id(request), _vllm.position_of(request).prompt, 0)
+        return member_id(self._call_id(request), _vllm_requests.position_of(request).prompt, 0)

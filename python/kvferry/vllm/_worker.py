@@ -10,14 +10,14 @@ import torch
 from kvferry import _core
 from kvferry._core import Outcome, Ticket
 from kvferry._options import fixed_ports
+from kvferry._serving.faults import Faults
+from kvferry._serving.identity import identify
 from kvferry._transceiver import Transceiver, Transfer
 from kvferry.errors import CancelledError, DeviceFaultError, Error, MismatchError
-from kvferry.vllm import _vllm
+from kvferry.vllm import _vllm_cache, _vllm_model
 from kvferry.vllm._facts import Engine
-from kvferry.vllm._faults import Faults
 from kvferry.vllm._gates import Gates
 from kvferry.vllm._held_offers import HeldOffers
-from kvferry.vllm._identity import identify
 from kvferry.vllm._layout import WorkerCache, zero
 from kvferry.vllm._messages import Claim, Handshake, Job, Step
 from kvferry.vllm._settings import transceiver_options
@@ -42,16 +42,16 @@ class _Endpoint:
 
 class WorkerSide:
     def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, tensors: dict[str, torch.Tensor]) -> None:
-        self._engine = engine = _vllm.read_engine(config, cache_config)
-        layers = list(_vllm.read_layers(config, cache_config, engine.groups, tensors))
-        stages = _vllm.stage_layers(config, cache_config)
+        self._engine = engine = _vllm_cache.read_engine(config, cache_config)
+        layers = list(_vllm_cache.read_layers(config, cache_config, engine.groups, tensors))
+        stages = _vllm_cache.stage_layers(config, cache_config)
         self._draft_layers = [layer for layer in layers if layer.drafts]
-        checkpoint = _vllm.read_checkpoint(config)
-        identity = identify(checkpoint)
-        drafter = identify(_vllm.read_checkpoint(config, drafter=True)) if self._draft_layers else {}
+        checkpoint = _vllm_model.read_checkpoint(config)
+        identity = identify(checkpoint, "vLLM")
+        drafter = identify(_vllm_model.read_checkpoint(config, drafter=True), "vLLM") if self._draft_layers else {}
         drafter = {f"drafter's {name}": value for name, value in drafter.items()}
 
-        others = _vllm.other_stages_layers(config, cache_config, engine.groups, layers)
+        others = _vllm_cache.other_stages_layers(config, cache_config, engine.groups, layers)
         cache = WorkerCache(engine, layers + others, stages, checkpoint.kind, identity | drafter)
         self._own = self._undrafted = _Endpoint(cache, Transceiver(cache.layout, **_options(engine)))
         self._endpoints = [self._own]

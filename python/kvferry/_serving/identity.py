@@ -1,27 +1,44 @@
-"""What a cache's values depend on: the model, which peers compare when they meet, and each request's input.
-
-The SGLang back end uses this too, so it must not import vLLM.
-"""
+"""What a cache's values depend on: the model, which peers compare when they meet, and each request's input."""
 
 import hashlib
 import json
 import logging
 import secrets
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from kvferry._identity import model_identity
 from kvferry._model_spec import LOADED_WEIGHTS, engine_entries
 from kvferry.errors import Error
-from kvferry.vllm._facts import Adapter, Checkpoint
 
 # In the order in which vLLM prefers the formats.
 _SAMPLES = ("weights (consolidated)", "weights", "weights (pytorch)")
 
 
-def identify(checkpoint: Checkpoint, engine: str = "vLLM") -> dict[str, str]:
+@dataclass(frozen=True)
+class Checkpoint:
+    kind: str  # Such as "llama".
+    source: str  # The path, URL, or repository and commit.
+    folder: Path | None
+    config: dict[str, Any]  # After overrides.
+    dummy: bool
+    settings: dict[str, str]  # The engine's own that change the cache's values.
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter."""
+
+    number: int
+    name: str
+    path: str
+
+
+def identify(checkpoint: Checkpoint, engine: str) -> dict[str, str]:
     """Always has an entry "weights", so that no two engines leave them uncompared."""
     entries = model_identity(None if checkpoint.dummy else checkpoint.folder, config=checkpoint.config)
     samples = [entries.pop(name) for name in _SAMPLES if name in entries]

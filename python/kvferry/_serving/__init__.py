@@ -1,0 +1,1 @@
+"""What the vLLM connector and the SGLang back end share. Nothing here imports either engine."""
