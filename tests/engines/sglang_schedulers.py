@@ -35,6 +35,7 @@ TOKENS, SLOTS = 512, 8
 HEADS, HEAD_SIZE, WINDOW = 2, 16, 21
 DTYPE = torch.bfloat16
 FIRST_TOKEN, FIRST_LOGPROB = 77, -0.25
+LATE_CYCLES = 300_000_000
 
 # A gated delta net: the widths of its convolution's query, key and value, its rows, and the heads of its state.
 CONV_WIDTHS, CONV_ROWS, STATE_HEADS = [16, 16, 32], 3, 4
@@ -50,6 +51,11 @@ def wait_for(condition):
 def values(prompt, *where, shape):
     generator = torch.Generator().manual_seed(hash((*prompt, *where)) % 2**31)
     return torch.randn(shape, generator=generator).to(DTYPE)
+
+
+def write(cells):
+    for tensor, index, right in cells:
+        tensor[index] = right
 
 
 @dataclass
@@ -69,8 +75,15 @@ class Shape:
         return [number for number, letter in enumerate(self.layers) if letter in letters]
 
 
+class Pipeline:
+    """In place of the stages' process group. The first stage is made first."""
+
+    def broadcast_object(self, value, src):
+        return vars(self).setdefault("value", value)
+
+
 class Rank:
-    def __init__(self, shape, mode, group, stage, index, bootstrap_port):
+    def __init__(self, shape, mode, group, stage, index, bootstrap_port, pipeline):
         self.shape, self.index = shape, index
         self.held = range(*get_pp_indices(len(shape.layers), stage, shape.pp))
         self.table, self.pool, self.allocator = self._pools()
@@ -116,7 +129,7 @@ class Rank:
         )
         scheduler.disagg_prefill_bootstrap_queue = self.queue
         place = {"attn_tp_size": shape.tp, "attn_tp_rank": index, "pp_size": shape.pp, "pp_rank": stage}
-        place |= {"attn_dp_size": shape.dp, "attn_dp_rank": group, "dp_rank": group}
+        place |= {"attn_dp_size": shape.dp, "attn_dp_rank": group, "dp_rank": group, "pp_group": pipeline}
         with (
             mock.patch.dict(get_parallel()._overrides, place),
             get_disagg().override(disaggregation_bootstrap_port=bootstrap_port),
@@ -204,12 +217,15 @@ class Node:
     def __init__(self, shape, mode, **options):
         self.port = free_port()
         self._bootstrap = None
+        self.groups = []
         if mode == "prefill":
             server = utils.get_kv_class(utils.TransferBackend("kvferry"), utils.KVClassType.BOOTSTRAP_SERVER)
             self._bootstrap = server("127.0.0.1", self.port)
         places = [(stage, index) for stage in range(shape.pp) for index in range(shape.tp)]
         with mock.patch.dict(os.environ, KVFERRY_SGLANG_OPTIONS=json.dumps({"staging_bytes": "8MiB", **options})):
-            self.groups = [[Rank(shape, mode, group, *at, self.port) for at in places] for group in range(shape.dp)]
+            for group in range(shape.dp):
+                pipelines = [Pipeline() for _ in range(shape.tp)]
+                self.groups.append([Rank(shape, mode, group, *at, self.port, pipelines[at[1]]) for at in places])
 
     def close(self):
         if self._bootstrap:
@@ -252,15 +268,25 @@ class Prefill(Request):
             rank.queue.create_sender(req, HEADS)
         self.ends = [req.disagg_kv_sender for req in self.reqs]
         self._computed = 0
+        self._queued = []  # Keeps their memory from being reused.
 
-    def compute(self, end):
+    def compute(self, end, stream=None):
+        """With a CUDA stream, the forward pass is still queued there when its chunk is sent."""
         if self._computed == 0:
             self.reach(KVPoll.WaitingForInput)
         for rank, req in zip(self.ranks, self.reqs, strict=True):
             if req.pending_bootstrap:
                 rank.queue.finalize_bootstrap(req)
-            for tensor, index, right in rank.cells(req, self._computed, end):
-                tensor[index] = right
+            cells = list(rank.cells(req, self._computed, end))
+            if stream:
+                stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(stream):
+                    torch.cuda._sleep(LATE_CYCLES)
+                    write(cells)
+                req.disagg_kv_sender._next_send_wait_event = stream.record_event()
+                self._queued += cells
+            else:
+                write(cells)
             req.extend_end = end
             if end == len(req.origin_input_ids):
                 req.output_ids.append(FIRST_TOKEN)
@@ -279,9 +305,9 @@ class Decode(Request):
             rank.queue._init_receiver(self.entries[-1], rank.queue._resolve_prefill_dp_rank(req))
         self.ends = [entry.kv_receiver for entry in self.entries]
 
-    def allocate(self, cached=0):
+    def allocate(self, cached=0, ranks=slice(None)):
         self.reach(KVPoll.WaitingForInput)
-        for rank, entry in zip(self.ranks, self.entries, strict=True):
+        for rank, entry in zip(self.ranks[ranks], self.entries[ranks], strict=True):
             lengths = {"prefix_len": cached, "total_prefix_len": cached, "fill_len": len(entry.req.origin_input_ids)}
             rank.queue._publish_destination(entry, dst_kv_indices=None, **lengths)
 

@@ -1,6 +1,7 @@
 """The SGLang back end against SGLang's own pools and queues. It needs SGLang in this environment."""
 
 import contextlib
+import http.server
 import importlib.util
 import json
 import os
@@ -23,6 +24,7 @@ if not has_gpu():
     os.environ.update(ON_CPU)
     sys.path.insert(0, str(NO_KERNELS))
 
+import prometheus_client
 import torch
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
@@ -31,6 +33,7 @@ from sglang.srt.runtime_context import get_context, get_disagg
 
 load_plugins()
 
+from kvferry import Ticket  # noqa: E402
 from kvferry.errors import UnsupportedError  # noqa: E402
 from sglang_schedulers import FIRST_LOGPROB, FIRST_TOKEN, Decode, Node, Prefill, Shape, wait_for  # noqa: E402
 
@@ -42,6 +45,7 @@ NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.fixture
 def start(monkeypatch):
     monkeypatch.setenv("KVFERRY_SECRET", "a secret for these tests, long enough")
+    monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.1")
     settings = {"host": "127.0.0.1", "disaggregation_transfer_backend": "kvferry", "disable_overlap_schedule": True}
     with get_context().override_server_args(**settings), contextlib.ExitStack() as nodes:
         yield lambda *shape, **options: nodes.enter_context(contextlib.closing(Node(*shape, **options)))
@@ -94,6 +98,46 @@ def test_a_chunk_moves_before_the_next_is_computed(start, layers):
     prefill.compute(50)
     wait_for(lambda: decode.holds(0, 48))
     assert decode.poll() == KVPoll.Transferring
+
+
+@NO_GPU
+@pytest.mark.parametrize("path", ["auto", "tcp"])
+def test_a_chunk_waits_for_its_forward_pass_on_another_cuda_stream(start, path):
+    context = start(Shape(device="cuda"), "prefill")
+    generation = start(Shape(device="cuda", page=4), "decode", path=path)
+    prefill, decode = Prefill(context, PROMPT, ROOM), Decode(generation, PROMPT, ROOM, context.port)
+    decode.allocate()
+    stream = torch.cuda.Stream()
+    for end in (25, 50, len(PROMPT)):
+        prefill.compute(end, stream)
+    decode.reach(KVPoll.Success)
+    assert decode.holds(0, len(PROMPT))
+
+
+@pytest.mark.parametrize("later_stage", ["is read", "is aborted", "loses its reader"])
+def test_the_first_stage_concludes_a_request_only_with_the_later_ones(start, later_stage):
+    prefill, decode = begin(start, Shape(pp=2), Shape(pp=2), lease="2s")
+    first, second = prefill.ends
+    decode.allocate(ranks=slice(1))
+    prefill.compute(len(PROMPT))
+    wait_for(lambda: first.poll() == KVPoll.Success)
+    assert first.poll_pp_release() == KVPoll.Transferring
+
+    if later_stage == "is read":
+        decode.allocate(ranks=slice(1, 2))
+    elif later_stage == "is aborted":
+        second.abort()
+    else:
+        decode.ranks[1].manager.close()
+    # As in SGLang, nothing polls the second stage until the first has decided.
+    wait_for(lambda: first.poll_pp_release() != KVPoll.Transferring)
+    assert first.poll_pp_release() == second.poll() == (KVPoll.Success if later_stage == "is read" else KVPoll.Failed)
+    if later_stage == "is read":
+        decode.reach(KVPoll.Success)
+        assert decode.holds(0, len(PROMPT))
+
+    second.clear()
+    wait_for(lambda: first.poll_pp_release() == KVPoll.Transferring)
 
 
 def test_a_prompt_waits_until_the_generation_side_has_room_and_outlasts_its_lease(start):
@@ -229,6 +273,32 @@ def test_a_bootstrap_server_that_trickles_fails_the_request(start, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=trickle, daemon=True).start()
         assert "timed out" in Decode(start(Shape(), "decode"), PROMPT, ROOM, listener.getsockname()[1]).failure()
+
+
+@pytest.mark.parametrize("working", [False, True])
+def test_a_client_cannot_raise_the_alarm(start, monkeypatch, working):
+    monkeypatch.setattr("kvferry.sglang._sglang.has_metrics", lambda: True)
+    context, generation = start(Shape(), "prefill"), start(Shape(), "decode")
+    if working:
+        finish(Prefill(context, PROMPT, 1), Decode(generation, PROMPT, 1, context.port))
+
+    def alarms():
+        gauges = (each for each in prometheus_client.REGISTRY.collect() if each.name == "sglang:kvferry_misconfigured")
+        return {sample.labels["code"] for sample in next(gauges).samples if sample.value}
+
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as other:
+        threading.Thread(target=other.handle_request, daemon=True).start()
+        assert "answers with status 501" in Decode(generation, PROMPT, 2, other.server_port).failure()
+    assert not alarms()
+
+    # On a server that has fetched nothing, this is also what a wrong secret looks like.
+    ticket = Ticket("made-up", len(PROMPT), [context.groups[0][0].manager.transceiver.descriptor])
+    params = {"kvferry_ticket": str(ticket), "kvferry_terms": "{}", "kvferry_seal": "0"}
+    handover = {"kvferry": json.dumps({"kv_transfer_params": params, "first_token": 1})}
+    assert "(unauthenticated)" in Decode(generation, PROMPT, 3, 1, custom_params=handover).failure()
+    assert alarms() == (set() if working else {"unauthenticated"})
+    finish(Prefill(context, PROMPT, 4), Decode(generation, PROMPT, 4, context.port))
+    assert not alarms()
 
 
 def test_ranks_that_another_secret_sealed_are_not_dialled(start, monkeypatch):

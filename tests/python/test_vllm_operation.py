@@ -82,6 +82,25 @@ def test_with_a_secret_a_made_up_ticket_dials_nothing(make_pair, monkeypatch):
             bait.accept()
 
 
+def test_a_made_up_ticket_raises_no_alarm_while_fetches_succeed(make_pair, monkeypatch, vllm_log):
+    monkeypatch.setenv("KVFERRY_SECRET", SECRET)
+    pair = make_pair()
+    good = pair.prefill("good", prompt_of(30))
+    forged = good | {"kvferry_ticket": str(kvferry.Ticket("made-up", 30, [kvferry.Descriptor("127.0.0.1:1")]))}
+
+    def faults_after_forgery(seed):
+        assert pair.decode(f"forged{seed}", prompt_of(30, seed=seed), forged) == 30
+        return pair.faults()
+
+    # On an engine that has fetched nothing, this is also what a wrong secret looks like.
+    assert faults_after_forgery(1) == {"unauthenticated"}
+    assert pair.decode("good", prompt_of(30), good) == 1
+    assert not pair.faults()
+    assert not faults_after_forgery(2)
+    assert len(error_lines(vllm_log)) == 1
+    assert "refused a ticket that names 127.0.0.1:1" in vllm_log.text
+
+
 @pytest.mark.parametrize(
     ("context", "generation", "works"),
     [

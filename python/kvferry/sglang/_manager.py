@@ -20,6 +20,7 @@ from kvferry.sglang._leases import Leases
 from kvferry.sglang._payload import FirstTokens
 from kvferry.sglang._report import Report
 from kvferry.sglang._sglang import BaseKVManager, logger
+from kvferry.sglang._stages import Stages
 
 _VARIABLE = "KVFERRY_SGLANG_OPTIONS"
 _DEFAULT_MAX_LEASE_SECONDS = 600
@@ -69,6 +70,10 @@ class Manager(BaseKVManager):
         self.report = Report(self.place.port_offset, metrics=_sglang.has_metrics())
         self.seals = Seals()
         self.directory, self.leases = _bootstrap.Directory(self.seals), Leases(self.transceiver)
+        self.stages: Stages | None = None
+        if self._is_context and self.place.topology.pp > 1:
+            is_first = self.place.rank < self.place.topology.tp
+            self.stages = Stages(_sglang.stages_store(), self.transceiver, is_first=is_first)
         self._fetched: set[str] = set()
         self._next_look = 0.0
         self._fault: DeviceFaultError | None = None
@@ -83,6 +88,8 @@ class Manager(BaseKVManager):
         _bootstrap.register(address, self.place, self.transceiver.descriptor, self.lease, self.seals)
 
     def close(self) -> None:
+        if self.stages:
+            self.stages.close()
         self.leases.close()
         self.transceiver.close()
 

@@ -27,6 +27,7 @@ class Receiver(Side, BaseKVReceiver):
     def __init__(self, mgr: Manager, bootstrap_addr: str, bootstrap_room: int) -> None:
         super().__init__(mgr, bootstrap_room)
         self._peer = bootstrap_addr
+        self._sealed = False  # Whether the peer is a context rank's address whose seal was right.
         self._ticket: Future[Ticket] = Future()
         self._first_token: int | None = None  # If another engine runs the prompt.
         self._row = 0
@@ -92,6 +93,7 @@ class Receiver(Side, BaseKVReceiver):
         self._first_token = token
 
     def _claim(self, ticket: Ticket, lease: float) -> None:
+        self._peer, self._sealed = ticket.ranks[0].address, True
         self.kv_mgr.leases.hold(self, ticket, lease)
         self._ticket.set_result(ticket)
         # The request may have ended during the look-up.
@@ -121,4 +123,4 @@ class Receiver(Side, BaseKVReceiver):
             self._error = error = type(error)(f"{error}{_REQUEST_ADVICE}")
         # SGLang never tries a room twice, so the context side can have its pages back now.
         self.kv_mgr.leases.drop(self, release=True)
-        self.kv_mgr.report.failed("fetch", error, self._peer)
+        self.kv_mgr.report.fetch_failed(error, self._peer, sealed=self._sealed)

@@ -29,9 +29,13 @@ class Sender(Side, BaseKVSender):
         self._offered = 0
         self._metric = KVTransferMetric()
         self._last_chunk_at = 0.0
+        self._key = ""
 
     def start(self, req: Any) -> None:
         manager, place = self.kv_mgr, self.kv_mgr.place
+        self._key = _sglang.request_key(req)
+        if manager.stages:
+            manager.stages.watch(self._key)
         try:
             blocks = manager.blocks(_sglang.read_prompt(req), manager.cache.no_tables())
             if (group := _sglang.context_group(req, place.groups)) != place.group:
@@ -40,7 +44,8 @@ class Sender(Side, BaseKVSender):
                     f"{group}: use --load-balance-method follow_bootstrap_room, or give both disagg_prefill_dp_rank"
                 )
             self._tokens = blocks.tokens
-            self._transfer = manager.transceiver.offer(transfer_id(self.bootstrap_room), blocks, streaming=True)
+            offer_id = transfer_id(self.bootstrap_room)
+            self._transfer = manager.transceiver.offer(offer_id, blocks, streaming=True, tag=self._key)
         except Error as error:
             self._fail(error)
 
@@ -74,17 +79,22 @@ class Sender(Side, BaseKVSender):
         self._last_chunk_at = time.monotonic()
 
     def poll_pp_consensus(self) -> int:
-        return self.poll()
+        """SGLang calls this on the first pipeline stage, and every stage acts on the answer."""
+        own, stages = self.poll(), self.kv_mgr.stages
+        return stages.agreed(self._key, own) if stages else own
 
     def poll_pp_release(self) -> int:
-        return self.poll()
+        return self.poll_pp_consensus()
 
     def clear(self) -> None:
-        # The first pipeline stage declares success for all, and a later generation stage may still be reading this one.
-        if self._transfer is not None and self._computed == self._tokens and self.kv_mgr.place.topology.pp > 1:
-            self._transfer.wait(self.kv_mgr.lease)
-            self._take_outcome()
         super().clear()
+        self._leave_stages()
+
+    def failure_exception(self) -> None:
+        try:
+            super().failure_exception()
+        finally:
+            self._leave_stages()
 
     def failed_by_requested_abort(self) -> bool:
         return isinstance(self._error, CancelledError)
@@ -106,7 +116,17 @@ class Sender(Side, BaseKVSender):
             raise CancelledError("the generation side gave the request up")
         seconds = time.monotonic() - self._last_chunk_at
         self._metric = KVTransferMetric(transfer_latency_s=seconds, transfer_total_bytes=outcome.bytes)
+        self._tell_stages(KVPoll.Success)
         self.kv_mgr.report.succeeded(outcome)
 
     def _failed(self, error: Error) -> None:
+        self._tell_stages(KVPoll.Failed)
         self.kv_mgr.report.failed("offer", error)
+
+    def _tell_stages(self, state: int) -> None:
+        if self.kv_mgr.stages:
+            self.kv_mgr.stages.concluded(self._key, state)
+
+    def _leave_stages(self) -> None:
+        if self.kv_mgr.stages:
+            self.kv_mgr.stages.forget(self._key)

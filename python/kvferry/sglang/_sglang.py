@@ -12,7 +12,7 @@ import torch
 
 from kvferry._core import Topology
 from kvferry._model_spec import ROPE_PAIRS, type_name
-from kvferry._serving.identity import Adapter, Checkpoint, LiveModel
+from kvferry._serving.identity import Adapter, Checkpoint, LiveModel, digest
 from kvferry.errors import InvalidArgumentError, UnsupportedError
 from kvferry.sglang._facts import Attention, Place, Pool, Prompt, StatePiece, Timeouts
 
@@ -42,6 +42,7 @@ try:
     )
     from sglang.srt.disaggregation.common.conn import KVTransferError
     from sglang.srt.disaggregation.decode import DecodePreallocQueue
+    from sglang.srt.disaggregation.pp_consensus_store import PPConsensusStore
     from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
     from sglang.srt.distributed.utils import get_pp_indices
     from sglang.srt.environ import envs
@@ -165,6 +166,12 @@ def read_place(queue: Any) -> Place:
     return Place(
         topology, parallel.pp_rank * tp + parallel.attn_tp_rank, group, parallel.dp_size * parallel.attn_dp_size
     )
+
+
+def stages_store() -> Any:
+    """A mapping that is copied to the first pipeline stage. Every stage must call this together."""
+    parallel = context.get_parallel()
+    return PPConsensusStore(parallel.pp_size, parallel.pp_rank, parallel.pp_group)
 
 
 def read_timeouts() -> Timeouts:
@@ -350,6 +357,11 @@ def read_prompt(req: Any) -> Prompt:
         media=[str(item.hash) for item in items],
         embeddings=[torch.as_tensor(each) for each in (req.input_embeds, req.token_type_ids) if each is not None],
     )
+
+
+def request_key(req: Any) -> str:
+    """The same in every pipeline stage, and different for two requests that name one room."""
+    return digest(repr(req.bootstrap_room), req.rid)
 
 
 def context_group(req: Any, groups: int) -> int:

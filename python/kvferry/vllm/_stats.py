@@ -3,12 +3,9 @@
 import statistics
 from typing import Any
 
-from prometheus_client import Counter, Gauge, Histogram
-
 from kvferry._core import Outcome
+from kvferry._serving.metrics import FAULT_CODES, Metrics
 from kvferry.vllm._vllm import KVConnectorPromMetrics, KVConnectorStats, VllmConfig
-
-_SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
 class KvferryStats(KVConnectorStats):
@@ -66,29 +63,22 @@ class KvferryMetrics(KVConnectorPromMetrics):
         def metric(kind: Any, name: str, text: str, *own_labels: str, **options: Any) -> Any:
             return types[kind](f"vllm:kvferry_{name}", text, labelnames=[*labels, *own_labels], **options)
 
-        self._transfers = metric(Counter, "transfers_succeeded", "Transfers that succeeded.", "kind", "link")
-        self._bytes = metric(Counter, "transfer_bytes", "Bytes that those transfers moved.", "kind", "link")
-        self._wire_bytes = metric(Counter, "transfer_wire_bytes", "Those bytes after compression.", "kind", "link")
-        self._skipped = metric(Counter, "transfer_skipped_bytes", "Bytes that prefix hits saved.")
-        self._failures = metric(Counter, "transfers_failed", "Transfers that failed.", "kind", "code")
-        self._seconds = metric(Histogram, "fetch_seconds", "Time that a fetch took.", buckets=_SECONDS_BUCKETS)
-        text = "1 while fetches fail in a way that only an operator can end."
-        self._faults = metric(Gauge, "misconfigured", text, "rank", "code", multiprocess_mode="mostrecent")
+        self._own = Metrics(metric)
         for engine in engine_labels.values():
-            for code in ("mismatch", "unauthenticated", "link_refused"):
-                self._faults.labels(*engine, 0, code).set(0)
+            for code in FAULT_CODES:
+                self._own.faults.labels(*engine, 0, code).set(0)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
         for kind, name in (("offer", "offers"), ("fetch", "fetches")):
             for link, size, wire_size, *_ in transfer_stats_data.get(name, ()):
-                self._transfers.labels(*engine, kind, link).inc()
-                self._bytes.labels(*engine, kind, link).inc(size)
-                self._wire_bytes.labels(*engine, kind, link).inc(wire_size)
+                self._own.transfers.labels(*engine, kind, link).inc()
+                self._own.bytes.labels(*engine, kind, link).inc(size)
+                self._own.wire_bytes.labels(*engine, kind, link).inc(wire_size)
         for *_, skipped, seconds in transfer_stats_data.get("fetches", ()):
-            self._skipped.labels(*engine).inc(skipped)
-            self._seconds.labels(*engine).observe(seconds)
+            self._own.skipped.labels(*engine).inc(skipped)
+            self._own.seconds.labels(*engine).observe(seconds)
         for kind, code in transfer_stats_data.get("failures", ()):
-            self._failures.labels(*engine, kind, code).inc()
+            self._own.failures.labels(*engine, kind, code).inc()
         for rank, code, in_force in transfer_stats_data.get("faults", ()):
-            self._faults.labels(*engine, rank, code).set(in_force)
+            self._own.faults.labels(*engine, rank, code).set(in_force)

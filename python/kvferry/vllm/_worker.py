@@ -96,7 +96,8 @@ class WorkerSide:
         for job in step.fetches:
             self._start_fetch(job, step)
         for refusal in step.refusals:
-            self._fetch_failed(refusal.request_id, refusal.peer, refusal.code, refusal.message)
+            self._load_failed(refusal.request_id, refusal.code)
+            self._faults.add_unsealed(refusal.peer, refusal.code, refusal.message)
         if step.cancels:
             for job, transfer in self._fetches.values():
                 if job.request_id in step.cancels:
@@ -204,23 +205,23 @@ class WorkerSide:
         peer = Ticket.parse(job.claim.ticket).ranks[0].address
         if error is None:
             self._results.finished_recving.add(job.request_id)
-            self._faults.clear(peer)
+            self._faults.succeeded(peer)
             return
         advice = _REQUEST_ADVICE if "differs from its offer" in str(error) else ""
         if job.claim.drafter and not self._draft_layers:
             advice = ". Only the context side has a drafter: give both the same --speculative-config, or it none"
-        self._fetch_failed(job.request_id, peer, error.code, f"{error}{advice}")
+        self._load_failed(job.request_id, error.code)
+        if _core.remedy_for(error.code) == "reconfigure":
+            self._faults.add(peer, error.code, f"{error}{advice}")
+        else:
+            _log_failure("fetch", job.request_id, error.code, f"{error}{advice}")
         # vLLM never tries a ticket twice, so the context side can have its blocks back now.
         _tell(self._endpoint(job.claim).transceiver.release, job.claim)
 
-    def _fetch_failed(self, request_id: str, peer: str, code: str, message: str) -> None:
+    def _load_failed(self, request_id: str, code: str) -> None:
         self._results.finished_recving.add(request_id)
         self._results.failed_recving.add(request_id)
         self._stats.record_failure("fetch", code)
-        if _core.remedy_for(code) == "reconfigure":
-            self._faults.add(peer, code, message)
-        else:
-            _log_failure("fetch", request_id, code, message)
 
     def _record(self, outcome: Outcome) -> None:
         route = outcome.route
