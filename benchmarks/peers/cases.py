@@ -27,6 +27,8 @@ class Case:
     block_size: int = 16
     context_tp: int = 1
     generation_tp: int = 1
+    busy: bool = False
+    """An engine computes in the context rank's process."""
 
     @property
     def regions(self) -> int:
@@ -61,6 +63,7 @@ CASES = {
     "tp4-tp2": Case("TP4 → TP2", context_tp=4, generation_tp=2),
     "one-block": Case("One block"),
     "trace": replace(_TP8_RANK, title="Mooncake trace"),
+    "busy": Case("Llama-3.1-8B, busy engine", busy=True),
 }
 
 
@@ -107,6 +110,9 @@ class Workload:
 
     def region_bytes(self, rank: Rank) -> int:
         return self.pool_blocks * len(rank.heads) * self.case.head_bytes
+
+    def pool_bytes(self, rank: Rank) -> int:
+        return self.region_bytes(rank) * self.case.regions
 
     def blocks(self, index: int, share: float) -> int:
         return max(1, round(self.request_blocks[index] * share))

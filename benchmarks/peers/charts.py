@@ -1,85 +1,133 @@
-"""Draws the benchmark's JSON as a chart, with a panel for each link."""
+"""Draws the benchmark's JSON as one chart: how long a prompt waits for its cache, in each case and on each link."""
 
 import argparse
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from matplotlib.lines import Line2D
 
-from .report import LIBRARIES, LINKS, size_text
+from .cases import CASES
+from .links import links
+from .report import LIBRARIES, time_text
 
 # The background is transparent, so each colour has to stand out from both white and near-black.
 INK = "#78818c"
-COLOURS = {"kvferry": "#2f81f7", "nixl": "#d9822b", "mooncake": "#9aa3ad"}
+COLOURS = {"kvferry": "#2f81f7", "nixl": "#d9822b", "mooncake": "#8b949e"}
+MARKERS = {"kvferry": "o", "nixl": "D", "mooncake": "s"}
 STYLE = {
-    "font.size": 10,
+    "font.size": 9.5,
     "text.color": INK,
-    "ytick.color": INK,
+    "xtick.color": INK,
     "axes.edgecolor": INK,
     "svg.hashsalt": "kvferry",
 }
-BAR = 0.27
+LEGEND = {"frameon": False, "handletextpad": 0, "columnspacing": 0.8, "borderaxespad": 0.2, "borderpad": 0}
+# In widths of the plot, from its left edge.
+LABELS, INDENT = -0.98, 0.03
+COLUMNS = {"kvferry": 1.22, "nixl": 1.45, "mooncake": 1.7}
+VERDICTS = 2.06
+WIDTH_INCHES, LINE_INCHES = 10, 0.235
 
 
-def bar_text(row: dict[str, Any], name: str) -> str:
-    result = row["libraries"][name]
-    if "error" in result:
-        return "failed"
-    text = f"{result['gb_per_s']:#.3g}".rstrip(".") + ("*" if result["shortened"] else "")
-    ratio = row["ratio_to_faster_peer"]
-    if name == "kvferry" and ratio is not None:
-        text += f"  ({ratio:.{0 if ratio >= 10 else 2}f}\N{MULTIPLICATION SIGN})"
-    return text
+def seconds_for(row: dict[str, Any], name: str) -> float | None:
+    """For all of the row's bytes, at the rate that was measured."""
+    rate = row["libraries"].get(name, {}).get("gb_per_s")
+    return row["bytes"] / rate / 1e9 if rate else None
 
 
-def draw_panel(axes: Any, rows: list[dict[str, Any]], cases: list[str]) -> None:
-    longest = 0.0
-    for row in rows:
-        for place, name in enumerate(LIBRARIES):
-            if name not in row["libraries"]:
-                continue
-            rate, y = row["libraries"][name].get("gb_per_s", 0), cases.index(row["case"]) + (place - 1) * BAR
-            longest = max(longest, rate)
-            axes.barh(y, rate, height=BAR * 0.88, color=COLOURS[name])
-            emphasis = {"color": COLOURS[name], "weight": "bold"} if name == "kvferry" else {}
-            axes.annotate(
-                bar_text(row, name), (rate, y), (4, 0), textcoords="offset points", va="center", size=9, **emphasis
-            )
-    axes.set_xlim(0, 1.45 * longest or 1)
-    axes.set_xticks([])
-    axes.tick_params(length=0, pad=8)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
+def figure_text(row: dict[str, Any], name: str) -> str:
+    seconds = seconds_for(row, name)
+    if seconds is None:
+        return "failed" if name in row["libraries"] else ""
+    return ("*" if row["libraries"][name]["shortened"] else "") + time_text(seconds)
+
+
+def verdict(ratio: float | None) -> str:
+    if ratio is None:
+        return ""
+    factor = max(ratio, 1 / ratio)
+    if factor < 1.005:
+        return "level"
+    digits = 0 if factor >= 10 else 1 if factor >= 2 else 2
+    return f"{factor:,.{digits}f}\N{MULTIPLICATION SIGN} {'faster' if ratio > 1 else 'slower'}"
+
+
+def lines_of(results: dict[str, Any]) -> list[str | dict[str, Any]]:
+    """Each link's title, and then its rows."""
+    lines: list[str | dict[str, Any]] = []
+    for link in links():
+        rows = [row for row in results["rows"] if row["link"] == link]
+        if rows:
+            lines += [rows[0]["link_title"], *sorted(rows, key=lambda row: list(CASES).index(row["case"]))]
+    if not lines:
+        raise ValueError("it has no rows")
+    return lines
+
+
+def write(axes: Any, x: float, y: float, text: str, **style: Any) -> None:
+    axes.text(x, y, text, transform=axes.get_yaxis_transform(), va="center", parse_math=False, **style)
+
+
+def draw_row(axes: Any, y: int, row: dict[str, Any]) -> None:
+    write(axes, LABELS + INDENT, y, row["title"])
+    write(axes, -0.03, y, f"{row['tokens']:,}", ha="right")
+    times = {name: seconds for name in LIBRARIES if (seconds := seconds_for(row, name))}
+    axes.plot(list(times.values()), [y] * len(times), color=INK, linewidth=0.8, alpha=0.5)
+    for name, seconds in reversed(times.items()):
+        axes.plot(seconds, y, MARKERS[name], color=COLOURS[name], markersize=7 if name == "kvferry" else 5.5)
+    for name, x in COLUMNS.items():
+        fastest = name in times and times[name] == min(times.values())
+        weight = "bold" if fastest else "normal"
+        write(axes, x, y, figure_text(row, name), ha="right", color=COLOURS[name], weight=weight)
+    write(axes, VERDICTS, y, verdict(row["ratio_to_faster_peer"]), ha="right")
 
 
 def caption(results: dict[str, Any]) -> str:
     machine = results["hardware"]
-    where = f"{machine['cores']} cores of {machine['cpu']}"
-    memory = "Host memory" if results["memory"] == "host" else f"GPU memory, one {machine.get('gpu', 'GPU')}"
-    data = Path(results.get("data", "random")).name
-    text = f"{memory}, {where}. Data: {data}. In brackets: kvferry against the faster peer."
+    memory = "Host memory" if results["memory"] == "host" else f"GPU memory on one {machine.get('gpu', 'GPU')}"
+    text = f"{memory}, {machine['cores']} cores of {machine['cpu']}. Every link is loopback. "
+    text += "Each peer is in its best set-up, and kvferry is compared with the faster."
     if any(best.get("shortened") for row in results["rows"] for best in row["libraries"].values()):
-        text += " * On fewer tokens."
+        text += " * Scaled up from fewer tokens."
     return text
 
 
 def draw(results: dict[str, Any]) -> Any:
-    rows = results["rows"]
-    labels = {row["case"]: f"{row['title']}\n{size_text(row['fragment_bytes'])} fragments" for row in rows}
-    links = [link for link in LINKS if any(row["link"] == link for row in rows)]
-    figure = Figure(figsize=(9, 1.2 + 0.68 * len(labels)), layout="constrained")
-    panels = figure.subplots(1, len(links), sharey=True, squeeze=False)[0]
-    for axes, link in zip(panels, links, strict=True):
-        draw_panel(axes, [row for row in rows if row["link"] == link], list(labels))
-        axes.set_title(f"{LINKS[link]}, GB/s", loc="left", weight="bold", size=11)
-    panels[0].set_yticks(range(len(labels)), list(labels.values()))
-    panels[0].set_ylim(len(labels) - 0.5, -0.5)
-    measured = [name for name in LIBRARIES if name in rows[0]["libraries"]]
-    keys = [Patch(color=COLOURS[name], label=LIBRARIES[name]) for name in measured]
-    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
-    figure.supxlabel(caption(results), size=8.5)
+    lines = lines_of(results)
+    above, below = 0.7, 0.75
+    height = above + LINE_INCHES * len(lines) + below
+    figure = Figure(figsize=(WIDTH_INCHES, height))
+    width = 0.98 / (VERDICTS - LABELS)
+    axes = figure.add_axes((0.01 - LABELS * width, below / height, width, 1 - (above + below) / height))
+    for y, line in enumerate(lines):
+        if isinstance(line, str):
+            write(axes, LABELS, y, line, weight="bold")
+        else:
+            draw_row(axes, y, line)
+    write(axes, -0.03, -1, "Tokens", ha="right")
+    for name, x in COLUMNS.items():
+        write(axes, x, -1, LIBRARIES[name], ha="right", color=COLOURS[name], weight="bold")
+    write(axes, VERDICTS, -1, "kvferry is", ha="right")
+
+    times = [seconds for row in results["rows"] for name in LIBRARIES if (seconds := seconds_for(row, name))] or [1]
+    first, last = math.floor(math.log10(min(times))), math.ceil(math.log10(max(times)))
+    ticks = [10.0**power for power in range(first, last + 1)]
+    axes.set_xscale("log")
+    axes.set_xticks(ticks, [time_text(tick).replace(".00", "").replace(".0", "") for tick in ticks], size=8)
+    axes.set(xlim=(min(times) / 1.6, max(times) * 1.6), ylim=(len(lines) - 0.4, -0.5), yticks=[])
+    axes.minorticks_off()
+    axes.tick_params(length=0)
+    axes.grid(axis="x", color=INK, alpha=0.2)
+    axes.spines[:].set_visible(False)
+
+    keys = [Line2D([], [], ls="", marker=MARKERS[key], color=COLOURS[key], label=LIBRARIES[key]) for key in LIBRARIES]
+    axes.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 0.995), ncols=len(keys), **LEGEND)
+    figure.text(0.01, 1 - 0.25 / height, "Time to move a prompt's KV cache. Shorter is better.", size=12, weight="bold")
+    figure.text(0.01, 0.08 / height, caption(results), size=8.5, wrap=True, parse_math=False)
     return figure
 
 

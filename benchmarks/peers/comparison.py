@@ -14,8 +14,8 @@ from .program import Program
 _CLOSE = 0.8
 _FINALISTS = 2
 _FIRST_SHARE = 1 / 256
-_SHORT_TURN_SECONDS = 0.04
-_MOST_SAMPLES_IN_A_TURN = 20
+_SHORT_TRIAL_SECONDS = 0.02
+_MOST_MOVES_IN_A_TRIAL = 10
 
 
 Runner: TypeAlias = RankProcesses | Program
@@ -28,7 +28,6 @@ class Entry:
     runner: Runner
     operation: str
     share: float = 1
-    count: int = 1
     trial: float | None = None
     samples: list[Sample] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
@@ -41,20 +40,20 @@ class Entry:
         except MeasurementError as error:
             self.error = str(error)
 
-    def take(self) -> list[Sample]:
-        return self.runner.sample(self.operation, self.share, self.count)
-
     def try_out(self, processes: RankProcesses, sample_seconds: float, whole: bool) -> None:
         """Warms up on a growing share of the tokens, until it has them all or a sample would take too long."""
         self.share = 1 if whole else _FIRST_SHARE
         processes.warm_up(self.operation, self.share)
-        seconds = processes.warm_up(self.operation, self.share)
-        while self.share < 1 and seconds < sample_seconds / 2:
-            self.share = min(1, self.share * min(16, sample_seconds / seconds))
-            seconds = processes.warm_up(self.operation, self.share)
-        self.count = max(1, min(_MOST_SAMPLES_IN_A_TURN, int(_SHORT_TURN_SECONDS / seconds)))
-        samples = self.take()
-        self.trial = samples[0].bytes / min(seconds, *(sample.seconds for sample in samples)) / 1e9
+        # The first move of a size may pay for connections, buffers and TCP's slow start, so the last size moves twice.
+        moves: list[Sample] = []
+        while len(moves) < 2 or (
+            len(moves) < _MOST_MOVES_IN_A_TRIAL and sum(move.seconds for move in moves) < _SHORT_TRIAL_SECONDS
+        ):
+            moves.append(processes.warm_up(self.operation, self.share))
+            if self.share < 1 and moves[-1].seconds < sample_seconds / 2:
+                self.share = min(1, self.share * min(16, sample_seconds / moves[-1].seconds))
+                moves = []
+        self.trial = moves[0].bytes / min(move.seconds for move in moves) / 1e9
         self.details = processes.describe()
 
     def report(self, workload: Workload) -> dict[str, Any]:
@@ -77,8 +76,13 @@ class Entry:
                 "bytes": size,
                 "wire_bytes": statistics.median_high(sample.wire_bytes or size for sample in self.samples),
                 "tokens": size * workload.case.block_size // workload.case.block_bytes,
-                "shortened": self.share < 1,
+                "shortened": size < sum(workload.request_blocks) * workload.case.block_bytes,
                 "samples_us": [round(sample.seconds * 1e6, 1) for sample in self.samples],
+            }
+        if losses := [sample.engine_lost_seconds for sample in self.samples if sample.engine_lost_seconds is not None]:
+            result |= {
+                "engine_loss": sum(losses) / sum(sample.seconds for sample in self.samples),
+                "engine_ms_per_gb": sum(losses) * 1e12 / sum(sample.bytes for sample in self.samples),
             }
         return result
 
@@ -86,6 +90,8 @@ class Entry:
 def compare(runners: list[Runner], workload: Workload, rounds: int, sample_seconds: float) -> dict[str, Any]:
     """For each library, its best entry and the others. A library with no figure has the first error instead."""
     libraries: dict[str, list[Entry]] = {}
+    for runner in runners:
+        runner.load(workload)
     for runner in runners:
         entries = [Entry(runner, operation) for operation in runner.setup.operations]
         libraries.setdefault(runner.setup.library, []).extend(entries)
@@ -109,7 +115,7 @@ def compare(runners: list[Runner], workload: Workload, rounds: int, sample_secon
             if entry.error:
                 continue
             with entry.noting_failure():
-                entry.samples += entry.take()
+                entry.samples += entry.runner.sample(entry.operation, entry.share)
                 entry.details = entry.details or entry.runner.describe()
 
     return {name: _best_report([entry.report(workload) for entry in entries]) for name, entries in libraries.items()}

@@ -8,6 +8,9 @@ import struct
 import subprocess
 import sys
 
+DELAY_DEVICE = "delay0"
+"""The long link's device, which leads back to loopback and nowhere else."""
+
 _OUTER = "KVFERRY_PEERS_OUTER_NAMESPACE"
 _GET_FLAGS, _SET_FLAGS, _UP = 0x8913, 0x8914, 1
 _IFREQ = "16sH22x"
@@ -30,7 +33,7 @@ def require_isolation() -> None:
     if os.environ.get(_OUTER, _current()) == _current():
         raise NotIsolatedError("the peers run only in a network namespace that this benchmark made")
     # Some kernels put tunnel devices in every namespace. They stay down.
-    if others := [name for _, name in socket.if_nameindex() if name != "lo" and _flags(name) & _UP]:
+    if others := [name for _, name in socket.if_nameindex() if name not in ("lo", DELAY_DEVICE) and _flags(name) & _UP]:
         raise NotIsolatedError(f"the network namespace has interfaces besides loopback: {', '.join(others)}")
 
 

@@ -15,12 +15,19 @@ _SAMPLES = 5
 
 
 class Program:
-    def __init__(self, program: str, setup: Setup, workload: Workload, gpu: bool, timeout: float) -> None:
+    failure = ""
+    """Always empty: a run that fails leaves nothing behind that the next would need."""
+
+    def __init__(self, program: str, setup: Setup, gpu: bool, timeout: float) -> None:
         self.setup = setup
+        self._program = program
+        self._gpu = gpu
         self._timeout = timeout
+
+    def load(self, workload: Workload) -> None:
         self._is_trace = workload.trace is not None
         case = workload.case
-        self._command = [program]
+        self._command = [self._program]
         if workload.trace is not None:
             self._command += ["replay", str(workload.trace), f"--requests={len(workload.request_blocks)}"]
             self._command += ["--in-flight=1"]
@@ -32,9 +39,9 @@ class Program:
             f"--block-size={case.block_size}",
             f"--context=tp={case.context_tp}",
             f"--generation=tp={case.generation_tp}",
-            f"--memory={'cuda:0' if gpu else 'host'}",
-            f"--path={setup.options['path']}",
-            f"--compression={setup.options['compression']}",
+            f"--memory={'cuda:0' if self._gpu else 'host'}",
+            f"--path={self.setup.options['path']}",
+            f"--compression={self.setup.options['compression']}",
             f"--data={workload.data}",
             "--layout=head-major",
             "--json",
@@ -48,7 +55,7 @@ class Program:
         names = ("versions", "lanes", "chunk_bytes", "path", "link", "reason", "ceiling", "ceiling_gb_per_s")
         return {"command": self._command} | {name: self._result[name] for name in names if name in self._result}
 
-    def sample(self, operation: str, share: float, count: int) -> list[Sample]:
+    def sample(self, operation: str, share: float) -> list[Sample]:
         """The samples of one run, which has its own warm-up."""
         try:
             done = subprocess.run(self._command, capture_output=True, text=True, timeout=self._timeout, check=False)

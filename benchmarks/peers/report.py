@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 LIBRARIES = {"kvferry": "kvferry", "nixl": "NIXL", "mooncake": "Mooncake"}
-LINKS = {"same-host": "Same host", "tcp": "TCP"}
 
 
 def _busy_share() -> float:
@@ -53,15 +52,22 @@ def failures(row: dict[str, Any]) -> Iterator[str]:
         for entry in (best, *best["others"]):
             if "error" in entry:
                 what = f"{LIBRARIES[name]} ({entry['setup']}, {entry['operation']})"
-                yield f"{row['title']}, {LINKS[row['link']]}: {what}: {entry['error']}"
+                yield f"{row['title']}, {row['link_title']}: {what}: {entry['error']}"
 
 
 def size_text(size: int) -> str:
     return f"{size / 1024:g} KiB" if size >= 1024 else f"{size} B"
 
 
+def time_text(seconds: float) -> str:
+    """To three digits."""
+    seconds = float(f"{seconds:.3g}")
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:#.3g}".rstrip(".") + f" {unit}"
+
+
 def _line(case: str, fragment: str, link: str, *figures: str) -> str:
-    return f"{case:<17}{fragment:>8}  {link:<10}" + "".join(f"{figure:>11}" for figure in figures)
+    return f"{case:<28}{fragment:>8}  {link:<15}" + "".join(f"{figure:>11}" for figure in figures)
 
 
 def heading() -> str:
@@ -73,21 +79,28 @@ def row_text(row: dict[str, Any]) -> str:
         if result is None or "error" in result:
             return "- " if result is None else "failed "
         if row["case"] == "one-block":
-            return f"{result['latency_us']:.0f} µs "
+            return time_text(result["latency_us"] / 1e6) + " "
         return f"{result['gb_per_s']:#.3g}".rstrip(".") + ("*" if result["shortened"] else " ")
 
     ratio = row["ratio_to_faster_peer"]
     verdict = "-" if ratio is None else f"{ratio:.2f}x"
     figures = [figure(row["libraries"].get(name)) for name in LIBRARIES]
-    line = _line(row["title"], size_text(row["fragment_bytes"]), LINKS[row["link"]], *figures, verdict)
+    line = _line(row["title"], size_text(row["fragment_bytes"]), row["link_title"], *figures, verdict)
     ours = row["libraries"].get("kvferry", {})
     if ours.get("wire_bytes", 0) < ours.get("bytes", 0):
         line += f"  ({ours['bytes'] / ours['wire_bytes']:.2f}x smaller on the wire)"
-    return line + ("  slower" if ratio is not None and ratio < 1 else "")
+    if ratio is not None and ratio < 1:
+        line += "  slower"
+    results = [row["libraries"].get(name, {}) for name in LIBRARIES]
+    if any("engine_loss" in result for result in results):
+        for title, key, form in (("The engine loses", "engine_loss", ".1%"), ("In ms a GB", "engine_ms_per_gb", ".1f")):
+            losses = [f"{result[key]:{form}} " if key in result else "- " for result in results]
+            line += "\n" + _line(f"  {title}", "", "", *losses)
+    return line
 
 
 def footnotes(results: dict[str, Any]) -> Iterator[str]:
-    yield f"Data: {results['data']}. kvferry's compression: {results['compression']}."
+    yield f"Data: {', then '.join(results['data'])}. kvferry's compression: {results['compression']}."
     if any(best.get("shortened") for row in results["rows"] for best in row["libraries"].values()):
         yield "* On fewer tokens, to bound the time."
     if results["hardware"]["busy_share_at_start"] > 0.25:

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .cases import CONTEXT, Rank, Workload
+from .cases import CONTEXT, Workload
+from .engine import Engine
 from .libraries.base import Placement, Setup
 from .memory import GpuMemory, HostMemory, huge_page_share
 from .namespace import require_isolation
@@ -19,25 +20,39 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Worker:
-    def __init__(self, setup: Setup, workload: Workload, rank: Rank, gpu: bool, pipe: Connection) -> None:
-        self._workload = workload
-        self._gpu = gpu
+    def __init__(self, setup: Setup, place: Placement, pipe: Connection) -> None:
+        self._place = place
         self._pipe = pipe
         self._serving = False
-        memory = GpuMemory() if gpu else HostMemory()
-        self._node = setup.node(setup, Placement(workload, rank, memory, gpu))
-        self._reference = Reference(workload, rank, memory, self._node.regions)
-        if rank.side == CONTEXT:
+        self._memory = GpuMemory() if place.gpu else HostMemory()
+        self._node = setup.node(setup, place, self._memory)
+
+    def load(self, workload: Workload) -> None:
+        self._workload = workload
+        self._regions = self._node.load(workload)
+        self._reference = Reference(workload, self._place.rank_in(workload), self._memory, self._regions)
+        if self._place.side == CONTEXT:
             self._reference.write_source()
+            if workload.case.busy:
+                self._engine = Engine(self._place.gpu)
+                # The first product loads the kernels.
+                self.start_engine()
+                self.stop_engine()
+
+    def start_engine(self) -> None:
+        self._engine.start()
+
+    def stop_engine(self) -> list[float]:
+        return self._engine.stop()
 
     def endpoint(self) -> Any:
         return self._node.endpoint()
 
-    def connect(self, endpoints: Mapping[Rank, Any]) -> None:
+    def connect(self, endpoints: Mapping[int, Any]) -> None:
         self._node.connect(endpoints)
 
     def describe(self) -> dict[str, Any]:
-        pages = {} if self._gpu else {"huge_page_share": huge_page_share(self._node.regions[0])}
+        pages = {} if self._place.gpu else {"huge_page_share": huge_page_share(self._regions[0])}
         return self._node.describe() | pages
 
     def wire_bytes(self) -> int | None:
@@ -70,7 +85,7 @@ class Worker:
         return self._reference.count_wrong_bytes(self._workload.request(index, share))
 
 
-def run(setup: Setup, workload: Workload, rank: Rank, gpu: bool, pipe: Connection, log: str) -> None:
+def run(setup: Setup, place: Placement, pipe: Connection, log: str) -> None:
     # A suspended or spinning process would never notice that its parent has gone.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -82,7 +97,7 @@ def run(setup: Setup, workload: Workload, rank: Rank, gpu: bool, pipe: Connectio
             del os.environ[name]
     os.environ.update(setup.environment)
 
-    worker = Worker(setup, workload, rank, gpu, pipe)
+    worker = Worker(setup, place, pipe)
     while True:
         method, arguments = pipe.recv()
         pipe.send(getattr(worker, method)(*arguments))

@@ -5,12 +5,13 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy
 import pytest
 
-from peers import cases, comparison, namespace, report
+from peers import cases, comparison, engine, links, namespace, report, rows
 from peers.libraries.base import READ, WRITE, ListNode, Setup
 from peers.memory import HostMemory
 from peers.processes import MeasurementError, Sample
@@ -106,9 +107,12 @@ def test_a_trace_skips_known_prefixes_and_names_a_bad_line(tmp_path):
 
 
 class FakeRunner:
-    def __init__(self, name, workload, rates):
+    def __init__(self, name, rates):
         self.setup = Setup("nixl", name, ListNode, tuple(rates))
-        self.workload, self.rates = workload, rates
+        self.rates = rates
+
+    def load(self, workload):
+        self.workload = workload
 
     def connect(self):
         pass
@@ -117,25 +121,25 @@ class FakeRunner:
         return {}
 
     def warm_up(self, operation, share):
-        return self.sample(operation, share, 1)[0].seconds
+        return self.sample(operation, share)[0]
 
-    def sample(self, operation, share, count):
+    def sample(self, operation, share):
         if self.rates[operation] is None:
             raise MeasurementError("7 bytes were wrong")
         size = self.workload.blocks(0, share) * self.workload.case.block_bytes
-        return [Sample(size, size / self.rates[operation] / 1e9)] * count
+        return [Sample(size, size / self.rates[operation] / 1e9)]
 
 
 def test_a_library_gets_its_best_figure_in_bounded_time_and_keeps_its_failures():
     workload = cases.workload_for("llama", 1 << 30, None)
-    runners = [FakeRunner("a", workload, {READ: 0.1, WRITE: 0.2}), FakeRunner("b", workload, {READ: None})]
+    runners = [FakeRunner("a", {READ: 0.1, WRITE: 0.2}), FakeRunner("b", {READ: None})]
     libraries = comparison.compare(runners, workload, rounds=3, sample_seconds=0.5)
     best = libraries["nixl"]
     assert (best["setup"], best["operation"], best["shortened"]) == ("a", WRITE, True)
     assert best["gb_per_s"] == pytest.approx(0.2)
     assert len(best["samples_us"]) == 3
     assert best["latency_us"] < 0.6e6
-    row = {"title": "Llama", "link": "tcp", "libraries": libraries}
+    row = {"title": "Llama", "link_title": "TCP", "libraries": libraries}
     assert list(report.failures(row)) == ["Llama, TCP: NIXL (b, read): 7 bytes were wrong"]
 
 
@@ -144,17 +148,131 @@ def test_the_peers_are_refused_outside_a_namespace_of_the_benchmark():
         namespace.require_isolation()
 
 
-def test_a_whole_run_with_kvferry(tmp_path):
-    out = tmp_path / "peers.json"
-    options = ["--libraries=kvferry", "--cases=mla", "--links=tcp", "--mib=4", "--rounds=1", f"--out={out}"]
-    options += ["--data=normal", "--compression=off"]
+def test_a_link_is_never_shaped_outside_that_namespace():
+    with pytest.raises(namespace.NotIsolatedError), links.shaped(links.links()["tcp"]):
+        pass
+
+
+def test_the_usual_rows_share_processes_where_their_ranks_and_link_are_the_same():
+    groups = rows.plan(None, list(links.links()), ["random", "cache.npy"], 1 << 24, None)
+    assert [(group[0].link, [row.case for row in group]) for group in groups] == [
+        ("same-host", ["llama", "tp8-rank", "mla", "one-block"]),
+        ("tcp", ["llama", "llama", "tp8-rank", "mla", "one-block"]),
+        ("tcp", ["busy"]),
+        ("limited", ["llama", "llama"]),
+        ("long", ["llama", "llama", "one-block"]),
+        ("same-host", ["tp4-tp2"]),
+        ("tcp", ["tp4-tp2"]),
+    ]
+    assert [(row.title, row.workload.data) for row in groups[3]] == [
+        ("Llama-3.1-8B", "random"),
+        ("Llama-3.1-8B, real values", "cache.npy"),
+    ]
+    assert [row.case for row in rows.plan(["mla"], ["long"], ["random"], 1 << 24, None)[0]] == ["mla"]
+
+
+def test_the_engine_loses_what_overlapping_products_took_beyond_the_usual():
+    durations = [0.5, 1, 1, 3, 1.5, 1, 1, 1.25, 1]
+    ends = numpy.cumsum([0, *durations]).tolist()
+    assert engine.lost_seconds(ends, [(3, 6), (6.5, 6.75), (9.25, 9.5)]) == pytest.approx([2.5, 0, 0.25])
+
+
+def test_the_engine_runs_from_its_start_until_after_its_stop(monkeypatch):
+    monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
+    loop = engine.Engine(gpu=False)
+    for _ in range(2):
+        before = time.monotonic()
+        loop.start()
+        running = time.monotonic()
+        ends = loop.stop()
+        assert before < ends[0] < running < ends[-1]
+
+
+def run_python(*arguments, **environment):
     path = os.pathsep.join([str(Path(cases.__file__).parents[1]), *sys.path])
-    command = [sys.executable, "-m", "peers", *options]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, timeout=120)
-    if "network namespace" in done.stderr:
+    environment = os.environ | {"PYTHONPATH": path} | environment
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=120)
+    if "cannot make a network namespace" in done.stderr or "needs util-linux" in done.stderr:
         pytest.skip(done.stderr)
     assert done.returncode == 0, done.stdout + done.stderr
-    result = json.loads(out.read_text())["rows"][0]["libraries"]["kvferry"]
-    assert (result["link"], result["bytes"]) == ("tcp", 3 * 16 * 61 * 1152)
-    assert (result["wire_bytes"], result["options"]["compression"]) == (result["bytes"], "off")
-    assert "Data: normal" in done.stdout
+    return done.stdout
+
+
+def compare(folder, *options, **environment):
+    out = folder / "peers.json"
+    text = run_python(
+        "-m", "peers", "--libraries=kvferry", "--mib=4", "--rounds=1", f"--out={out}", *options, **environment
+    )
+    return json.loads(out.read_text()), text
+
+
+def test_a_whole_run_with_kvferry(tmp_path):
+    options = ["--cases", "mla", "llama", "busy", "--links=tcp", "--data=normal", "--compression=off"]
+    results, text = compare(tmp_path, *options)
+    mla, llama, busy = (row["libraries"]["kvferry"] for row in results["rows"])
+    assert (mla["path"], mla["link"], mla["bytes"]) == ("tcp", "tcp", 3 * 16 * 61 * 1152)
+    assert (mla["wire_bytes"], mla["options"]["compression"]) == (mla["bytes"], "off")
+    assert llama["bytes"] == busy["bytes"] == 4 << 20
+    assert "engine_loss" not in llama
+    assert numpy.sign(busy["engine_loss"]) == numpy.sign(busy["engine_ms_per_gb"]) != 0
+    assert "Data: normal" in text
+    assert "The engine loses" in text
+
+
+def test_the_links_are_as_slow_as_asked_and_further_data_gets_rows_of_its_own(tmp_path):
+    options = ["--cases=llama", "--links", "limited", "long", "tcp", "--gbit=0.2", "--round-trip-ms=150"]
+    results, _ = compare(tmp_path, *options, "--data", "random", "normal", "--compression=on")
+    if results["skipped"]:
+        pytest.skip(str(results["skipped"]))
+    found = {(row["link"], row["data"]): row["libraries"]["kvferry"] for row in results["rows"]}
+    # The limiter lets an eighth of these bytes through at once.
+    assert found["limited", "random"]["gb_per_s"] < 0.2 / 8 * 1.2
+    assert found["long", "random"]["latency_us"] > 150e3
+    assert found["tcp", "normal"]["wire_bytes"] < 0.8 * found["tcp", "random"]["wire_bytes"]
+
+
+def test_loopback_is_as_it_was_after_each_link():
+    script = """
+import pathlib, subprocess
+from peers import links, namespace
+namespace.enter()
+def state():
+    shown = subprocess.check_output("PATH=$PATH:/usr/sbin; ip rule; ip link; tc qdisc", shell=True, text=True)
+    return shown.replace("proto kernel", "").split(), pathlib.Path("/proc/sys/net/ipv4/tcp_rmem").read_text()
+try:
+    before = state()
+    for name in ("limited", "long"):
+        with links.shaped(links.links()[name]):
+            assert state() != before
+        assert state() == before
+except (links.LinkError, subprocess.CalledProcessError) as error:
+    print(error)
+"""
+    if cause := run_python("-c", script):
+        pytest.skip(cause)
+
+
+def test_a_link_that_cannot_be_made_is_reported_with_its_cause(tmp_path):
+    (tmp_path / "tc").write_text("#!/bin/sh\necho 'Specified qdisc kind is unknown.' >&2\nexit 2\n")
+    (tmp_path / "tc").chmod(0o755)
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    results, text = compare(tmp_path, "--cases=one-block", "--links", "limited", "tcp", PATH=path)
+    assert [row["link"] for row in results["rows"]] == ["tcp"]
+    assert "qdisc kind is unknown" in results["skipped"]["TCP, 10 Gb/s"]
+    assert "Skipped TCP, 10 Gb/s" in text
+
+
+def test_the_chart_gives_each_wait_and_says_where_kvferry_is_slower():
+    pytest.importorskip("matplotlib")
+    from peers import charts
+
+    libraries = {
+        "kvferry": {"gb_per_s": 1, "shortened": False},
+        "nixl": {"gb_per_s": 1.25, "shortened": True},
+        "mooncake": {"error": "it hung"},
+    }
+    row = {"case": "llama", "title": "Llama", "link": "long", "link_title": "Far", "tokens": 2048, "bytes": 250e6}
+    row |= {"libraries": libraries, "ratio_to_faster_peer": report.ratio_to_faster_peer(libraries)}
+    figure = charts.draw({"memory": "host", "hardware": {"cores": 2, "cpu": "some CPU"}, "rows": [row]})
+    texts = {text.get_text() for text in figure.axes[0].texts}
+    assert {"Far", "Llama", "2,048", "250 ms", "*200 ms", "failed", "1.25\N{MULTIPLICATION SIGN} slower"} <= texts

@@ -27,11 +27,25 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Pairing:
+    """Where the two sides are."""
+
+    same_host: bool
+    gpu_sides: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Placement:
-    workload: Workload
-    rank: Rank
-    memory: Memory
+    """One rank's process."""
+
+    side: str
+    index: int
     gpu: bool
+    pool_bytes: int
+    """Enough for each workload that it will load."""
+
+    def rank_in(self, workload: Workload) -> Rank:
+        return workload.case.ranks(self.side)[self.index]
 
 
 def active_side(operation: str) -> str:
@@ -44,11 +58,12 @@ class Node(ABC):
     is_peer = True
     """A peer sees none of the caller's UCX, NIXL and Mooncake variables, and is suspended between its turns."""
 
-    regions: list[int]
-    """The address of each layer and part."""
+    @abstractmethod
+    def __init__(self, setup: Setup, place: Placement, memory: Memory) -> None: ...
 
     @abstractmethod
-    def __init__(self, setup: Setup, place: Placement) -> None: ...
+    def load(self, workload: Workload) -> list[int]:
+        """Lays out the pool for the next requests, and returns the address of each layer and part."""
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -63,8 +78,8 @@ class Node(ABC):
         return None
 
     @abstractmethod
-    def connect(self, endpoints: Mapping[Rank, Any]) -> None:
-        """Takes the endpoint() of each of the other side's ranks that share heads with this one."""
+    def connect(self, endpoints: Mapping[int, Any]) -> None:
+        """Takes, once, the endpoint() of each of the other side's ranks that share heads with this one."""
 
     def offer(self, request: Request) -> Any:
         """On the passive side, before the active side's prepare() gets the results."""
@@ -85,20 +100,22 @@ class Node(ABC):
 class ListNode(Node):
     """A library that moves lists of addresses within one registered pool on each rank."""
 
-    def __init__(self, setup: Setup, place: Placement) -> None:
+    def __init__(self, setup: Setup, place: Placement, memory: Memory) -> None:
         self.place = place
-        region_bytes = place.workload.region_bytes(place.rank)
-        self.size = region_bytes * place.workload.case.regions
-        self.base = place.memory.allocate(self.size)
-        self.regions = list(range(self.base, self.base + self.size, region_bytes))
+        self.base = memory.allocate(place.pool_bytes)
 
-    def addresses(self, request: Request, other: Rank, other_base: int) -> tuple[Array, Array, Array]:
-        """Local addresses, remote addresses and lengths."""
-        workload, rank = self.place.workload, self.place.rank
+    def load(self, workload: Workload) -> list[int]:
+        self._workload = workload
+        rank = self.place.rank_in(workload)
+        return list(range(self.base, self.base + workload.pool_bytes(rank), workload.region_bytes(rank)))
+
+    def addresses(self, request: Request, other: int, other_base: int) -> tuple[Array, Array, Array]:
+        """Local addresses, remote addresses and lengths, for the other side's rank `other`."""
+        workload, rank = self._workload, self.place.rank_in(self._workload)
         if rank.side == CONTEXT:
-            found = fragments_between(workload, request, rank, other)
+            found = fragments_between(workload, request, rank, workload.case.ranks(GENERATION)[other])
             return found.source + self.base, found.destination + other_base, found.lengths
-        found = fragments_between(workload, request, other, rank)
+        found = fragments_between(workload, request, workload.case.ranks(CONTEXT)[other], rank)
         return found.destination + self.base, found.source + other_base, found.lengths
 
 

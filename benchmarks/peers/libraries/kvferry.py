@@ -5,32 +5,42 @@ from typing import Any
 
 import numpy
 
-from ..cases import CONTEXT, Rank, Request
-from .base import READ, TIMEOUT, Node, Placement, Setup
+from ..cases import CONTEXT, Request, Workload
+from ..memory import Memory
+from .base import READ, TIMEOUT, Node, Pairing, Placement, Setup
 
-PATHS = {"same-host": "auto", "tcp": "tcp"}
 
-
-def setups(link: str, gpu: bool) -> list[Setup]:
-    return [Setup("kvferry", "defaults", KvferryNode, (READ,), options={"path": PATHS[link]})]
+def setups(pairing: Pairing) -> list[Setup]:
+    # `tcp` is what `auto` takes between hosts that have no RDMA.
+    return [
+        Setup("kvferry", "defaults", KvferryNode, (READ,), options={"path": "auto" if pairing.same_host else "tcp"})
+    ]
 
 
 class KvferryNode(Node):
     is_peer = False
 
-    def __init__(self, setup: Setup, place: Placement) -> None:
+    def __init__(self, setup: Setup, place: Placement, memory: Memory) -> None:
         import kvferry
 
         self._kvferry = kvferry
-        case, rank = place.workload.case, place.rank
-        self._sends = rank.side == CONTEXT
+        self._options = setup.options
+        self._place = place
+        self._node: Any = None
+
+    def load(self, workload: Workload) -> list[int]:
+        """A transceiver serves one model, so each workload gets a new one."""
+        if self._node is not None:
+            self._node.close()
+        kvferry, place = self._kvferry, self._place
+        case, rank = workload.case, place.rank_in(workload)
         self._block_size = case.block_size
         spec = kvferry.CacheSpec.from_model(case.model)
         topology = kvferry.Topology(tp=len(case.ranks(rank.side)))
         pool = kvferry.KvCacheManager(
             spec,
             memory="cuda:0" if place.gpu else "host",
-            blocks=[place.workload.pool_blocks],
+            blocks=[workload.pool_blocks],
             block_size=case.block_size,
             topology=topology,
             rank=rank.index,
@@ -41,16 +51,16 @@ class KvferryNode(Node):
 
             library = torch
         # The manager's blocks are token-major. These views of the same memory are head-major, like the peers' pools.
-        shape = (place.workload.pool_blocks, len(rank.heads), case.block_size, case.cell_bytes)
+        shape = (workload.pool_blocks, len(rank.heads), case.block_size, case.cell_bytes)
         parts = [library.from_dlpack(part) for layer in pool.tensors(raw=True) for part in layer]
         views = [part.swapaxes(1, 2).reshape(shape) for part in parts]
-        self.regions = [view.data_ptr() if place.gpu else view.ctypes.data for view in views]
         layout = kvferry.Layout(spec, views, topology=topology, rank=rank.index)
-        self._node = kvferry.Transceiver(layout, **setup.options, lease=TIMEOUT, timeout=TIMEOUT)
+        self._node = kvferry.Transceiver(layout, **self._options, lease=TIMEOUT, timeout=TIMEOUT)
         self._offers = 0
         self._route: dict[str, str] = {}
-        self._requests = len(place.workload.request_blocks)
+        self._requests = len(workload.request_blocks)
         self._wire_bytes: list[int] = []
+        return [view.data_ptr() if place.gpu else view.ctypes.data for view in views]
 
     def describe(self) -> dict[str, Any]:
         staging = self._node.status().staging
@@ -60,7 +70,7 @@ class KvferryNode(Node):
     def wire_bytes(self) -> int:
         return sum(self._wire_bytes[-self._requests :])
 
-    def connect(self, endpoints: Mapping[Rank, Any]) -> None:
+    def connect(self, endpoints: Mapping[int, Any]) -> None:
         """A ticket says where to connect."""
 
     def offer(self, request: Request) -> str:
@@ -81,5 +91,5 @@ class KvferryNode(Node):
             self._route = {"path": outcome.route.path, "link": outcome.route.link, "reason": outcome.route.reason}
 
     def _blocks_of(self, request: Request) -> Any:
-        table = request.source if self._sends else request.destination
+        table = request.source if self._place.side == CONTEXT else request.destination
         return self._kvferry.Blocks(len(table) * self._block_size, [table])

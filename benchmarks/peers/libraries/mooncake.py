@@ -1,11 +1,12 @@
-"""Mooncake's transfer engine."""
+"""Mooncake's transfer engine. Its packages are built without TENT, and so without the transport `hp_tcp`."""
 
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..cases import Rank, Request
-from .base import TIMEOUT, WRITE, ListNode, Placement, Setup, installed_versions
+from ..cases import GENERATION, Request
+from ..memory import Memory
+from .base import TIMEOUT, WRITE, ListNode, Pairing, Placement, Setup, installed_versions
 
 # A slice holds any fragment whole. A batch fits in the queue, which otherwise refuses the rest.
 _SLICE_BYTES = 1 << 20
@@ -13,9 +14,9 @@ _BATCH = 4096
 _PACKAGES = [f"mooncake-transfer-engine{suffix}" for suffix in ("", "-cuda13", "-non-cuda")]
 
 
-def setups(link: str, gpu: bool) -> list[Setup]:
+def setups(pairing: Pairing) -> list[Setup]:
     common = {"MC_LOG_LEVEL": "WARNING", "MC_TRANSFER_TIMEOUT": str(TIMEOUT)}
-    if gpu and link == "same-host":
+    if pairing.same_host and GENERATION in pairing.gpu_sides:
         options = {"protocol": "nvlink_intra", "batch": _BATCH}
         return [Setup("mooncake", "CUDA IPC", MooncakeNode, (WRITE,), common | {"MC_INTRANODE_NVLINK": "1"}, options)]
 
@@ -35,15 +36,15 @@ def setups(link: str, gpu: bool) -> list[Setup]:
 
 
 class MooncakeNode(ListNode):
-    def __init__(self, setup: Setup, place: Placement) -> None:
-        super().__init__(setup, place)
+    def __init__(self, setup: Setup, place: Placement, memory: Memory) -> None:
+        super().__init__(setup, place, memory)
         from mooncake.engine import TransferEngine
 
         self._batch = setup.options["batch"]
         self._engine = TransferEngine()
         _check("initialize", self._engine.initialize("127.0.0.1", "P2PHANDSHAKE", setup.options["protocol"], ""))
-        _check("register_memory", self._engine.register_memory(self.base, self.size))
-        self._others: Mapping[Rank, tuple[str, int]] = {}
+        _check("register_memory", self._engine.register_memory(self.base, place.pool_bytes))
+        self._others: Mapping[int, tuple[str, int]] = {}
         self._batches: list[tuple[str, list[int], list[int], list[int]]] = []
 
     def describe(self) -> dict[str, Any]:
@@ -52,7 +53,7 @@ class MooncakeNode(ListNode):
     def endpoint(self) -> tuple[str, int]:
         return f"127.0.0.1:{self._engine.get_rpc_port()}", self.base
 
-    def connect(self, endpoints: Mapping[Rank, tuple[str, int]]) -> None:
+    def connect(self, endpoints: Mapping[int, tuple[str, int]]) -> None:
         self._others = endpoints
 
     def prepare(self, request: Request, operation: str, offers: list[Any]) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy
 
-from ..cases import Array, Rank, Request
-from .base import READ, WRITE, ListNode, Placement, Setup, installed_versions
+from ..cases import Array, Request
+from ..memory import Memory
+from .base import READ, WRITE, ListNode, Pairing, Placement, Setup, installed_versions
 
 # Those of transport/src/ucx/settings.cpp that bear on speed.
 _KVFERRY_UCX = {
@@ -32,10 +33,11 @@ _KVFERRY_UCX_GPU = {
 }
 
 
-def setups(link: str, gpu: bool) -> list[Setup]:
+def setups(pairing: Pairing) -> list[Setup]:
+    gpu = bool(pairing.gpu_sides)
     # A network namespace does not hide RDMA devices.
     placement = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "WARN"}
-    if link == "tcp":
+    if not pairing.same_host:
         placement["UCX_TLS"] = "tcp,cuda_copy" if gpu else "tcp"
     ours = placement | _KVFERRY_UCX | (_KVFERRY_UCX_GPU if gpu else {})
     threads = {"num_threads": str(min(4, len(os.sched_getaffinity(0)))), "split_batch_size": "256"}
@@ -49,24 +51,24 @@ def setups(link: str, gpu: bool) -> list[Setup]:
         setup("kvferry's UCX settings", ours, False),
         setup("kvferry's UCX settings, thread pool", ours, False, **threads),
     ]
-    if link == "tcp" and not gpu:
+    if not pairing.same_host and not gpu:
         # kvferry gives up TCP's own put for safety. It serves host memory only.
         found.append(setup("kvferry's UCX settings, TCP puts", ours | {"UCX_TCP_PUT_ENABLE": "y"}, False))
     return found
 
 
 class NixlNode(ListNode):
-    def __init__(self, setup: Setup, place: Placement) -> None:
-        super().__init__(setup, place)
+    def __init__(self, setup: Setup, place: Placement, memory: Memory) -> None:
+        super().__init__(setup, place, memory)
         import nixl
 
         self._has_thread = setup.options["progress_thread"]
         config = nixl.nixl_agent_config(enable_prog_thread=self._has_thread, backends=[])
-        self._agent = nixl.nixl_agent(place.rank.name, config)
+        self._agent = nixl.nixl_agent(f"{place.side}-{place.index}", config)
         self._agent.create_backend("UCX", dict(setup.options["backend"]))
         self._kind = "VRAM" if place.gpu else "DRAM"
-        self._agent.register_memory([(self.base, self.size, 0, "")], self._kind)
-        self._others: dict[Rank, int] = {}
+        self._agent.register_memory([(self.base, place.pool_bytes, 0, "")], self._kind)
+        self._others: dict[int, tuple[str, int, str]] = {}
         self._transfers: list[Any] = []
         self._lists: list[Any] = []
 
@@ -78,21 +80,22 @@ class NixlNode(ListNode):
             versions["ucx"] = version().decode()
         return {"versions": versions}
 
-    def endpoint(self) -> tuple[bytes, int]:
-        return self._agent.get_agent_metadata(), self.base
+    def endpoint(self) -> tuple[bytes, str, int, str]:
+        return self._agent.get_agent_metadata(), self._agent.name, self.base, self._kind
 
-    def connect(self, endpoints: Mapping[Rank, tuple[bytes, int]]) -> None:
-        for rank, (metadata, base) in endpoints.items():
+    def connect(self, endpoints: Mapping[int, tuple[bytes, str, int, str]]) -> None:
+        for rank, (metadata, name, base, kind) in endpoints.items():
             self._agent.add_remote_agent(metadata)
-            self._others[rank] = base
+            self._others[rank] = name, base, kind
 
     def prepare(self, request: Request, operation: str, offers: list[Any]) -> None:
         for handle in self._transfers + self._lists:
             handle.release()
         self._transfers, self._lists = [], []
-        for rank, base in self._others.items():
+        for rank, (name, base, kind) in self._others.items():
             local, remote, lengths = self.addresses(request, rank, base)
-            ours, theirs = self._list("NIXL_INIT_AGENT", local, lengths), self._list(rank.name, remote, lengths)
+            ours = self._list("NIXL_INIT_AGENT", self._kind, local, lengths)
+            theirs = self._list(name, kind, remote, lengths)
             indices = numpy.arange(len(lengths), dtype=numpy.int32)
             self._transfers.append(self._agent.make_prepped_xfer(operation.upper(), ours, indices, theirs, indices))
 
@@ -112,7 +115,7 @@ class NixlNode(ListNode):
         os.sched_yield()
         return True
 
-    def _list(self, agent: str, addresses: Array, lengths: Array) -> Any:
+    def _list(self, agent: str, kind: str, addresses: Array, lengths: Array) -> Any:
         rows = numpy.stack([addresses, lengths, numpy.zeros_like(lengths)], axis=1).astype(numpy.uint64)
-        self._lists.append(self._agent.prep_xfer_dlist(agent, rows, self._kind))
+        self._lists.append(self._agent.prep_xfer_dlist(agent, rows, kind))
         return self._lists[-1]
