@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 
 from .cases import CASES
 from .links import links
-from .report import LIBRARIES, time_text
+from .report import LIBRARIES, size_text, time_text
 
 # The background is transparent, so each colour has to stand out from both white and near-black.
 INK = "#78818c"
@@ -27,10 +27,10 @@ STYLE = {
 }
 LEGEND = {"frameon": False, "handletextpad": 0, "columnspacing": 0.8, "borderaxespad": 0.2, "borderpad": 0}
 # In widths of the plot, from its left edge.
-LABELS, INDENT = -0.98, 0.03
-COLUMNS = {"kvferry": 1.22, "nixl": 1.45, "mooncake": 1.7}
-VERDICTS = 2.06
-WIDTH_INCHES, LINE_INCHES = 10, 0.235
+LABELS, INDENT, FRAGMENTS, TOKENS = -1.14, 0.03, -0.24, -0.03
+COLUMNS = {"kvferry": 1.24, "nixl": 1.5, "mooncake": 1.8}
+VERDICTS = 2.17
+WIDTH_INCHES, LINE_INCHES = 10.5, 0.235
 
 
 def seconds_for(row: dict[str, Any], name: str) -> float | None:
@@ -74,7 +74,8 @@ def write(axes: Any, x: float, y: float, text: str, **style: Any) -> None:
 
 def draw_row(axes: Any, y: int, row: dict[str, Any]) -> None:
     write(axes, LABELS + INDENT, y, row["title"])
-    write(axes, -0.03, y, f"{row['tokens']:,}", ha="right")
+    write(axes, FRAGMENTS, y, size_text(row["fragment_bytes"]), ha="right")
+    write(axes, TOKENS, y, f"{row['tokens']:,}", ha="right")
     times = {name: seconds for name in LIBRARIES if (seconds := seconds_for(row, name))}
     axes.plot(list(times.values()), [y] * len(times), color=INK, linewidth=0.8, alpha=0.5)
     for name, seconds in reversed(times.items()):
@@ -93,12 +94,20 @@ def caption(results: dict[str, Any]) -> str:
     text += "Each peer is in its best set-up, and kvferry is compared with the faster."
     if any(best.get("shortened") for row in results["rows"] for best in row["libraries"].values()):
         text += " * Scaled up from fewer tokens."
+    for row in results["rows"]:
+        losses = [
+            f"{best['engine_ms_per_gb']:.1f} ms with {LIBRARIES[name]}"
+            for name, best in row["libraries"].items()
+            if "engine_ms_per_gb" in best
+        ]
+        if losses:
+            text += f" For each GB that moves ({row['link_title']}), the busy engine loses {', '.join(losses)}."
     return text
 
 
 def draw(results: dict[str, Any]) -> Any:
     lines = lines_of(results)
-    above, below = 0.7, 0.75
+    above, below = 0.7, 0.8
     height = above + LINE_INCHES * len(lines) + below
     figure = Figure(figsize=(WIDTH_INCHES, height))
     width = 0.98 / (VERDICTS - LABELS)
@@ -108,7 +117,8 @@ def draw(results: dict[str, Any]) -> Any:
             write(axes, LABELS, y, line, weight="bold")
         else:
             draw_row(axes, y, line)
-    write(axes, -0.03, -1, "Tokens", ha="right")
+    write(axes, FRAGMENTS, -1, "Fragment", ha="right")
+    write(axes, TOKENS, -1, "Tokens", ha="right")
     for name, x in COLUMNS.items():
         write(axes, x, -1, LIBRARIES[name], ha="right", color=COLOURS[name], weight="bold")
     write(axes, VERDICTS, -1, "kvferry is", ha="right")

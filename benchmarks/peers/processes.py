@@ -66,7 +66,7 @@ class RankProcesses:
     def connect(self) -> None:
         with self._turn():
             # Importing PyTorch from a cold disk can outlast a short timeout.
-            self._receive(self._pipes, "load", max(self._timeout, TIMEOUT))
+            self._receive(self._pipes, "load", max(self._timeout, 2 * TIMEOUT))
             if self._connected:
                 return
             endpoints = dict(zip(self._pipes, self._call(self._pipes, "endpoint"), strict=True))
