@@ -14,8 +14,6 @@ using namespace kvcache;
 
 constexpr std::size_t kMostDifferencesShown = 4;
 
-bool isAboutWeights(std::string_view name) { return name.find("weights") != std::string_view::npos; }
-
 bool isSampleOfWeights(std::string_view name) { return name == kWeightsEntry || name.starts_with("weights ("); }
 
 /// Engines apply a checkpoint's KV scales only to a cache of 8 bits or fewer.
@@ -41,6 +39,8 @@ std::vector<std::string> differingEntries(CacheSpec const& context, CacheSpec co
 }
 
 }  // namespace
+
+bool isAboutWeights(std::string_view name) { return name.find("weights") != std::string_view::npos; }
 
 bool identifiesWeights(CacheSpec const& spec) { return comparesWeights(spec, spec); }
 

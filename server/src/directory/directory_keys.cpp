@@ -4,6 +4,7 @@
 #include <openssl/hmac.h>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/identity.hpp"
 #include "kvferry/detail/sha256.hpp"
 #include "kvferry/detail/text.hpp"
 
@@ -45,7 +46,7 @@ std::string Team::keyOf(std::size_t position) const { return fmt::format("kvferr
 DirectoryKeys::DirectoryKeys(std::string const& secret, CacheSpec spec) {
   // A revision stands in for these.
   if (!spec.revision.empty()) {
-    std::erase_if(spec.identity, [](auto const& entry) { return entry.first.find("weights") != std::string::npos; });
+    std::erase_if(spec.identity, [](auto const& entry) { return detail::isAboutWeights(entry.first); });
   }
   key_ = detail::toHex(keyedHash(secret, {"kvferry directory 1", spec.toJson()}));
 }

@@ -35,8 +35,9 @@ Service::BlockWork Service::lend(EntryPtr const& entry, Task check, std::functio
   return {.begin = begin, .work = [sequence, action = std::move(action)] { action(*sequence); }, .end = end};
 }
 
-Service::BlockWork Service::resize(EntryPtr const& entry, std::function<void(Sequence&)> action, Task then) {
-  auto const check = [entry] {
+Service::BlockWork Service::resize(EntryPtr const& entry, Task check, std::function<void(Sequence&)> action,
+                                   Task then) {
+  auto const checkAll = [entry, check = std::move(check)] {
     requireNoUpload(*entry);
     auto const refuseSince = [&](std::string_view why) {
       refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, so its length cannot change", entry->id, why);
@@ -45,8 +46,9 @@ Service::BlockWork Service::resize(EntryPtr const& entry, std::function<void(Seq
     if (!isReady && entry->state != SequenceState::Allocated) refuseSince(toString(entry->state));
     if (!isReady && entry->streamsOut()) refuseSince("under an offer that waits for its data");
     if (entry->deleteWhenDone) refuseSince("to be deleted when its offers end");
+    check();
   };
-  auto work = lend(entry, check, std::move(action));
+  auto work = lend(entry, checkAll, std::move(action));
   work.finish = [this, entry, then = std::move(then)] {
     requireUndeleted(*entry);
     measure(*entry);
@@ -65,31 +67,20 @@ Service::BlockWork Service::append(EntryPtr const& entry, Tokens count, std::vec
   auto const action = [count, added](Sequence& sequence) {
     added->empty() ? sequence.append(count) : sequence.append(*added);
   };
-  auto work = resize(entry, action, [entry, count, added] {
+  auto const then = [entry, count, added] {
     auto& known = entry->prompt.tokens;
     if (known.size() + count == entry->tokens) known.insert(known.end(), added->begin(), added->end());
     entry->state = SequenceState::Allocated;
     entry->grown = Clock::now();
-  });
+  };
+  auto work = resize(entry, [] {}, action, then);
   work.tokens = count;
   return work;
 }
 
 Service::BlockWork Service::truncate(EntryPtr const& entry, Tokens tokens) {
   bool const hasState = std::ranges::count(options_.spec.groups, Retention::State, &GroupSpec::retention) != 0;
-  auto work = resize(
-      entry, [tokens](Sequence& sequence) { sequence.truncate(tokens); },
-      [this, entry, tokens, hasState] {
-        entry->cachedTokens = std::min(entry->cachedTokens, tokens);
-        if (entry->prompt.tokens.size() > tokens) entry->prompt.tokens.resize(tokens);
-        for (auto& [layer, ready] : entry->readyTokens) ready = std::min(ready, tokens);
-        // A reused prefix says nothing of the cells that do not follow the tokens.
-        bool const hasTheRest = !entry->putUnfinished && (entry->wasReady || entry->crossTokens == 0);
-        // State is updated in place, so only the engine knows whether it has taken in the tokens that go.
-        bool const needsMark = hasState && mayBeWrittenByEngine(*entry);
-        if (hasTheRest && !needsMark && entry->sequence.computedTokens() == tokens) entry->state = SequenceState::Ready;
-      });
-  work.begin = [entry, tokens, hasState, begin = std::move(work.begin)] {
+  auto const check = [entry, tokens, hasState] {
     for (auto const& [layer, ready] : entry->readyTokens) {
       if (hasState && ready > tokens) {
         refuse(400, ErrorCode::InvalidArgument,
@@ -97,9 +88,18 @@ Service::BlockWork Service::truncate(EntryPtr const& entry, Tokens tokens) {
                ready);
       }
     }
-    begin();
   };
-  return work;
+  auto const action = [tokens](Sequence& sequence) { sequence.truncate(tokens); };
+  return resize(entry, check, action, [this, entry, tokens, hasState] {
+    entry->cachedTokens = std::min(entry->cachedTokens, tokens);
+    if (entry->prompt.tokens.size() > tokens) entry->prompt.tokens.resize(tokens);
+    for (auto& [layer, ready] : entry->readyTokens) ready = std::min(ready, tokens);
+    // A reused prefix says nothing of the cells that do not follow the tokens.
+    bool const hasTheRest = !entry->putUnfinished && (entry->wasReady || entry->crossTokens == 0);
+    // State is updated in place, so only the engine knows whether it has taken in the tokens that go.
+    bool const needsMark = hasState && mayBeWrittenByEngine(*entry);
+    if (hasTheRest && !needsMark && entry->sequence.computedTokens() == tokens) entry->state = SequenceState::Ready;
+  });
 }
 
 Service::BlockWork Service::fork(EntryPtr const& entry, NewSequence request) {

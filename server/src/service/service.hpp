@@ -125,7 +125,10 @@ class Service {
 
   /// Lends the entry's sequence to `action`, if `check` passes.
   BlockWork lend(EntryPtr const& entry, Task check, std::function<void(Sequence&)> action);
-  BlockWork resize(EntryPtr const& entry, std::function<void(Sequence&)> action, Task then);
+
+  /// The same, for an action that changes the length. `then` updates the entry afterwards.
+  BlockWork resize(EntryPtr const& entry, Task check, std::function<void(Sequence&)> action, Task then);
+
   void measure(Entry& entry) const;
   void publish(Entry& entry);
 

@@ -25,6 +25,9 @@ ModelIdentity identifyModel(std::string_view model);
 /// effect, and replaces the folder's.
 ModelIdentity identifyCheckpoint(std::filesystem::path const& folder, std::optional<std::string_view> config);
 
+/// Whether an entry of this name describes weights. A revision stands in for such entries.
+bool isAboutWeights(std::string_view name);
+
 /// Whether the spec has a revision or a sample of the model's weights.
 bool identifiesWeights(CacheSpec const& spec);
 
