@@ -382,7 +382,7 @@ paths:
   /metrics:
     get:
       operationId: getMetrics
-      summary: Read the counters in Prometheus's text format
+      summary: Read the metrics in Prometheus's text format. monitoring.md lists them
       responses:
         "200": {$ref: "#/components/responses/Text"}
         default: {$ref: "#/components/responses/Error"}

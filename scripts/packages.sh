@@ -24,7 +24,8 @@ for set in "$@"; do
                     nlohmann-json3-dev rapidjson-dev libminizip-dev zlib1g-dev libyaml-cpp-dev libhwloc-dev libhwy-dev
                     libhiredis-dev prometheus-cpp-dev) ;;
     runtime) wanted+=(libucx0 libhwloc15 libfmt9 libprometheus-cpp-core1.0 "${libraries[@]}" curl) ;;
-    test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 nftables curl openssl jq python3 redis-server) ;;
+    test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 nftables curl openssl jq python3 redis-server
+                   prometheus) ;;
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
     clang) wanted+=(clang-19 libclang-rt-19-dev) ;;
     python) wanted+=(git python3-venv python3-dev patchelf) ;;
@@ -54,6 +55,14 @@ fi
 echo "kvferry: installing ${missing[*]} ${unpacked[*]}" >&2
 "${root[@]}" apt-get update -qq >&2
 "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+
+# These packages start a service. The tests run their own on loopback, so stop any that this script has just installed.
+for service in prometheus redis-server; do
+  if [[ " ${missing[*]} " == *" $service "* && -d /run/systemd/system ]]; then
+    "${root[@]}" systemctl disable --now --quiet "$service" >&2
+  fi
+done
+
 if ((${#unpacked[@]})); then
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT

@@ -151,10 +151,11 @@ TEST(Manual, NamesEveryOptionAndMetric) {
   }
   EXPECT_GT(options, 30);
 
+  auto const monitoring = readFile(KVFERRY_TEST_DOCS "/monitoring.md");
   std::istringstream metrics(Serve().call("GET", "/metrics").body);
   for (std::string line; std::getline(metrics, line);) {
     if (!line.starts_with("# TYPE kvferry_")) continue;
-    EXPECT_NE(text.find("`" + line.substr(15, line.find(' ', 15) - 15) + "`"), std::string::npos) << line;
+    EXPECT_NE(monitoring.find("`" + line.substr(15, line.find(' ', 15) - 15) + "`"), std::string::npos) << line;
   }
 }
 

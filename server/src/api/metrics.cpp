@@ -1,6 +1,7 @@
 #include "api/metrics.hpp"
 
 #include <fmt/format.h>
+#include <prometheus/text_serializer.h>
 
 #include "api/views.hpp"
 #include "kvferry/version.hpp"
@@ -10,33 +11,39 @@ namespace {
 
 using Labels = std::initializer_list<std::pair<std::string_view, std::string_view>>;
 
+/// Most figures are counted elsewhere, so each scrape builds its families afresh, and there is no registry.
 class Exposition {
  public:
   /// A name that ends in _total is a counter's.
   Exposition& family(std::string_view name, std::string_view help) {
-    name_ = name;
-    text_ += fmt::format("# HELP kvferry_{0} {1}\n# TYPE kvferry_{0} {2}\n", name, help,
-                         name.ends_with("_total") ? "counter" : "gauge");
+    auto const type = name.ends_with("_total") ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge;
+    families_.push_back({.name = fmt::format("kvferry_{}", name), .help = std::string(help), .type = type});
     return *this;
   }
 
   template <class Number>
   Exposition& sample(Number value, Labels labels = {}) {
-    text_ += fmt::format("kvferry_{}", name_);
-    char separator = '{';
-    for (auto const& [label, content] : labels) {
-      // Of printable text, {:?} escapes only quotes and backslashes, as Prometheus wants.
-      text_ += fmt::format("{}{}={:?}", std::exchange(separator, ','), label, detail::printable(content));
-    }
-    text_ += fmt::format("{} {}\n", labels.size() > 0 ? "}" : "", value);
+    prometheus::ClientMetric metric;
+    metric.counter.value = metric.gauge.value = static_cast<double>(value);
+    return add(std::move(metric), labels);
+  }
+
+  Exposition& histogram(prometheus::Histogram const& observed, Labels labels = {}) {
+    families_.back().type = prometheus::MetricType::Histogram;
+    return add(observed.Collect(), labels);
+  }
+
+  std::string text() const { return prometheus::TextSerializer().Serialize(families_); }
+
+ private:
+  Exposition& add(prometheus::ClientMetric metric, Labels labels) {
+    for (auto const& [label, content] : labels)
+      metric.label.push_back({std::string(label), detail::printable(content)});
+    families_.back().metric.push_back(std::move(metric));
     return *this;
   }
 
-  std::string take() { return std::move(text_); }
-
- private:
-  std::string_view name_;
-  std::string text_;
+  std::vector<prometheus::MetricFamily> families_;
 };
 
 std::uint64_t failures(TransferCounters const& counters, ErrorCode code) {
@@ -101,9 +108,38 @@ void addLookups(Exposition& out, Status const& status) {
   for (auto const& [side, counters] : sides) out.sample(counters.tokens, {{"side", side}});
 }
 
-void addStaging(Exposition& out, StagingStatus const& staging) {
+void addTimings(Exposition& out, Timings const& timings) {
+  auto const addPhases = [&](std::string const& kind, Timings::Phases const& phases) {
+    out.family(kind + "_seconds", fmt::format("Time of each {} that succeeded, from the call to the end.", kind))
+        .histogram(phases.whole);
+    out.family(kind + "_phase_seconds", "That time, before and after bytes began to move.")
+        .histogram(phases.waiting, {{"phase", "waiting"}})
+        .histogram(phases.moving, {{"phase", "moving"}});
+  };
+  addPhases("offer", timings.offers);
+  addPhases("fetch", timings.fetches);
+  out.family("lookup_seconds", "Time of each look-up that this rank asked.").histogram(timings.lookups);
+
+  out.family("link_wire_bytes_total", "Bytes that successful fetches took over each link, after compression.");
+  for (auto const& [link, use] : timings.links) out.sample(use.wireBytes, {{"link", toString(link)}});
+  out.family("link_busy_seconds_total", "Time during which at least one of those fetches was moving.");
+  for (auto const& [link, use] : timings.links) out.sample(toSeconds(use.busy.total()), {{"link", toString(link)}});
+}
+
+/// A GPU cache's limit covers slots on the GPU and pinned ones. Chunks wait in one kind or the other, depending on the
+/// link, so staging is full when as much is in use as one kind holds.
+double stagingUsedRatio(StagingStatus const& staging, detail::ServerOptions const& options) {
+  if (staging.usedBytes == 0) return 0;
+  auto const limit = stagingLimit(options.spec, options.cache.memory, options.transceiver);
+  auto const share = static_cast<double>(std::max(limit.hostBytes, limit.gpuBytes)) /
+                     static_cast<double>(limit.hostBytes + limit.gpuBytes);
+  return std::min(1.0, static_cast<double>(staging.usedBytes) / (share * static_cast<double>(staging.limitBytes)));
+}
+
+void addStaging(Exposition& out, StagingStatus const& staging, detail::ServerOptions const& options) {
   out.family("staging_allocated_bytes", "Staging memory, the fallback included.").sample(staging.allocatedBytes);
   out.family("staging_used_bytes", "Staging memory in use.").sample(staging.usedBytes);
+  out.family("staging_used_ratio", "How full staging is, from 0 to 1.").sample(stagingUsedRatio(staging, options));
   out.family("staging_limit_bytes", "What staging memory can grow to.").sample(staging.limitBytes);
   out.family("staging_fallback_bytes", "Memory of the fallback pool.").sample(staging.fallbackBytes);
   out.family("staging_fallback_uses_total", "Chunks that went through the fallback pool.").sample(staging.fallbackUses);
@@ -148,9 +184,10 @@ Response describeMetrics(Service& service) {
   addServer(out, service);
   addTransfers(out, status);
   addLookups(out, status);
-  addStaging(out, status.staging);
+  addTimings(out, service.timings());
+  addStaging(out, status.staging, service.options());
   addCache(out, service.cache().stats());
-  return {.body = out.take(), .contentType = "text/plain; version=0.0.4; charset=utf-8"};
+  return {.body = out.text(), .contentType = "text/plain; version=0.0.4; charset=utf-8"};
 }
 
 }  // namespace kvferry::server

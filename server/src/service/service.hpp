@@ -6,6 +6,7 @@
 #include "kvferry/detail/sharing.hpp"
 #include "service/entry.hpp"
 #include "service/prefix_search.hpp"
+#include "service/timings.hpp"
 
 namespace kvferry::server {
 
@@ -100,6 +101,7 @@ class Service {
   Directory const* directory() const { return directory_.get(); }
   std::unordered_map<std::string, EntryPtr> const& entries() const { return entries_; }
   Counters const& counters() const { return counters_; }
+  Timings const& timings() const { return timings_; }
   std::size_t attachments() const { return attachments_.size(); }
   bool draining() const { return draining_; }
   Duration uptime() const { return Clock::now() - started_; }
@@ -158,6 +160,7 @@ class Service {
   std::uint64_t lastWaiter_ = 0;
 
   Counters counters_;
+  Timings timings_;
   std::optional<Error> fault_;
   bool draining_ = false;
   bool closed_ = false;

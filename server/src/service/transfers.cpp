@@ -57,7 +57,10 @@ Service::BlockWork Service::fetch(Ticket const& ticket, NewSequence request, Fet
 
 void Service::lookup(PrefixSearch::Question question, PrefixSearch::Reply reply) {
   requireOpen();
-  search_.start(std::move(question), std::move(reply));
+  search_.start(std::move(question), [this, reply = std::move(reply), began = Clock::now()](Lookup const& found) {
+    timings_.recordLookup(Clock::now() - began);
+    reply(found);
+  });
 }
 
 Ticket Service::offer(EntryPtr const& entry, Client::OfferOptions const& request) {
@@ -145,6 +148,7 @@ void Service::release(Ticket const& ticket) {
 
 void Service::takeOutcomes() {
   for (auto& outcome : transceiver_.poll()) {
+    timings_.record(outcome);
     if (auto const entry = ownerOf(outcome.tag)) settle(entry, std::move(outcome));
   }
 }
