@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         default=["random"],
         metavar="random|normal|FILE",
-        help="what every library moves. Each further one repeats the llama rows that cross TCP. "
+        help="what every library moves. Each further one repeats the llama row on tcp and limited. "
         "A FILE is from benchmarks/dump_cache.py (default: random)",
     )
     add("--compression", choices=["auto", "on", "off"], default="auto", help="kvferry's (default: %(default)s)")

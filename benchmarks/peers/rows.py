@@ -28,7 +28,7 @@ def plan(
 ) -> list[list[Row]]:
     """Groups of rows with the same link and ranks. Those with the fewest processes to start come first.
 
-    The first of `data` fills every row, and each further one repeats the `llama` rows that cross TCP.
+    The first of `data` fills every row, and each further one repeats the `llama` row on `tcp` and `limited`.
     """
     groups: dict[tuple[int, int, bool, str], list[Row]] = {}
     for link in dict.fromkeys(links):
@@ -38,7 +38,7 @@ def plan(
             case = workload.case
             rows = groups.setdefault((case.context_tp, case.generation_tp, case.busy, link), [])
             rows.append(Row(name, case.title, link, workload))
-            if name == "llama" and link != "same-host":
+            if name == "llama" and link in ("tcp", "limited"):
                 rows += [Row(name, f"{case.title}, {_kind(x)}", link, replace(workload, data=x)) for x in data[1:]]
     return [groups[key] for key in sorted(groups, key=lambda key: key[0] + key[1])]
 

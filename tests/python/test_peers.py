@@ -160,7 +160,7 @@ def test_the_usual_rows_share_processes_where_their_ranks_and_link_are_the_same(
         ("tcp", ["llama", "llama", "tp8-rank", "mla", "one-block"]),
         ("tcp", ["busy"]),
         ("limited", ["llama", "llama"]),
-        ("long", ["llama", "llama", "one-block"]),
+        ("long", ["llama", "one-block"]),
         ("same-host", ["tp4-tp2"]),
         ("tcp", ["tp4-tp2"]),
     ]
@@ -272,7 +272,9 @@ def test_the_chart_gives_each_wait_and_says_where_kvferry_is_slower():
         "mooncake": {"error": "it hung"},
     }
     row = {"case": "llama", "title": "Llama", "link": "long", "link_title": "Far", "tokens": 2048, "bytes": 250e6}
+    row |= {"fragment_bytes": 256}
     row |= {"libraries": libraries, "ratio_to_faster_peer": report.ratio_to_faster_peer(libraries)}
     figure = charts.draw({"memory": "host", "hardware": {"cores": 2, "cpu": "some CPU"}, "rows": [row]})
     texts = {text.get_text() for text in figure.axes[0].texts}
-    assert {"Far", "Llama", "2,048", "250 ms", "*200 ms", "failed", "1.25\N{MULTIPLICATION SIGN} slower"} <= texts
+    assert {"Far", "Llama", "256 B", "2,048"} <= texts
+    assert {"250 ms", "*200 ms", "failed", "1.25\N{MULTIPLICATION SIGN} slower"} <= texts
