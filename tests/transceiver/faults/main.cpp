@@ -28,8 +28,11 @@ int main(int count, char** arguments) {
       soakOptions.duration = std::chrono::seconds(*seconds);
     } else if (auto const seed = valueOf(arguments[i], "--soak-seed=")) {
       soakOptions.seed = *seed;
+    } else if (auto const percent = valueOf(arguments[i], "--soak-cpu-percent=")) {
+      soakOptions.cpuPercent = *percent;
     } else {
-      std::cerr << "Beyond GoogleTest's options, this program takes --soak-seconds=N and --soak-seed=N.\n";
+      std::cerr << "Beyond GoogleTest's options, this program takes --soak-seconds=N, --soak-seed=N and "
+                   "--soak-cpu-percent=N.\n";
       return 2;
     }
   }

@@ -1,5 +1,6 @@
 #include "transceiver/faults/harness/cache.hpp"
 
+#include "support/compressible.hpp"
 #include "support/nodes.hpp"
 #include "transceiver/faults/harness/gpu.hpp"
 
@@ -15,9 +16,12 @@ std::uint64_t patternOf(std::string const& id) { return std::hash<std::string>()
 WatchedCache::WatchedCache(Setup const& setup)
     : pool_(smallSpec(), {.blocks = setup.blocks, .order = setup.order, .memory = setup.memory}),
       layout_(pool_.layout()),
+      compressible_(setup.compressible),
       freeBlocks_(setup.blocks) {
   if (setup.storage != Storage::Pool) moveToTensors(setup.storage);
 }
+
+bool WatchedCache::compresses(std::string const& id) const { return compressible_ && patternOf(id) % 8 != 0; }
 
 void WatchedCache::moveToTensors(Storage storage) {
   auto& group = layout_.groups[0];
@@ -61,7 +65,14 @@ void WatchedCache::retire(Blocks blocks) {
 }
 
 After WatchedCache::write(Blocks const& blocks, std::string const& id, Selection const& selection, Blocker blocker) {
-  pool_.fill(blocks, patternOf(id), selection);
+  auto const pattern = patternOf(id);
+  if (compresses(id)) {
+    pool_.forEachCell(blocks, selection, [&](Bytes at, Bytes size, Cell const& cell) {
+      writeCompressible(pool_.data() + at, size, pattern, cell);
+    });
+  } else {
+    pool_.fill(blocks, pattern, selection);
+  }
   copyToTensors();
   if (blocker == Blocker::None) return {};
   if (!image_) image_ = detail::Allocation::plain(layout_.memory, pool_.size());
@@ -100,8 +111,19 @@ void WatchedCache::unblock() {
 
 std::string WatchedCache::check(Blocks const& blocks, std::string const& id, Selection const& selection) {
   copyFromTensors();
-  auto const result = pool_.holds(blocks, patternOf(id), selection);
-  return result ? "" : result.message();
+  auto const pattern = patternOf(id);
+  if (!compresses(id)) {
+    auto const result = pool_.holds(blocks, pattern, selection);
+    return result ? "" : result.message();
+  }
+  std::vector<std::byte> expected;
+  std::size_t wrong = 0;
+  pool_.forEachCell(blocks, selection, [&](Bytes at, Bytes size, Cell const& cell) {
+    expected.resize(size);
+    writeCompressible(expected.data(), size, pattern, cell);
+    if (std::memcmp(expected.data(), pool_.data() + at, size) != 0) ++wrong;
+  });
+  return wrong == 0 ? "" : std::to_string(wrong) + " cells are wrong";
 }
 
 std::string WatchedCache::checkAllBut(std::vector<Blocks> const& inUse) {

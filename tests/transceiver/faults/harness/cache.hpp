@@ -47,6 +47,7 @@ class WatchedCache {
     Bytes size;
   };
 
+  bool compresses(std::string const& id) const;
   void moveToTensors(Storage storage);
   void copyToTensors() const;
   void copyFromTensors() const;
@@ -54,6 +55,7 @@ class WatchedCache {
 
   TestPool pool_;
   Layout layout_;
+  bool compressible_;
   std::vector<std::shared_ptr<std::byte>> tensors_;
   std::vector<Mirror> mirrors_;
 

@@ -7,7 +7,9 @@
 #include <variant>
 
 #include "kvferry/detail/pool_layout.hpp"
+#include "kvferry/kv_cache_manager.hpp"
 #include "kvferry/outcome.hpp"
+#include "kvferry/transceiver_options.hpp"
 
 /// What a test asks of a peer process. Both are the same program, so commands and replies cross as their bytes.
 namespace kvferry::test {
@@ -55,6 +57,15 @@ struct Setup {
   Bytes chunkBytes = 32_KiB;
   std::optional<Bytes> stagingBytes;
   std::optional<Bytes> fallbackBytes;
+  bool trustsTcp = false;
+  Compression compression = Compression::Auto;
+  bool compressible = false;  ///< Most requests have values that compress. For host memory, and alike on both sides.
+
+  /// With one, the process is also hidden from its peers, as in a container: see hideSelf().
+  Text socketDir;
+
+  /// With one, it answers look-ups.
+  std::optional<Duration> prefixLease;
 };
 
 struct Stop {
@@ -77,6 +88,10 @@ struct Begin {
   /// An offer's blocks are written only behind the blocker. So is the wipe of a fetch's whole pool.
   Blocker blocker = Blocker::None;
   bool wipes = false;
+
+  bool growing = false;  ///< A streaming offer starts with an empty block table.
+  bool hold = false;
+  std::optional<TokenId> prompt;  ///< For the fetch of a prefix, the first token of the look-up that found it.
 };
 
 /// Writes layers of a streaming offer, and marks them ready.
@@ -85,6 +100,36 @@ struct MarkLayers {
   Text id;
   Range layers;
   Blocker blocker = Blocker::None;
+};
+
+/// Writes a growing offer's tokens up to this many, adds their blocks, and marks them ready.
+struct MarkTokens {
+  using Reply = Nothing;
+  Text id;
+  Tokens tokens = 0;
+};
+
+/// A prompt's tokens count up from its first. Every peer that answers look-ups has this many of them.
+inline Tokens cachedTokensOf(TokenId prompt) { return prompt % 8 == 0 ? 0 : static_cast<Tokens>(prompt % 250); }
+
+/// Starts a look-up.
+struct LookUp {
+  using Reply = Nothing;
+  TokenId prompt = 0;
+  Tokens tokens = 1;
+  Text context;
+  Duration limit = kNever;
+};
+
+struct Found {
+  TokenId prompt = 0;
+  Tokens tokens = 0;
+  Text id;  ///< Of a hit's ticket.
+};
+
+/// Takes the result of any look-up that has ended.
+struct TakeFound {
+  using Reply = std::optional<Found>;
 };
 
 struct Unblock {
@@ -116,6 +161,9 @@ struct Ending {
   Text reason;
   Bytes bytes = 0;
   TimePoint seen;  ///< On the clock that all processes of a host share.
+  Bytes wireBytes = 0;
+  bool encrypted = false;
+  bool vouched = false;
 };
 
 /// Takes a transfer's ending, if it comes within the limit. With no id, it takes any that is there.
@@ -200,6 +248,12 @@ struct AskListeners {
   using Reply = Text;
 };
 
+/// Whether the process can open another's descriptors through /proc.
+struct CanSee {
+  using Reply = bool;
+  int pid = 0;
+};
+
 struct AskUcxVersion {
   using Reply = Text;
 };
@@ -215,15 +269,15 @@ struct RunIp {
   Text arguments;
 };
 
-using Command =
-    std::variant<Setup, Stop, Begin, MarkLayers, Unblock, Cancel, Release, Probe, Await, AwaitLayer, AskPhase, Load,
-                 AskTally, CancelAll, UseUpIds, AskVitals, Audit, AskListeners, AskUcxVersion, Isolate, RunIp>;
+using Command = std::variant<Setup, Stop, Begin, MarkLayers, Unblock, Cancel, Release, Probe, Await, AwaitLayer,
+                             AskPhase, Load, AskTally, CancelAll, UseUpIds, AskVitals, Audit, AskListeners,
+                             AskUcxVersion, Isolate, RunIp, MarkTokens, LookUp, TakeFound, CanSee>;
 
 /// The last alternative is what the command threw.
 struct Thrown {
   Text what;
 };
-using Reply = std::variant<Nothing, bool, Text, std::optional<Ending>, Tally, Vitals, Thrown>;
+using Reply = std::variant<Nothing, bool, Text, std::optional<Ending>, std::optional<Found>, Tally, Vitals, Thrown>;
 
 static_assert(std::is_trivially_copyable_v<Command> && std::is_trivially_copyable_v<Reply>);
 

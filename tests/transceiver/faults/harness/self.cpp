@@ -1,10 +1,13 @@
 #include "transceiver/faults/harness/self.hpp"
 
+#include <linux/capability.h>
 #include <malloc.h>
 #include <netdb.h>
 #include <sched.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -61,6 +64,21 @@ std::string ownListeners() {
     listeners += fmt::format("{}:{} ", host.data(), port.data());
   }
   return listeners;
+}
+
+void hideSelf() {
+  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> rights{};
+  if (::syscall(SYS_capget, &header, rights.data()) != 0) detail::failSystem("cannot read the process's capabilities");
+  rights[CAP_TO_INDEX(CAP_SYS_PTRACE)].effective &= ~CAP_TO_MASK(CAP_SYS_PTRACE);
+  if (::syscall(SYS_capset, &header, rights.data()) != 0 || ::prctl(PR_SET_DUMPABLE, 0) != 0) {
+    detail::failSystem("cannot hide the process");
+  }
+}
+
+bool canSee(int pid) {
+  std::error_code error;
+  return !fs::read_symlink(fmt::format("/proc/{}/fd/0", pid), error).empty();
 }
 
 std::string isolateSelf() {

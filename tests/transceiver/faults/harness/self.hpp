@@ -9,6 +9,12 @@ namespace kvferry::test {
 Vitals ownVitals();
 
 std::string ownListeners();
+
+/// Two processes that have called this cannot open each other's descriptors through /proc, even as root. Call it before
+/// starting threads.
+void hideSelf();
+bool canSee(int pid);
+
 std::string isolateSelf();
 bool runIp(std::string const& arguments);
 

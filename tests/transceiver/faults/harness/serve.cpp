@@ -14,7 +14,12 @@ namespace {
 
 class Servant {
  public:
-  Reply operator()(Setup const& setup) { return Text(worker_.emplace(setup).descriptor().toString()); }
+  Reply operator()(Setup const& setup) {
+    if (!setup.socketDir.str().empty()) hideSelf();
+    return Text(worker_.emplace(setup).descriptor().toString());
+  }
+
+  Reply operator()(CanSee other) { return canSee(other.pid); }
   Reply operator()(AskListeners) { return Text(ownListeners()); }
   Reply operator()(AskUcxVersion) { return Text(detail::describeUcx().version); }
   Reply operator()(Isolate) { return Text(isolateSelf()); }

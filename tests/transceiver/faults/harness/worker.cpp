@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <numeric>
+
+#include "kvferry/detail/rounding.hpp"
 #include "transceiver/faults/harness/process.hpp"
 #include "transceiver/faults/harness/self.hpp"
 
@@ -17,7 +20,11 @@ TransceiverOptions optionsFor(Setup const& setup) {
                              .lanes = setup.lanes,
                              .chunkBytes = setup.chunkBytes,
                              .stagingBytes = setup.stagingBytes,
-                             .fallbackBytes = setup.fallbackBytes};
+                             .fallbackBytes = setup.fallbackBytes,
+                             .compression = setup.compression,
+                             .socketDir = setup.socketDir.str()};
+  if (setup.trustsTcp) options.trustedLinks = {Link::Tcp};
+  if (setup.prefixLease) options.lease = *setup.prefixLease;
   if (!setup.secret.str().empty()) options.secrets = {setup.secret.str()};
   return options;
 }
@@ -26,10 +33,38 @@ Ticket ticketFor(Text const& id, Tokens tokens, Text const& context) {
   return {id.str(), tokens, {Descriptor::parse(context.str())}};
 }
 
+std::vector<TokenId> promptFrom(TokenId first, Tokens count) {
+  std::vector<TokenId> tokens(count);
+  std::iota(tokens.begin(), tokens.end(), first);
+  return tokens;
+}
+
+std::string contentsOfPrompt(TokenId first) { return fmt::format("prompt {}", first); }
+
 }  // namespace
 
+/// Evicts a prefix, by overwriting it, the moment that kvferry lets go of it.
+class Worker::PrefixPin final : public BlockPin {
+ public:
+  PrefixPin(Worker& worker, std::list<Blocks>::iterator prefix) : worker_(worker), prefix_(prefix) {}
+  PrefixPin(PrefixPin const&) = delete;
+
+  ~PrefixPin() override {
+    std::lock_guard const lock(worker_.mutex_);
+    worker_.cache_.retire(std::move(*prefix_));
+    worker_.prefixes_.erase(prefix_);
+  }
+
+ private:
+  Worker& worker_;
+  std::list<Blocks>::iterator prefix_;
+};
+
 Worker::Worker(Setup const& setup)
-    : cache_(setup), node_(cache_.layout(), optionsFor(setup)), collector_([this] { collect(); }) {}
+    : cache_(setup), node_(cache_.layout(), optionsFor(setup)), collector_([this] { collect(); }) {
+  if (setup.prefixLease)
+    node_.servePrefixes([this](auto tokens, auto const&, auto const&) { return findPrefix(tokens); });
+}
 
 Worker::~Worker() {
   run(CancelAll{});
@@ -45,15 +80,30 @@ std::optional<Transfer> Worker::start(Begin const& begin) {
   if (!blocks) return std::nullopt;
   auto pinned = *blocks;
   std::weak_ptr const pin = pinned.pin = std::make_shared<BlockPin>();
+  if (begin.growing) pinned.tables[0].ids.clear();
+  if (begin.prompt) pinned.tokenDigest = digestTokens(promptFrom(*begin.prompt, begin.tokens));
   auto transfer = begin.kind == TransferKind::Offer
                       ? node_.offer(id, std::move(pinned),
                                     {.after = begin.streaming ? After() : cache_.write(*blocks, id, {}, begin.blocker),
                                      .lease = begin.limit,
-                                     .streaming = begin.streaming})
+                                     .streaming = begin.streaming,
+                                     .hold = begin.hold})
                       : node_.fetch(ticketFor(begin.id, begin.tokens, begin.context), std::move(pinned),
                                     {.after = cache_.block(begin.blocker, begin.wipes), .timeout = begin.limit});
-  requests_.emplace(id, Request{transfer, std::move(*blocks), pin});
+  requests_.emplace(id,
+                    Request{transfer, std::move(*blocks), pin, begin.prompt ? contentsOfPrompt(*begin.prompt) : id});
   return transfer;
+}
+
+std::optional<CachedPrefix> Worker::findPrefix(std::span<TokenId const> tokens) {
+  auto const count = std::min<Tokens>(tokens.size(), cachedTokensOf(tokens.front()));
+  std::lock_guard const lock(mutex_);
+  auto blocks = count == 0 ? std::nullopt : cache_.allocate(count);
+  if (!blocks) return std::nullopt;
+  cache_.write(*blocks, contentsOfPrompt(tokens.front()), {}, Blocker::None);
+  blocks->tokenDigest = digestTokens(tokens.first(count));
+  blocks->pin = std::make_shared<PrefixPin>(*this, prefixes_.insert(prefixes_.end(), *blocks));
+  return CachedPrefix{.blocks = std::move(*blocks)};
 }
 
 void Worker::collect() {
@@ -77,13 +127,16 @@ void Worker::settle(std::string const& id) {
                 .link = outcome->route.link,
                 .reason = outcome->route.reason,
                 .bytes = outcome->bytes,
-                .seen = Clock::now()};
+                .seen = Clock::now(),
+                .wireBytes = outcome->wireBytes,
+                .encrypted = outcome->route.encrypted,
+                .vouched = outcome->vouched};
   std::string problem;
   if (outcome->error) {
     ending.error = outcome->error->code();
     ending.message = outcome->error->what();
   } else if (outcome->kind == TransferKind::Fetch) {
-    problem = cache_.check(request.blocks, id);
+    problem = cache_.check(request.blocks, request.contents);
   }
   if (!request.pin.expired()) problem = "its blocks are still pinned";
   if (!problem.empty()) {
@@ -108,6 +161,36 @@ void Worker::run(MarkLayers const& mark) {
   if (entry == requests_.end()) return;
   auto const after = cache_.write(entry->second.blocks, entry->first, {.layers = mark.layers}, mark.blocker);
   entry->second.transfer.markReady({.layers = mark.layers, .after = after});
+}
+
+void Worker::run(MarkTokens const& mark) {
+  std::lock_guard const lock(mutex_);
+  auto const entry = requests_.find(mark.id.str());
+  if (entry == requests_.end()) return;
+  auto& request = entry->second;
+  auto const blockAfter = [&](Tokens tokens) {
+    return request.blocks.tables[0].ids.data() + detail::divideUp(tokens, Tokens{cache_.layout().groups[0].blockSize});
+  };
+  auto const marked = std::exchange(request.marked, mark.tokens);
+  cache_.write(request.blocks, request.contents, {.skip = marked, .below = mark.tokens}, Blocker::None);
+  request.transfer.markReady(
+      {.tokens = mark.tokens, .blocks = {std::vector(blockAfter(marked), blockAfter(mark.tokens))}});
+}
+
+void Worker::run(LookUp const& lookUp) {
+  node_.lookup(promptFrom(lookUp.prompt, lookUp.tokens), {Descriptor::parse(lookUp.context.str())},
+               {.timeout = lookUp.limit}, [this, prompt = lookUp.prompt](Lookup const& lookup) {
+                 std::lock_guard const lock(mutex_);
+                 found_.push_back({prompt, lookup.tokens, lookup.ticket ? lookup.ticket->id : ""});
+               });
+}
+
+std::optional<Found> Worker::run(TakeFound) {
+  std::lock_guard const lock(mutex_);
+  if (found_.empty()) return std::nullopt;
+  auto const found = found_.front();
+  found_.pop_front();
+  return found;
 }
 
 void Worker::run(Unblock) {
@@ -229,13 +312,13 @@ Vitals Worker::run(AskVitals) {
   vitals.usedStaging = status.staging.usedBytes;
   vitals.allocatedStaging = status.staging.allocatedBytes;
   std::lock_guard const lock(mutex_);
-  vitals.transfers = std::max(status.transfers.size(), requests_.size());
+  vitals.transfers = std::max(status.transfers.size(), requests_.size() + prefixes_.size());
   return vitals;
 }
 
 Text Worker::run(Audit) {
   std::lock_guard const lock(mutex_);
-  std::vector<Blocks> inUse;
+  std::vector<Blocks> inUse(prefixes_.begin(), prefixes_.end());
   for (auto const& [id, request] : requests_) inUse.push_back(request.blocks);
   return brokenPromise_.empty() ? cache_.checkAllBut(inUse) : brokenPromise_;
 }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
+#include <list>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -21,6 +23,9 @@ class Worker {
 
   bool run(Begin const& begin);
   void run(MarkLayers const& mark);
+  void run(MarkTokens const& mark);
+  void run(LookUp const& lookUp);
+  std::optional<Found> run(TakeFound);
   void run(Unblock);
   void run(Cancel const& cancel);
   void run(Release const& release);
@@ -40,12 +45,17 @@ class Worker {
     Transfer transfer;
     Blocks blocks;
     std::weak_ptr<BlockPin> pin;
+    std::string contents;  ///< The name that its bytes follow from.
+    Tokens marked = 0;     ///< Of a growing offer.
   };
+
+  class PrefixPin;
 
   // These need the mutex.
   std::optional<Transfer> start(Begin const& begin);
   void settle(std::string const& id);
 
+  std::optional<CachedPrefix> findPrefix(std::span<TokenId const> tokens);
   void collect();
   void runLoad(Load const& load, unsigned thread);
 
@@ -58,6 +68,8 @@ class Worker {
   Transceiver node_;
   std::map<std::string, Request> requests_;
   std::map<std::string, Ending> endings_;
+  std::list<Blocks> prefixes_;  ///< That look-ups have pinned.
+  std::deque<Found> found_;
   std::string brokenPromise_;
 
   Tally tally_;
