@@ -14,6 +14,9 @@ constexpr Duration kSoakPeerTimeout = 1s;
 constexpr Duration kLongestDeadline = 2s;
 constexpr Duration kLongestStall = 3 * kSoakPeerTimeout;
 
+/// glibc counts what its threads' caches hold as in use, and they fill slowly, to about 230 KiB each.
+constexpr char const* kNoThreadCache = "GLIBC_TUNABLES=glibc.malloc.tcache_count=0";
+
 /// In the order of SoakCluster::Shape.
 constexpr std::array kShapeNames{"whole offer", "streaming offer",           "growing offer",
                                  "held offer",  "held offer, fetched again", "prefix from a look-up"};
@@ -26,7 +29,7 @@ SoakCluster::Member::Member(TransferKind role, std::string const& route, bool mo
       name(fmt::format("{} ({})", role == TransferKind::Offer ? "context" : "generation", route)),
       mortal(mortal),
       setup(setup),
-      peer(setup) {}
+      peer(setup, {kNoThreadCache}) {}
 
 SoakCluster::SoakCluster(std::uint64_t seed) : random_(seed) {
   using enum TransferKind;
@@ -59,6 +62,8 @@ void SoakCluster::add(TransferKind role, std::string const& route, bool mortal, 
   setup.secret = secret_;
   setup.peerTimeout = kSoakPeerTimeout;
   setup.chunkBytes = 64_KiB;
+  // A slot becomes resident when it is first used, which for the last of many may take hours.
+  setup.stagingBytes = setup.fallbackBytes = 512_KiB;
   setup.compressible = true;
   (role == TransferKind::Offer ? contexts_ : generations_)
       .push_back(&members_.emplace_back(role, route, mortal, setup));

@@ -1,18 +1,20 @@
 #include "transceiver/sim/deployment.hpp"
 
 #include "support/reference.hpp"
+#include "transceiver/sim/pool.hpp"
 
 namespace kvferry::sim {
 namespace {
 
-GroupSpec randomGroup(Dice& dice, CacheSpec const& spec) {
+GroupSpec randomGroup(Dice& dice, CacheSpec const& spec, unsigned scale) {
   GroupSpec group{.name = fmt::format("g{}", spec.groups.size())};
   for (std::uint32_t layer = 0; layer < spec.layers; ++layer) {
     if (!dice.oneIn(4)) group.layers.push_back(layer);
   }
   if (group.layers.empty()) group.layers.push_back(0);
   for (auto part = dice.between(1, 2); part > 0; --part) {
-    group.parts.push_back({fmt::format("p{}", part), dice.among({1U, 2U, 2U, 4U}), dice.among({8U, 11U, 16U}), "bf16"});
+    group.parts.push_back(
+        {fmt::format("p{}", part), dice.among({1U, 2U, 2U, 4U}), scale * dice.among({8U, 11U, 16U}), "bf16"});
   }
   using enum Retention;
   group.retention = spec.groups.empty() ? dice.among({All, All, All, Window}) : dice.among({Window, State, Cross});
@@ -43,9 +45,10 @@ Topology randomTopology(Dice& dice, std::uint32_t layers, bool generates) {
 
 Deployment::Deployment(Dice& dice) : wedges(dice.oneIn(25)), peerTimeout(wedges ? 4s : 100ms) {
   hasSecret = dice.oneIn(2);
-  byteTime = dice.among<Duration>({0ns, 10ns, 300ns});
+  scale = dice.oneIn(10) ? PlacedCell::kMaxBytes / 16 : 1;
+  byteTime = dice.among<Duration>({0ns, 10ns, 300ns}) / scale;
   spec = {.model = "sim", .layers = dice.between(1, 3)};
-  for (auto groups = dice.among({1, 1, 2}); groups > 0; --groups) spec.groups.push_back(randomGroup(dice, spec));
+  for (auto groups = dice.among({1, 1, 2}); groups > 0; --groups) spec.groups.push_back(randomGroup(dice, spec, scale));
 
   auto const addNode = [&](std::string_view name, bool generates, bool strict) {
     auto const topology = randomTopology(dice, spec.layers, generates);
@@ -68,12 +71,12 @@ Deployment::Deployment(Dice& dice) : wedges(dice.oneIn(25)), peerTimeout(wedges 
                .trusted = dice.oneIn(2) ? std::vector{dice.among({Link::Rdma, Link::Tcp})} : std::vector<Link>{},
                .lanes = dice.between(1, 3),
                .slots = dice.among({1U, 2U, 3U, 6U}),
-               .chunkBytes = dice.among({100U, 256U, 512U, 1024U}),
+               .chunkBytes = scale * dice.among({100U, 256U, 512U, 1024U}),
                .segmentEntries = dice.among({1U, 2U, 1000U}),
                .boardSlots = dice.among({0U, 1U, 4U}),
                .packsAhead = dice.oneIn(2),
                .leastWindow = dice.among({1U, 8U}),
-               .encodes = !dice.oneIn(4)}));
+               .compression = dice.among({Compression::Off, Compression::Auto, Compression::On, Compression::On})}));
     }
     return node;
   };

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kvferry/detail/pool_layout.hpp"
-#include "kvferry/outcome.hpp"
+#include "kvferry/transceiver_options.hpp"
 #include "transceiver/sim/world.hpp"
 
 namespace kvferry::sim {
@@ -35,7 +35,7 @@ struct Host {
   unsigned boardSlots = 0;
   bool packsAhead = false;  ///< It says that its cache is on a GPU, and so is sent held credits.
   unsigned leastWindow = 1;
-  bool encodes = false;
+  Compression compression = Compression::Off;
 
   TimePoint linkFreeAt;
   Process* process = nullptr;  ///< The latest, which may be dead.
@@ -59,6 +59,9 @@ struct Deployment {
   Duration peerTimeout{};
   Duration maxLease = 400ms;
   bool hasSecret = false;
+
+  /// Multiplies the sizes of cells and chunks, and the speed of links. Only large cells fill the codec's tiles.
+  unsigned scale = 1;
 
   /// What one byte takes of a sender's link, which its connections share.
   Duration byteTime{};

@@ -141,8 +141,8 @@ void Network::transmit(Process& process, Job& job) {
   }
   auto const trusts = [&](Host const* host) { return std::ranges::count(host->trusted, connection.link) != 0; };
   bool const mayGoInClear = !deployment_.hasSecret || (trusts(connection.from) && trusts(connection.to));
-  require(job.wireBytes == 0 || job.wireBytes == job.encodedLimit.value_or(job.bytes) +
-                                                     (mayGoInClear ? 0 : detail::ChunkCipher::kOverhead),
+  require(job.wireBytes == 0 ||
+              job.wireBytes == process.packedBytes(job) + (mayGoInClear ? 0 : detail::ChunkCipher::kOverhead),
           "a chunk is in clear where it must not be, or the reverse");
   auto& linkFreeAt = process.host().linkFreeAt;
   linkFreeAt = std::max(linkFreeAt, world_.now()) + deployment_.byteTime * static_cast<Duration::rep>(job.wireBytes);

@@ -8,26 +8,26 @@
 
 #include "kvferry/blocks.hpp"
 #include "kvferry/detail/pool_layout.hpp"
-#include "support/reference.hpp"
+#include "support/compressible.hpp"
 #include "transceiver/sim/world.hpp"
 
 namespace kvferry::sim {
 
 /// One cell of a request, where the reference says it lies.
 struct PlacedCell {
-  static constexpr std::size_t kMaxBytes = 16;
+  static constexpr std::size_t kMaxBytes = 512;
 
   test::Cell cell;
   std::byte* data = nullptr;
   std::size_t size = 0;
   bool isPerToken = false;  ///< It can be skipped, and can be ready before the last token is.
 
-  void write(std::uint64_t pattern) const { test::writePattern(data, size, pattern, cell); }
+  void write(std::uint64_t pattern) const { test::writeCompressible(data, size, pattern, cell); }
   void scribble() const { std::memset(data, 0xEE, size); }
 
   bool holds(std::uint64_t pattern) const {
-    std::array<std::byte, kMaxBytes> expected{};
-    test::writePattern(expected.data(), size, pattern, cell);
+    std::array<std::byte, kMaxBytes> expected;
+    test::writeCompressible(expected.data(), size, pattern, cell);
     return std::memcmp(expected.data(), data, size) == 0;
   }
 };

@@ -16,10 +16,8 @@ detail::transceiver::Settings settingsFor(Deployment const& deployment, Host con
   if (host.path != Path::Ucx) self.identity.paths.emplace_back("tcp");
   self.identity.network = {.host = host.strict || host.exportable ? "shared" : host.address, .trusted = host.trusted};
   if (host.hasRdma) self.identity.network->links = {Link::Rdma};
-  if (host.encodes) {
-    self.identity.network->codec = detail::kCodecVersion;
-    self.identity.network->alwaysEncodes = true;
-  }
+  if (host.compression != Compression::Off) self.identity.network->codec = detail::kCodecVersion;
+  if (host.compression == Compression::On) self.identity.network->alwaysEncodes = true;
   self.identity.gpu = host.packsAhead;
   self.identity.lanes = host.lanes;
   self.identity.chunkBytes = host.chunkBytes;
@@ -241,8 +239,10 @@ void Process::copy(Job& job) {
     job.copyError = Error(ErrorCode::OutOfMemory, "the copy could not be launched");
     return;
   }
-  job.noteCopied(
-      copier().complete(job.copyOf(job.stage(), pool_.layout(), job.slot ? slot(*job.slot).data() : nullptr)));
+  auto const done =
+      copier().complete(job.copyOf(job.stage(), pool_.layout(), job.slot ? slot(*job.slot).data() : nullptr));
+  if (job.slot) slots_.at(*job.slot).encodedBytes = done.encodedBytes;
+  job.noteCopied(done);
 }
 
 void Process::onWireDone(Job& job, Bytes bytes, std::optional<Error> const& error) {

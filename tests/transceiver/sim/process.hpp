@@ -64,6 +64,10 @@ class Process final : private detail::transceiver::Actions {
   TimePoint resumed() const { return resumed_; }
 
   std::span<std::byte> slot(detail::transceiver::SlotId id) { return slots_.at(id).bytes; }
+
+  /// The length of a chunk that is about to be sent, before any encryption.
+  Bytes packedBytes(Job const& job) const { return job.encodedLimit ? slots_.at(*job.slot).encodedBytes : job.bytes; }
+
   void onWireDone(Job& job, Bytes bytes, std::optional<Error> const& error);
 
   bool hasJobs() const { return !jobs_.empty(); }
@@ -78,6 +82,7 @@ class Process final : private detail::transceiver::Actions {
     std::vector<std::byte> bytes;
     bool taken = false;
     ConnectionId holder = 0;  ///< Once a job has it.
+    Bytes encodedBytes = 0;
   };
 
   void run(World::Event const& event);

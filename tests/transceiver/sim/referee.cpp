@@ -135,6 +135,10 @@ void Referee::onOutcome(BlockAccess const& access, Outcome const& outcome) {
     bool const overTcp = route.link == Link::Tcp && (route.path == Path::Ucx || route.path == Path::Tcp);
     bool const staged = (overTcp || (route.path == Path::Ucx && route.link == Link::Rdma)) && !route.reason.empty();
     if (outcome.ok() && route.encrypted) world_.note("encrypted transfer ok");
+    if (outcome.ok() && outcome.wireBytes < outcome.bytes) {
+      world_.note("compressed transfer ok");
+      if (route.encrypted) world_.note("compressed and encrypted transfer ok");
+    }
     if (outcome.ok() && route.reason.find("UCX failed") != std::string::npos) world_.note("stepped down ok");
     require(direct || staged, "{} misnames its route: {} over {}", name, toString(route.path), toString(route.link));
   }

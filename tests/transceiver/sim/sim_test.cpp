@@ -21,11 +21,13 @@ class Sim : public testing::Test {
   void SetUp() override { detail::setLogLevel(detail::LogLevel::Off); }
 
   /// KVFERRY_TEST_SEEDS is how many seeds to run, and KVFERRY_TEST_SEED the first. That alone replays one, with a
-  /// trace. Returns whether all passed, and were enough to reach everything.
-  bool runSeeds(auto run) {
+  /// trace. Only multiples of `stride` are run. Returns whether all passed, and were enough to reach everything.
+  bool runSeeds(auto run, std::uint64_t stride = 1) {
     auto const first = setting("KVFERRY_TEST_SEED");
     auto const count = setting("KVFERRY_TEST_SEEDS").value_or(first ? 1 : kQuickShare);
     for (auto seed = first.value_or(1); seed < first.value_or(1) + count; ++seed) {
+      if (seed % stride != 0) continue;
+      ++tally["seeds"];
       try {
         std::invoke(run, Simulation(seed, tally, count == 1));
       } catch (std::exception const& error) {
@@ -57,7 +59,8 @@ TEST_F(Sim, KeepsThePromises) {
       "mapping outlived its sender", "held offer ok", "retry after some ranks succeeded ok",
       "growing offer ok, direct", "growing offer ok, ucx", "growing offer ok, tcp", "encrypted transfer ok",
       "stepped down ok", "early credit served", "early credit declined", "posted fetch ok",
-      "posting withdrawn during a fetch", "held credit let go", "encoded fetch ok"}) {
+      "posting withdrawn during a fetch", "held credit let go", "encoded fetch ok",
+      "compressed transfer ok", "compressed and encrypted transfer ok"}) {
     EXPECT_TRUE(tally.contains(what)) << "no seed reached: " << what;
   }
   // clang-format on
@@ -65,19 +68,16 @@ TEST_F(Sim, KeepsThePromises) {
 
 TEST_F(Sim, LookupsRaceEviction) {
   if (!runSeeds(&Simulation::runLookups)) return;
-  for (char const* what :
-       {"look-up hit in round 0", "look-up hit in round 1", "look-up hit in round 2", "look-up missed",
-        "look-up timed out", "look-up abandoned", "prefix fetch ok", "prefetch ok"}) {
+  for (char const* what : {"look-up hit in round 0", "look-up hit in round 1", "look-up hit in round 2",
+                           "look-up missed", "look-up timed out", "look-up abandoned", "prefix fetch ok", "prefetch ok",
+                           "encrypted transfer ok", "compressed transfer ok"}) {
     EXPECT_TRUE(tally.contains(what)) << "no seed reached: " << what;
   }
 }
 
 TEST_F(Sim, NoTransferStarvesOnAFullLink) {
-  auto const count = setting("KVFERRY_TEST_SEEDS").value_or(kQuickShare) / 20;
-  for (std::uint64_t seed = 1; seed <= count; ++seed) {
-    EXPECT_NO_THROW(Simulation(seed, tally, false).runOverloaded()) << "seed " << seed;
-  }
-  EXPECT_GT(tally["short request went first"], count);
+  if (!runSeeds(&Simulation::runOverloaded, 20)) return;
+  EXPECT_GT(tally["short request went first"], tally["seeds"]);
 }
 
 TEST_F(Sim, ASeedReplaysExactly) {

@@ -66,7 +66,7 @@ void Simulation::runOverloaded() {
   constexpr std::size_t kShortAtOnce = 6;
   // It has an eighth of the turns in each of three queues. With no such share, it would never end on some seeds.
   constexpr unsigned kMostShortRequests = 500;
-  deployment_.byteTime = 10us;
+  deployment_.byteTime = Duration(10us) / deployment_.scale;
   auto const& node = deployment_.generation.front();
   std::vector<Request const*> shorts;
   while (shorts.size() < kShortAtOnce) shorts.push_back(&scheduler_.submit(node, 1));

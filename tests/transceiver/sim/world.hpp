@@ -7,8 +7,10 @@
 #include <functional>
 #include <initializer_list>
 #include <map>
+#include <queue>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kvferry/units.hpp"
@@ -71,8 +73,13 @@ class World {
 
   /// Events of the same time happen in the order of these calls.
   void at(TimePoint time, Event event) {
-    queue_.push_back({std::max(time, now_), nextOrder_++, std::move(event)});
-    std::push_heap(queue_.begin(), queue_.end(), isLater);
+    if (unused_.empty()) {
+      unused_.push_back(events_.size());
+      events_.emplace_back();
+    }
+    events_[unused_.back()] = std::move(event);
+    queue_.push({std::max(time, now_), nextOrder_++, unused_.back()});
+    unused_.pop_back();
   }
   void after(Duration delay, Event event) { at(now_ + delay, std::move(event)); }
 
@@ -80,16 +87,17 @@ class World {
   bool runUntil(Duration limit, auto done) {
     auto const end = now_ + limit;
     while (!done()) {
-      if (queue_.empty() || queue_.front().time > end) {
+      if (queue_.empty() || queue_.top().time > end) {
         now_ = end;
         return false;
       }
       require(nextOrder_ < kMaxEvents, "the nodes spin without end");
-      std::pop_heap(queue_.begin(), queue_.end(), isLater);
-      auto const entry = std::move(queue_.back());
-      queue_.pop_back();
+      auto const entry = queue_.top();
+      queue_.pop();
+      auto const event = std::exchange(events_[entry.event], nullptr);
+      unused_.push_back(entry.event);
       now_ = entry.time;
-      entry.event();
+      event();
     }
     return true;
   }
@@ -121,16 +129,19 @@ class World {
   struct Entry {
     TimePoint time;
     std::uint64_t order;
-    Event event;
+    std::size_t event;  ///< Its place in `events_`, since sorting would spend its time moving functions.
+
+    bool operator>(Entry const& other) const { return time != other.time ? time > other.time : order > other.order; }
   };
 
   static constexpr TimePoint kStart{1h};
   static constexpr std::uint64_t kMaxEvents = 2'000'000;
-  static bool isLater(Entry const& a, Entry const& b) { return a.time != b.time ? a.time > b.time : a.order > b.order; }
 
   TimePoint now_ = kStart;
   std::uint64_t nextOrder_ = 0;
-  std::vector<Entry> queue_;
+  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue_;
+  std::vector<Event> events_;
+  std::vector<std::size_t> unused_;
   Tally& tally_;
   bool traces_;
 };
