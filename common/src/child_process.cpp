@@ -88,8 +88,7 @@ void ChildProcess::kill() {
 std::optional<std::string> readLineFrom(FileDescriptor const& input, Duration timeout) {
   std::string line;
   for (auto const deadline = deadlineAfter(Clock::now(), timeout); Clock::now() < deadline;) {
-    pollfd readable{.fd = input.get(), .events = POLLIN};
-    if (::poll(&readable, 1, 100) <= 0) continue;
+    if (awaitSocket(input.get(), POLLIN, deadline - Clock::now()) == 0) break;
     char next = 0;
     if (::read(input.get(), &next, 1) != 1) break;
     if (next == '\n') return line;

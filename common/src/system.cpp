@@ -9,6 +9,10 @@
 #include <algorithm>
 #include <thread>
 
+#include <poll.h>
+#include <sys/socket.h>
+#include <climits>
+#include <fstream>
 #include "kvferry/detail/cgroups.hpp"
 #include "kvferry/detail/fail.hpp"
 
@@ -27,6 +31,28 @@ void Doorbell::ring() const noexcept { ::eventfd_write(fd_.get(), 1); }
 void Doorbell::clear() const noexcept {
   eventfd_t count = 0;
   ::eventfd_read(fd_.get(), &count);
+}
+
+int awaitSocket(int socket, short events, Duration timeout) {
+  auto const deadline = deadlineAfter(Clock::now(), timeout);
+  for (;;) {
+    auto const left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
+    pollfd entry{socket, events, 0};
+    if (::poll(&entry, 1, static_cast<int>(std::clamp<std::int64_t>(left, 0, INT_MAX))) > 0) return entry.revents;
+    if (Clock::now() >= deadline) return 0;
+  }
+}
+
+bool isThisUsers(FileDescriptor const& connection) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return ::getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == ::geteuid();
+}
+
+std::string bootId() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id;
 }
 
 std::uint64_t randomWord() {

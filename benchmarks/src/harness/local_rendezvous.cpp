@@ -8,7 +8,6 @@
 #include <array>
 
 #include "kvferry/detail/fail.hpp"
-#include "kvferry/detail/socket.hpp"
 
 namespace kvferry::benchmarks {
 namespace {
@@ -26,12 +25,6 @@ FileDescriptor socketOfJob(std::string const& job, int (*attach)(int, sockaddr c
   return socket;
 }
 
-bool isSameUser(FileDescriptor const& socket) {
-  ucred peer{};
-  socklen_t length = sizeof peer;
-  return ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == ::geteuid();
-}
-
 }  // namespace
 
 LocalRendezvous::LocalRendezvous(std::string const& job, std::string address)
@@ -43,13 +36,13 @@ LocalRendezvous::LocalRendezvous(std::string const& job, std::string address)
 
 void LocalRendezvous::serve() const {
   while (FileDescriptor const reader{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-    if (isSameUser(reader)) ::send(reader.get(), address_.data(), address_.size(), MSG_NOSIGNAL);
+    if (detail::isThisUsers(reader)) ::send(reader.get(), address_.data(), address_.size(), MSG_NOSIGNAL);
   }
 }
 
 std::optional<std::string> LocalRendezvous::lookUp(std::string const& job) {
   auto const socket = socketOfJob(job, ::connect);
-  if (!socket || !isSameUser(socket)) return std::nullopt;
+  if (!socket || !detail::isThisUsers(socket)) return std::nullopt;
   detail::awaitSocket(socket.get(), POLLIN, std::chrono::minutes(1));
   std::array<char, 512> text{};
   if (::recv(socket.get(), text.data(), text.size() - 1, 0) <= 0) return std::nullopt;

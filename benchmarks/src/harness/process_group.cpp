@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <fstream>
 #include <numeric>
 
 #include "kvferry/detail/fail.hpp"
@@ -10,8 +9,7 @@
 namespace kvferry::benchmarks {
 
 ProcessGroup::ProcessGroup(Mailbox& mailbox, detail::LauncherRank place) : mailbox_(mailbox), place_(std::move(place)) {
-  std::string bootId;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> bootId;
+  auto const bootId = detail::bootId();
   hosts_ = allGather(bootId.empty() ? std::to_string(::gethostid()) : bootId);
   alignClocks();
 }

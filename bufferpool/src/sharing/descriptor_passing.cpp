@@ -3,7 +3,6 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -19,7 +18,7 @@ constexpr std::size_t kBatch = 64;
 /// One more displaces the oldest.
 constexpr std::size_t kMostClients = 256;
 
-constexpr int kPauseMilliseconds = 50;
+constexpr Duration kPauseAfterError = std::chrono::milliseconds(50);
 
 struct Rights {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(kBatch * sizeof(int))> bytes{};
@@ -92,8 +91,7 @@ void DescriptorServer::serve() const {
     } catch (std::exception const& error) {
       // The process is out of descriptors or memory, which may pass. An importer that waits too long says so itself.
       log(LogLevel::Debug, "cannot serve the socket folder: {}", error.what());
-      pollfd stop{stop_.fd(), POLLIN, 0};
-      if (::poll(&stop, 1, kPauseMilliseconds) > 0) return;
+      if (awaitSocket(stop_.fd(), POLLIN, kPauseAfterError) != 0) return;
     }
   }
 }
@@ -126,7 +124,6 @@ DescriptorClient::DescriptorClient(SocketFolder const& folder, std::string const
 FileDescriptor DescriptorClient::next() {
   if (received_.empty()) {
     if (::send(socket_.get(), "?", 1, MSG_NOSIGNAL) != 1) failAsHungUp();
-    awaitAnswer();
     receive();
   }
   auto descriptor = std::move(received_.front());
@@ -134,18 +131,10 @@ FileDescriptor DescriptorClient::next() {
   return descriptor;
 }
 
-void DescriptorClient::awaitAnswer() const {
-  auto const deadline = Clock::now() + patience_;
-  for (auto left = patience_; left > Duration::zero(); left = deadline - Clock::now()) {
-    pollfd answer{socket_.get(), POLLIN, 0};
-    int const ready = ::poll(&answer, 1, static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(left).count()));
-    if (ready > 0) return;
-    if (ready < 0 && errno != EINTR) failSystem("cannot wait for the peer's descriptors");
-  }
-  fail(ErrorCode::Unsupported, "the peer's socket did not answer within {}", formatDuration(patience_));
-}
-
 void DescriptorClient::receive() {
+  if (awaitSocket(socket_.get(), POLLIN, patience_) == 0) {
+    fail(ErrorCode::Unsupported, "the peer's socket did not answer within {}", formatDuration(patience_));
+  }
   std::array<char, 400> text{};
   iovec part{text.data(), text.size()};
   Rights rights;

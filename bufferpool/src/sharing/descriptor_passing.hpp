@@ -53,7 +53,6 @@ class DescriptorClient {
   FileDescriptor next();
 
  private:
-  void awaitAnswer() const;
   void receive();
 
   FileDescriptor socket_;

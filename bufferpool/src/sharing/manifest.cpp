@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <sstream>
 #include <utility>
@@ -18,13 +17,8 @@ using nlohmann::json;
 /// Changes when either format does in a way that an older importer cannot ignore.
 constexpr std::string_view kFormat = "kvferry-export-1";
 
-std::string const& thisBootId() {
-  static std::string const id = [] {
-    std::string text;
-    return std::ifstream("/proc/sys/kernel/random/boot_id") >> text ? text : "unknown";
-  }();
-  return id;
-}
+/// A reference has no empty field.
+std::string thisBootId() { return bootId().empty() ? "unknown" : bootId(); }
 
 /// Their sum cannot overflow.
 std::vector<Bytes> segmentsFrom(json const& list) {

@@ -79,7 +79,7 @@ void SocketFolder::removeStale() const {
   std::unique_ptr<DIR, decltype(close)> const entries(::opendir(path_.c_str()));
   if (!entries) return;
   while (auto const* const entry = ::readdir(entries.get())) {
-    struct stat status{};
+    struct stat status {};
     if (isSocketName(entry->d_name) && ::fstatat(fd(), entry->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0 &&
         S_ISSOCK(status.st_mode) && status.st_uid == ::geteuid() &&
         tryToConnect(newUnixSocket(), entry->d_name) == ECONNREFUSED) {
@@ -104,12 +104,6 @@ FileDescriptor SocketFolder::connect(std::string const& token) const {
   }
   if (error != 0) failSystem("cannot connect to the peer in the socket folder " + printable(path_), error);
   return socket;
-}
-
-bool isThisUsers(FileDescriptor const& connection) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return ::getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == ::geteuid();
 }
 
 }  // namespace kvferry::detail::bufferpool

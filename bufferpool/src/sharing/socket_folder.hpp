@@ -33,7 +33,4 @@ class SocketFolder {
   FileDescriptor folder_;
 };
 
-/// Whether the kernel says that the other end of a Unix socket is a process of this user.
-bool isThisUsers(FileDescriptor const& connection);
-
 }  // namespace kvferry::detail::bufferpool

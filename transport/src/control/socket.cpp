@@ -5,7 +5,6 @@
 #include <poll.h>
 
 #include <algorithm>
-#include <climits>
 #include <future>
 #include <system_error>
 
@@ -104,16 +103,6 @@ std::string addressTowards(std::string const& host) {
     failSystem(fmt::format("no route to {}", printable(host)));
   }
   return local.address().host;
-}
-
-int awaitSocket(int socket, short events, Duration timeout) {
-  auto const deadline = deadlineAfter(Clock::now(), timeout);
-  for (;;) {
-    auto const left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
-    pollfd entry{socket, events, 0};
-    if (::poll(&entry, 1, static_cast<int>(std::clamp<std::int64_t>(left, 0, INT_MAX))) > 0) return entry.revents;
-    if (Clock::now() >= deadline) return 0;
-  }
 }
 
 int pendingError(int socket) {

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <fstream>
 
 #include "kvferry/detail/sha256.hpp"
 #include "kvferry/detail/transport.hpp"
@@ -13,12 +12,10 @@
 namespace kvferry::detail {
 
 std::string sharedMemoryDomain() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   std::error_code unknown;
-  auto const facts =
-      fmt::format("{} {} {} {}", boot, geteuid(), std::filesystem::read_symlink("/proc/self/ns/pid", unknown).string(),
-                  std::filesystem::read_symlink("/proc/self/ns/ipc", unknown).string());
+  auto const facts = fmt::format("{} {} {} {}", bootId(), geteuid(),
+                                 std::filesystem::read_symlink("/proc/self/ns/pid", unknown).string(),
+                                 std::filesystem::read_symlink("/proc/self/ns/ipc", unknown).string());
   return toHex(Sha256().add(facts).finish()).substr(0, 32);
 }
 

@@ -43,6 +43,15 @@ class Doorbell {
   FileDescriptor fd_;
 };
 
+/// Blocks until one of poll()'s `events` comes. Gives those that came, or 0 after `timeout`.
+int awaitSocket(int socket, short events, Duration timeout);
+
+/// Whether the kernel says that the other end of a Unix socket is a process of this user.
+bool isThisUsers(FileDescriptor const& connection);
+
+/// Equal in all processes under one running kernel. Empty if the kernel does not tell it.
+std::string bootId();
+
 /// From the system's cryptographic generator.
 std::uint64_t randomWord();
 

@@ -36,9 +36,6 @@ FileDescriptor connectTo(Address const& address, Duration timeout);
 /// This host's numeric address on the route to `host`. Sends nothing, but may block on DNS.
 std::string addressTowards(std::string const& host);
 
-/// Blocks until one of poll()'s `events` comes. Gives those that came, or 0 after `timeout`.
-int awaitSocket(int socket, short events, Duration timeout);
-
 /// How a non-blocking connect() ended: 0, or a value of errno.
 int pendingError(int socket);
 
