@@ -1,14 +1,9 @@
 #include "kvferry/detail/launcher.hpp"
 
-#include <ifaddrs.h>
-#include <netdb.h>
-#include <netinet/in.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstdlib>
-#include <cstring>
-#include <memory>
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/text.hpp"
@@ -50,37 +45,6 @@ std::optional<unsigned> number(char const* name) {
   fail(ErrorCode::InvalidArgument, "the launcher's variable {} is '{}', which is not a number", name, printable(text));
 }
 
-/// The numeric address without its scope, as text. Empty for another family than IP.
-std::string comparableHost(sockaddr const* address) {
-  std::array<char, NI_MAXHOST> text{};
-  if (address == nullptr) return {};
-  socklen_t const size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  if (::getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) return {};
-  std::string const host(text.data(), std::strcspn(text.data(), "%"));
-  // The whole of 127/8 is the loopback interface's, though it lists only one address.
-  return host.starts_with("127.") ? "127.0.0.1" : host;
-}
-
-/// The network interface that has `host`, a name or a numeric address. Empty for a wildcard or a foreign address.
-std::optional<std::string> interfaceOf(std::string const& host) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* addresses = nullptr;
-  if (::getaddrinfo(host.c_str(), nullptr, &hints, &addresses) != 0) return std::nullopt;
-  std::unique_ptr<addrinfo, void (*)(addrinfo*)> const ownedAddresses(addresses, ::freeaddrinfo);
-
-  ifaddrs* interfaces = nullptr;
-  if (::getifaddrs(&interfaces) != 0) failSystem("cannot list the network interfaces");
-  std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> const ownedInterfaces(interfaces, ::freeifaddrs);
-
-  for (auto const* address = addresses; address != nullptr; address = address->ai_next) {
-    for (auto const* interface = interfaces; interface != nullptr; interface = interface->ifa_next) {
-      if (comparableHost(interface->ifa_addr) == comparableHost(address->ai_addr)) return interface->ifa_name;
-    }
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 std::optional<LauncherRank> launcherRank() {
@@ -100,12 +64,6 @@ std::optional<LauncherRank> launcherRank() {
     return found;
   }
   return std::nullopt;
-}
-
-void selectNcclInterface(std::string const& listenHost, std::string_view dataInterface) {
-  auto const names = dataInterface.empty() ? interfaceOf(listenHost) : std::string(dataInterface);
-  // Without the "=", NCCL takes each name as a prefix.
-  if (names) ::setenv("NCCL_SOCKET_IFNAME", ("=" + *names).c_str(), 0);
 }
 
 }  // namespace kvferry::detail

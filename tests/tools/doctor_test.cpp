@@ -222,7 +222,7 @@ TEST(Doctor, ReadsRdmaPortsAndAdvisesOnThemAndOnLimits) {
 
   tools::Diagnosis diagnosis{.inventory = {.gpus = {{Memory::cuda(0)}, {Memory::cuda(1)}},
                                            .ucx = {.devices = {"tcp/eth0"}},
-                                           .rdmaPorts = tools::rdmaPorts(root.path()),
+                                           .rdmaPorts = detail::findRdmaPorts(root.path()),
                                            .limits = {.lockedBytes = 64_KiB, .sharedMemoryBytes = 64_MiB}}};
   for (auto const* phrase : {"mlx5_0:1: ACTIVE, InfiniBand, 400 Gb/sec", "mlx5_1:1: DOWN", "UCX does not use it",
                              "no peer access", "no CUDA support", "ulimit -l", "shm_size"}) {

@@ -14,6 +14,7 @@
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/system.hpp"
 #include "kvferry/detail/text.hpp"
+#include "kvferry/detail/ucx_settings.hpp"
 #include "serve/placement.hpp"
 #include "serve/settings.hpp"
 
@@ -111,7 +112,7 @@ void raiseFileLimit(std::size_t requests) {
 /// Readable after SIGTERM or SIGINT. A second SIGINT ends the process at once.
 int catchStopSignals() {
   static auto const* const stop = new detail::Doorbell;
-  struct sigaction action{};
+  struct sigaction action {};
   action.sa_handler = [](int) { stop->ring(); };
   action.sa_flags = SA_RESTART;
   ::sigaction(SIGTERM, &action, nullptr);

@@ -9,6 +9,7 @@
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/socket.hpp"
+#include "kvferry/detail/ucx_settings.hpp"
 
 namespace kvferry::benchmarks {
 namespace {

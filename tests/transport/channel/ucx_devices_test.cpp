@@ -10,10 +10,10 @@
 namespace kvferry::test {
 namespace {
 
-using detail::transport::ucx::findRdmaPorts;
+using detail::findRdmaPorts;
+using detail::RdmaPort;
 using detail::transport::ucx::netDevices;
 using detail::transport::ucx::PciTopology;
-using detail::transport::ucx::RdmaPort;
 using detail::transport::ucx::Surroundings;
 
 std::vector<RdmaPort> mlx5Ports(unsigned count) {
@@ -92,7 +92,8 @@ TEST(UcxDevices, TheDataInterfaceWinsOverTheUsersVariableAndThatOverTheTopology)
 }
 
 TEST(UcxDevices, EfaIsLeftOutWhateverIsAsked) {
-  auto machine = machineWith("efa", {{"rdmap19s0:1", true}, {"rdmap35s0:1", true}}, "0000:11:00.0");
+  auto machine =
+      machineWith("efa", {{.name = "rdmap19s0:1", .efa = true}, {.name = "rdmap35s0:1", .efa = true}}, "0000:11:00.0");
   ASSERT_EQ(machine.nearGpu({"rdmap19s0:1", "rdmap35s0:1"}), std::vector<std::string>{"rdmap19s0:1"});
   for (char const* variable : {static_cast<char const*>(nullptr), "all", "lo,rdmap19s0:1", "^rdmap19s0:1"}) {
     machine.userDevices = variable;

@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 
+#include <filesystem>
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/cgroups.hpp"
 #include "kvferry/detail/fail.hpp"
@@ -14,15 +14,7 @@
 namespace kvferry::tools {
 namespace {
 
-namespace fs = std::filesystem;
 namespace cuda = detail::cuda;
-
-std::string firstLine(fs::path const& path) {
-  std::ifstream file(path);
-  std::string line;
-  std::getline(file, line);
-  return line;
-}
 
 void findGpus(Inventory& inventory) try {
   int const count = cuda::deviceCount();
@@ -55,7 +47,7 @@ Limits findLimits() {
                 .openFiles = finite(files.rlim_max),
                 .cores = detail::usableCores()};
   std::error_code absent;
-  auto const space = fs::space("/dev/shm", absent);
+  auto const space = std::filesystem::space("/dev/shm", absent);
   if (absent || space.capacity != 0) limits.sharedMemoryBytes = absent ? 0 : space.available;
   return limits;
 }
@@ -74,23 +66,8 @@ std::vector<std::string> findVariables() {
 
 }  // namespace
 
-std::vector<RdmaPort> rdmaPorts(fs::path const& root) {
-  std::vector<RdmaPort> ports;
-  std::error_code absent;
-  for (auto const& device : fs::directory_iterator(root / "sys/class/infiniband", absent)) {
-    for (auto const& port : fs::directory_iterator(device.path() / "ports", absent)) {
-      auto const state = firstLine(port.path() / "state");  // "4: ACTIVE"
-      ports.push_back({device.path().filename().string() + ":" + port.path().filename().string(),
-                       state.substr(state.find(' ') + 1), firstLine(port.path() / "link_layer"),
-                       firstLine(port.path() / "rate")});
-    }
-  }
-  std::ranges::sort(ports, {}, &RdmaPort::name);
-  return ports;
-}
-
 Inventory takeInventory() {
-  Inventory inventory{.rdmaPorts = rdmaPorts("/"),
+  Inventory inventory{.rdmaPorts = detail::findRdmaPorts(),
                       .nccl = detail::describeNccl(),
                       .limits = findLimits(),
                       .variables = findVariables()};

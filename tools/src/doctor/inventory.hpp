@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,14 +15,7 @@ struct Gpu {
   std::vector<Memory> peers;  ///< The other GPUs whose memory its kernels can address.
 };
 
-struct RdmaPort {
-  std::string name;  ///< "mlx5_0:1"
-  std::string state;
-  std::string linkLayer;
-  std::string rate;
-
-  bool active() const { return state == "ACTIVE"; }
-};
+using detail::RdmaPort;
 
 /// What is empty has no limit.
 struct Limits {
@@ -49,8 +41,5 @@ struct Inventory {
 
 /// Records what cannot be found out, in place of throwing.
 Inventory takeInventory();
-
-/// `root` is where /sys is.
-std::vector<RdmaPort> rdmaPorts(std::filesystem::path const& root);
 
 }  // namespace kvferry::tools

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <memory>
 
+#include <ifaddrs.h>
+#include <net/if.h>
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::detail::transport {
@@ -34,6 +36,15 @@ Raw as(SocketAddress const& endpoint) {
   Raw address{};
   std::memcpy(&address, &endpoint.storage, sizeof address);
   return address;
+}
+
+/// The address as text, without its zone. Empty for a family other than IPv4 and IPv6.
+std::string hostOf(sockaddr const* raw) {
+  if (raw == nullptr || (raw->sa_family != AF_INET && raw->sa_family != AF_INET6)) return {};
+  SocketAddress copy;
+  std::memcpy(&copy.storage, raw, raw->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+  auto const host = copy.address().host;
+  return host.substr(0, host.find('%'));
 }
 
 }  // namespace
@@ -69,6 +80,23 @@ Address SocketAddress::address() const {
   ::getnameinfo(data(), size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
   return {host.data(),
           ntohs(family() == AF_INET ? as<sockaddr_in>(*this).sin_port : as<sockaddr_in6>(*this).sin6_port)};
+}
+
+std::optional<std::string> interfaceOf(std::string const& host) {
+  std::vector<SocketAddress> addresses;
+  if (lookUp({host}, 0, addresses) != 0) return std::nullopt;
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) failSystem("cannot list the network interfaces");
+  std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> const owner(first, ::freeifaddrs);
+  for (auto const& address : addresses) {
+    auto const wanted = hostOf(address.data());
+    for (auto const* entry = first; entry != nullptr; entry = entry->ifa_next) {
+      // The whole of 127/8 is the loopback interface's, though it lists only one address.
+      bool const inLoopbackRange = (entry->ifa_flags & IFF_LOOPBACK) != 0 && wanted.starts_with("127.");
+      if (inLoopbackRange || hostOf(entry->ifa_addr) == wanted) return entry->ifa_name;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace kvferry::detail::transport

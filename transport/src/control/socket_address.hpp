@@ -29,4 +29,8 @@ struct SocketAddress {
   Address address() const;
 };
 
+/// The label of the network interface that has `host`, a name or a numeric address. Empty for a wildcard or a foreign
+/// address.
+std::optional<std::string> interfaceOf(std::string const& host);
+
 }  // namespace kvferry::detail::transport

@@ -2,6 +2,8 @@
 #include <list>
 #include <thread>
 
+#include <cstdlib>
+#include "control/socket_address.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
@@ -120,6 +122,12 @@ std::unique_ptr<Transport> makeNcclTransport(Transport::Options const& options) 
   if (!options.gpu.isCuda()) fail(ErrorCode::Unsupported, "NCCL needs a GPU, and this cache is in host memory");
   cuda::require(options.gpu);
   return transport::nccl::makeTransport(options, transport::nccl::loadLibrary(options.gpu));
+}
+
+void selectNcclInterface(std::string const& listenHost, std::string const& dataInterface) {
+  auto const names = dataInterface.empty() ? transport::interfaceOf(listenHost) : dataInterface;
+  // Without the "=", NCCL takes each name as a prefix.
+  if (names) ::setenv("NCCL_SOCKET_IFNAME", ("=" + *names).c_str(), 0);
 }
 
 NcclDescription describeNccl() {

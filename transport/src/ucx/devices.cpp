@@ -1,53 +1,35 @@
 #include "ucx/devices.hpp"
 
 #include <fmt/ranges.h>
-#include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/in.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 #include <filesystem>
 #include <fstream>
-#include <sstream>
 #include <vector>
 
 #include "control/socket_address.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
+#include "kvferry/detail/text.hpp"
 #include "ucx/library.hpp"
 
-namespace kvferry::detail::transport::ucx {
-namespace {
+namespace kvferry::detail {
+namespace transport::ucx {
 
 namespace fs = std::filesystem;
 
-std::string withoutZone(std::string const& host) { return host.substr(0, host.find('%')); }
-
-/// The address as text, or nothing for a family other than IPv4 and IPv6.
-std::string textOf(sockaddr const* address) {
-  if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6)) return {};
-  SocketAddress copy;
-  std::memcpy(&copy.storage, address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
-  return withoutZone(copy.address().host);
-}
+namespace {
 
 std::string canonical(std::string const& host) {
-  if (auto const numeric = SocketAddress::numeric({withoutZone(host)})) return numeric->address().host;
+  if (auto const numeric = SocketAddress::numeric({host.substr(0, host.find('%'))})) return numeric->address().host;
   fail(ErrorCode::InvalidArgument, "the listen address '{}' is not a numeric IPv4 or IPv6 address", printable(host));
 }
 
 std::string interfaceWith(std::string const& address) {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) failSystem("cannot list the network interfaces");
-  Owner<ifaddrs, freeifaddrs> const owner(first);
-  for (auto const* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    bool const inLoopbackRange = (entry->ifa_flags & IFF_LOOPBACK) != 0 && address.starts_with("127.");
-    if (!inLoopbackRange && textOf(entry->ifa_addr) != address) continue;
-    std::string const label = entry->ifa_name;
-    return label.substr(0, label.find(':'));
-  }
+  if (auto const label = interfaceOf(address)) return label->substr(0, label->find(':'));
   fail(ErrorCode::InvalidArgument, "no network interface has the listen address {}", address);
 }
 
@@ -68,11 +50,10 @@ bool canOpen(fs::path const& root, fs::path const& device) {
   return static_cast<bool>(absent);  // A software device has no such folder.
 }
 
-bool isActive(fs::path const& port) {
-  std::string number;
-  std::string state;
-  std::ifstream(port / "state") >> number >> state;
-  return state == "ACTIVE";
+std::string firstLine(fs::path const& path) {
+  std::string line;
+  std::getline(std::ifstream(path), line);
+  return line;
 }
 
 struct NamedDevices {
@@ -82,8 +63,8 @@ struct NamedDevices {
 
 NamedDevices parseDataInterface(std::string const& names, std::vector<RdmaPort> const& ports) {
   NamedDevices named;
-  std::istringstream list(names);
-  for (std::string name; std::getline(list, name, ',');) {
+  for (auto const entry : split(names, ',')) {
+    std::string const name(entry);
     auto const port = std::ranges::find(ports, name, &RdmaPort::name);
     if (port == ports.end() && if_nametoindex(name.c_str()) == 0) {
       fail(ErrorCode::InvalidArgument, "the data interface '{}' does not exist", printable(name));
@@ -154,21 +135,6 @@ void PortRange::requireFree(unsigned count) const {
   }
 }
 
-std::vector<RdmaPort> findRdmaPorts(fs::path const& root) {
-  std::vector<RdmaPort> ports;
-  std::error_code absent;
-  for (auto const& device : fs::directory_iterator(root / "sys/class/infiniband", absent)) {
-    bool const efa = fs::read_symlink(device.path() / "device" / "driver", absent).filename() == "efa";
-    for (auto const& port : fs::directory_iterator(device.path() / "ports", absent)) {
-      ports.push_back({.name = device.path().filename().string() + ":" + port.path().filename().string(),
-                       .efa = efa,
-                       .usable = isActive(port) && canOpen(root, device)});
-    }
-  }
-  std::ranges::sort(ports, {}, &RdmaPort::name);
-  return ports;
-}
-
 NetDevices netDevices(UcxOptions const& options, Surroundings const& surroundings) {
   auto [interfaces, ports] = parseDataInterface(options.dataInterface, surroundings.ports);
   if (ports.empty()) ports = defaultPorts(surroundings);
@@ -193,4 +159,25 @@ NetDevices netDevices(UcxOptions const& options, Surroundings const& surrounding
   return devices;
 }
 
-}  // namespace kvferry::detail::transport::ucx
+}  // namespace transport::ucx
+
+std::vector<RdmaPort> findRdmaPorts(std::string const& root) {
+  using namespace transport::ucx;
+  std::vector<RdmaPort> ports;
+  std::error_code absent;
+  for (auto const& device : fs::directory_iterator(root + "/sys/class/infiniband", absent)) {
+    bool const efa = fs::read_symlink(device.path() / "device" / "driver", absent).filename() == "efa";
+    for (auto const& folder : fs::directory_iterator(device.path() / "ports", absent)) {
+      auto const state = firstLine(folder.path() / "state");  // "4: ACTIVE"
+      auto& port =
+          ports.emplace_back(RdmaPort{device.path().filename().string() + ":" + folder.path().filename().string(),
+                                      state.substr(state.find(' ') + 1), firstLine(folder.path() / "link_layer"),
+                                      firstLine(folder.path() / "rate"), efa});
+      port.usable = port.active() && canOpen(root, device);
+    }
+  }
+  std::ranges::sort(ports, {}, &RdmaPort::name);
+  return ports;
+}
+
+}  // namespace kvferry::detail

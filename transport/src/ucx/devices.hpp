@@ -1,22 +1,11 @@
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
-
-#include "kvferry/detail/transport.hpp"
+#include "kvferry/detail/ucx_settings.hpp"
 
 namespace kvferry::detail::transport::ucx {
-
-struct RdmaPort {
-  std::string name;  ///< Such as "mlx5_0:1".
-  bool efa = false;
-  bool usable = true;  ///< It is up, and this process may open its device.
-};
-
-/// In the order of their names. `root` is where /sys and /dev lie.
-std::vector<RdmaPort> findRdmaPorts(std::filesystem::path const& root = "/");
 
 /// What a choice of devices depends on, besides the options.
 struct Surroundings {

@@ -2,9 +2,8 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
 
-/// What kvferry's executables take from, and put into, their environment. The library itself uses none of this.
+/// What kvferry's executables take from their environment. The library itself uses none of this.
 namespace kvferry::detail {
 
 /// This process's place in a job that a launcher started.
@@ -20,9 +19,5 @@ struct LauncherRank {
 /// Reads the variables of torchrun, Open MPI, MPICH and Slurm, in that order, since each may run inside the next.
 /// Empty with no launcher. Throws InvalidArgument for values that are not numbers or do not fit together.
 std::optional<LauncherRank> launcherRank();
-
-/// Sets NCCL_SOCKET_IFNAME, unless the user has: to `dataInterface` if that is given, and otherwise to the interface of
-/// `listenHost`. NCCL reads it once a process, so call this before any thread starts.
-void selectNcclInterface(std::string const& listenHost, std::string_view dataInterface = {});
 
 }  // namespace kvferry::detail
