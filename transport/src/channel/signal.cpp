@@ -3,6 +3,7 @@
 #include <boost/crc.hpp>
 #include <nlohmann/json.hpp>
 
+#include <boost/algorithm/hex.hpp>
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/text.hpp"
 #include "kvferry/units.hpp"
@@ -18,11 +19,8 @@ std::uint32_t checksum(std::string_view bytes) {
   return crc.checksum();
 }
 
-template <class Number>
-Number parseField(std::string_view name, std::string_view digits, int base) {
-  auto const value = toNumber<Number>(digits, base);
-  if (!value) fail(ErrorCode::Protocol, "the peer's channel signal has a malformed '{}'", name);
-  return *value;
+[[noreturn]] void failMalformed(std::string_view name) {
+  fail(ErrorCode::Protocol, "the peer's channel signal has a malformed '{}'", name);
 }
 
 }  // namespace
@@ -55,9 +53,7 @@ ChannelSignal& ChannelSignal::setNumber(std::string const& name, std::uint64_t v
 }
 
 ChannelSignal& ChannelSignal::setBlob(std::string const& name, std::string_view value) {
-  std::string hex;
-  for (char const byte : value) hex += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-  return setText(name, std::move(hex)).setNumber(name + "_crc", checksum(value));
+  return setText(name, boost::algorithm::hex_lower(std::string(value))).setNumber(name + "_crc", checksum(value));
 }
 
 std::string const& ChannelSignal::text(std::string_view name) const {
@@ -67,17 +63,16 @@ std::string const& ChannelSignal::text(std::string_view name) const {
 }
 
 std::uint64_t ChannelSignal::number(std::string_view name) const {
-  return parseField<std::uint64_t>(name, text(name), 10);
+  if (auto const value = toNumber<std::uint64_t>(text(name))) return *value;
+  failMalformed(name);
 }
 
-std::string ChannelSignal::blob(std::string const& name) const {
-  std::string_view const hex = text(name);
-  std::string bytes;
-  for (std::size_t i = 0; i < hex.size(); i += 2) {
-    bytes += static_cast<char>(parseField<unsigned char>(name, hex.substr(i, 2), 16));
-  }
+std::string ChannelSignal::blob(std::string const& name) const try {
+  auto bytes = boost::algorithm::unhex(text(name));
   if (checksum(bytes) != number(name + "_crc")) fail(ErrorCode::Protocol, "the peer's '{}' fails its checksum", name);
   return bytes;
+} catch (boost::algorithm::hex_decode_error const&) {
+  failMalformed(name);
 }
 
 }  // namespace kvferry::detail::transport

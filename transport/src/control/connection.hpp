@@ -17,31 +17,6 @@ namespace kvferry::detail::transport {
 
 using AsioSocket = boost::asio::posix::basic_stream_descriptor<Executor>;
 
-/// Storage for a connection's one pending read. Asio's own cache lasts only for one call of poll().
-struct ReadStorage {
-  alignas(std::max_align_t) std::array<std::byte, 256> bytes;
-};
-
-template <class T>
-struct ReadAllocator {
-  using value_type = T;
-
-  explicit ReadAllocator(ReadStorage* where) : storage(where) {}
-  template <class Other>
-  explicit(false) ReadAllocator(ReadAllocator<Other> const& other) : storage(other.storage) {}
-
-  static bool fits(std::size_t count) { return count * sizeof(T) <= sizeof(ReadStorage); }
-  T* allocate(std::size_t count) {
-    return fits(count) ? reinterpret_cast<T*>(storage) : std::allocator<T>().allocate(count);
-  }
-  void deallocate(T* pointer, std::size_t count) {
-    if (!fits(count)) std::allocator<T>().deallocate(pointer, count);
-  }
-  bool operator==(ReadAllocator const&) const = default;
-
-  ReadStorage* storage;
-};
-
 /// One TCP connection. A dial that tries several addresses or secrets goes through several of these under one id.
 struct ControlConnection {
   /// control_plane.cpp has the transitions.
@@ -119,7 +94,6 @@ struct ControlConnection {
   FrameCodec codec;
   AsioSocket socket;
   Timer timer;
-  ReadStorage readStorage;
   bool reading = false;
   bool writeBlocked = false;
   bool writeEnded = false;

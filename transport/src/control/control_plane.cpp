@@ -25,6 +25,7 @@
 #include <map>
 #include <unordered_map>
 
+#include <memory_resource>
 #include "control/connection.hpp"
 #include "control/resolver.hpp"
 #include "kvferry/detail/check.hpp"
@@ -299,8 +300,9 @@ class AsioControlPlane final : public ControlPlane {
       scheduleIo(c);
       if (c->state == State::Handshaking || c->state == State::Open) attempt(c, [&] { received(c, count); });
     };
-    c->socket.async_read_some(boost::asio::buffer(space.data(), space.size()),
-                              boost::asio::bind_allocator(ReadAllocator<char>(&c->readStorage), std::move(done)));
+    c->socket.async_read_some(
+        boost::asio::buffer(space.data(), space.size()),
+        boost::asio::bind_allocator(std::pmr::polymorphic_allocator<>(&readPool_), std::move(done)));
   }
 
   void received(ConnectionPtr const& c, std::size_t count) {
@@ -418,6 +420,8 @@ class AsioControlPlane final : public ControlPlane {
   Options options_;
   Handler& handler_;
   std::unique_ptr<TlsContext> tls_;
+  /// For pending reads, so that a steady flow allocates nothing. Asio's own cache lasts only for one call of poll().
+  std::pmr::unsynchronized_pool_resource readPool_;
   EventLoop loop_;
   Resolver resolver_{[this](Resolver::Result result) { post([this, found = std::move(result)] { resolved(found); }); }};
 

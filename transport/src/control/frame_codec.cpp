@@ -1,5 +1,6 @@
 #include "control/frame_codec.hpp"
 
+#include <boost/endian/conversion.hpp>
 #include "kvferry/detail/control.hpp"
 #include "kvferry/detail/fail.hpp"
 
@@ -118,8 +119,7 @@ std::optional<std::span<std::uint8_t const>> FrameCodec::nextFrame() {
   auto const bytes = input.bytes();
   if (bytes.size() < kLengthBytes) return std::nullopt;
 
-  std::size_t length = 0;
-  for (std::size_t i = 0; i < kLengthBytes; ++i) length |= std::size_t{bytes[i]} << (8 * i);
+  std::size_t const length = boost::endian::load_little_u32(bytes.data());
   if (length > ControlPlane::kMaxFrameBytes) {
     fail(ErrorCode::Protocol, "the peer announced a frame of {} bytes, and the limit is {}", length,
          formatBytes(ControlPlane::kMaxFrameBytes));
@@ -133,7 +133,7 @@ void FrameCodec::send(std::span<std::uint8_t const> frame) {
   KVFERRY_CHECK(established_);  // Or the frame would bypass TLS.
   auto& queue = tls_ ? plainOut_ : wireOut_;
   auto const space = queue.space(kLengthBytes + frame.size());
-  for (std::size_t i = 0; i < kLengthBytes; ++i) space[i] = static_cast<std::uint8_t>(frame.size() >> (8 * i));
+  boost::endian::store_little_u32(space.data(), static_cast<std::uint32_t>(frame.size()));
   std::ranges::copy(frame, space.begin() + kLengthBytes);
   queue.commit(kLengthBytes + frame.size());
 }

@@ -31,12 +31,10 @@ bool isTooShort(std::string const& secret) { return secret.size() < kShortestSec
 /// they are. Those of a UTF-16 file from Windows are not, since each line end leaves a line of one byte.
 std::vector<std::string> parseSecrets(std::string_view bytes, std::string const& source) {
   auto secrets = secretLines(withoutUtf8Mark(bytes));
-  try {
+  prefixErrors(source, [&] {
     if (std::ranges::any_of(secrets, isTooShort)) secrets = secretLines(decodeText(bytes));
     checkSecrets(secrets);
-  } catch (Error const& error) {
-    fail(error.code(), "{}: {}", source, error.what());
-  }
+  });
   if (secrets.empty()) fail(ErrorCode::InvalidArgument, "{} holds no secret", source);
   return secrets;
 }
@@ -62,12 +60,7 @@ void checkSecrets(std::vector<std::string> const& secrets) {
 }
 
 std::vector<std::string> readSecretFile(std::string const& path) {
-  std::string bytes;
-  try {
-    bytes = readFileBytes(path, kLargestFile);
-  } catch (Error const& error) {
-    fail(error.code(), "the secret file: {}", error.what());
-  }
+  auto const bytes = prefixErrors("the secret file", [&] { return readFileBytes(path, kLargestFile); });
   return parseSecrets(bytes, fmt::format("the secret file '{}'", printable(path)));
 }
 

@@ -121,7 +121,7 @@ void Handshake::laneListens(unsigned lane, std::string address) {
   SessionLock const lock(mutex_);
   KVFERRY_CHECK(agreed_ && ownAddresses_.at(lane).empty());
   ownAddresses_[lane] = std::move(address);
-  if (++listening_ < lanes()) return;
+  if (std::ranges::any_of(ownAddresses_, &std::string::empty)) return;
   ChannelSignal signal("dialled");
   if (end() == Channel::End::Receiving) {
     signal = introduction("welcome");

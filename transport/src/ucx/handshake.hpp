@@ -123,7 +123,6 @@ class Handshake final : public ChannelSession {
   std::optional<Marker> marker_ KVFERRY_GUARDED_BY(mutex_);
   std::vector<std::string> ownAddresses_ KVFERRY_GUARDED_BY(mutex_);
   std::vector<EndpointTransports> transports_ KVFERRY_GUARDED_BY(mutex_);
-  unsigned listening_ KVFERRY_GUARDED_BY(mutex_) = 0;
   unsigned heard_ KVFERRY_GUARDED_BY(mutex_) = 0;
   unsigned released_ KVFERRY_GUARDED_BY(mutex_) = 0;
   bool rdmaReads_ KVFERRY_GUARDED_BY(mutex_) = false;

@@ -126,7 +126,7 @@ class ReceivingEndpoint final : public LaneEndpoint, MessageSink {
   }
 
   void onMessage(MessageHeader const& header, std::byte const* data, Bytes size) override {
-    if (header.kind == MessageKind::Probe) ++probes_;
+    if (header.kind == MessageKind::Probe) probed_ = true;
     if (header.kind == MessageKind::Piece) onPiece(header, data, size);
     if (header.kind == MessageKind::Seal && !std::exchange(chunkFor(header.tag).awaitsSeal, false)) {
       fail(ErrorCode::Protocol, "the peer sealed chunk {}, which it had not sent", header.tag);
@@ -202,7 +202,7 @@ class ReceivingEndpoint final : public LaneEndpoint, MessageSink {
     if (status == UCS_INPROGRESS) return;
     if (status != UCS_OK) failToConnect(status);
     probe_.reset();
-    ++probes_;
+    probed_ = true;
   }
 
   [[noreturn]] static void failToConnect(ucs_status_t status) {
@@ -217,7 +217,7 @@ class ReceivingEndpoint final : public LaneEndpoint, MessageSink {
       fail(ErrorCode::PeerLost, "the peer has gone: {}", ucs_status_string(endpointStatus()));
     if (badMessage_) throw *badMessage_;
     bool happened = std::exchange(needsWork_, false);
-    if (probes_ > 0 && !std::exchange(heard_, true)) handshake().laneHeard();
+    if (probed_ && !std::exchange(heard_, true)) handshake().laneHeard();
     for (auto chunk = chunks_.begin(); chunk != chunks_.end();) {
       if (chunk->done != nullptr && chunk->descriptor != nullptr) {
         startFetch(*chunk);
@@ -307,7 +307,7 @@ class ReceivingEndpoint final : public LaneEndpoint, MessageSink {
 
   std::pmr::list<Chunk> chunks_{nodePool()};
   Bytes earlyBytes_ = 0;
-  unsigned probes_ = 0;
+  bool probed_ = false;
   bool dialledBack_ = false;
   ucp_ep_h sameHostEndpoint_ = nullptr;
   ucp_ep_h tcpEndpoint_ = nullptr;
