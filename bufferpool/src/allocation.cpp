@@ -82,7 +82,7 @@ void copyBytes(void* destination, Memory destinationMemory, void const* source, 
     std::memcpy(destination, source, size);
     return;
   }
-  Borrowed<cuda::Stream> stream(gpu);
+  auto const stream = borrow<cuda::Stream>(gpu);
   cuda::copyAsync(destination, source, size, gpu, stream->get());
   stream->synchronize();
 }
@@ -93,7 +93,7 @@ void fillBytes(void* destination, Memory memory, std::byte value, Bytes size) {
     std::memset(destination, std::to_integer<int>(value), size);
     return;
   }
-  Borrowed<cuda::Stream> stream(memory);
+  auto const stream = borrow<cuda::Stream>(memory);
   cuda::fillAsync(destination, value, size, memory, stream->get());
   stream->synchronize();
 }

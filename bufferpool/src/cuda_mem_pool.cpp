@@ -21,7 +21,7 @@ class CudaMemPool::State {
   State(Memory gpu, Mode mode) : gpu_(gpu) {
     if (!gpu.isCuda()) detail::fail(ErrorCode::InvalidArgument, "a CudaMemPool needs a GPU, not the host");
     cuda::require(gpu);
-    if (mode == Mode::Auto && isSupported(gpu)) pool_ = cuda::OrderedPool::create(gpu);
+    if (mode == Mode::Auto && isSupported(gpu)) pool_.emplace(gpu);
   }
 
   std::byte* allocate(Bytes size, CudaStream stream) {
@@ -52,7 +52,7 @@ class CudaMemPool::State {
   }
 
   Memory gpu() const { return gpu_; }
-  cuda::OrderedPool* pool() const { return pool_.get(); }
+  std::optional<cuda::OrderedPool> const& pool() const { return pool_; }
 
  private:
   struct Block {
@@ -76,7 +76,7 @@ class CudaMemPool::State {
   }
 
   Memory gpu_;
-  std::unique_ptr<cuda::OrderedPool> pool_;
+  std::optional<cuda::OrderedPool> pool_;
   mutable Mutex mutex_;
   std::map<std::byte*, Block> live_ KVFERRY_GUARDED_BY(mutex_);
   Bytes liveBytes_ KVFERRY_GUARDED_BY(mutex_) = 0;
@@ -105,14 +105,14 @@ void CudaMemPool::deallocate(std::byte* data, CudaStream stream) { state_->deall
 std::shared_ptr<std::byte> CudaMemPool::allocateShared(Bytes size) {
   auto const release = [state = state_](std::byte* data) {
     try {
-      detail::bufferpool::Borrowed<cuda::Stream> stream(state->gpu());
+      auto const stream = detail::bufferpool::borrow<cuda::Stream>(state->gpu());
       state->deallocate(data, stream->get());
       stream->synchronize();
     } catch (Error const& error) {
       detail::log(detail::LogLevel::Debug, "cannot return memory to its pool: {}", error.what());
     }
   };
-  detail::bufferpool::Borrowed<cuda::Stream> stream(memory());
+  auto const stream = detail::bufferpool::borrow<cuda::Stream>(memory());
   std::shared_ptr<std::byte> data(allocate(size, stream->get()), release);
   stream->synchronize();
   return data;
@@ -128,10 +128,10 @@ Bytes CudaMemPool::freeBytes() const {
 }
 
 void CudaMemPool::trimTo(Bytes keep) {
-  if (isStreamOrdered()) state_->pool()->trimTo(keep);
+  if (auto const& pool = state_->pool()) pool->trimTo(keep);
 }
 
-bool CudaMemPool::isStreamOrdered() const { return state_->pool() != nullptr; }
+bool CudaMemPool::isStreamOrdered() const { return state_->pool().has_value(); }
 
 Memory CudaMemPool::memory() const { return state_->gpu(); }
 

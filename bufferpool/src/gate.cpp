@@ -9,57 +9,43 @@ namespace {
 
 using namespace bufferpool;
 
-struct ConditionPoll {
-  After::Condition done;
-
-  bool operator()() const try { return done(); } catch (std::exception const& error) {
-    fail(ErrorCode::InvalidArgument, "the caller's condition threw: {}", error.what());
-  } catch (...) {
-    fail(ErrorCode::InvalidArgument, "the caller's condition threw");
-  }
-};
-
-struct EventPoll {
-  CudaEvent event;
-  Memory memory;
-
-  bool operator()() const {
-    cuda::DeviceScope const scope(memory);
-    return cuda::isDone(event);
-  }
-};
-
-struct StreamPoll {
-  Borrowed<cuda::Event> event;
-
-  StreamPoll(CudaStream stream, Memory gpu) : event(gpu) { event->record(stream); }
-  bool operator()() { return event->isDone(); }
-};
-
 /// Stays open without polling again, so the caller's condition or event is not touched after it has reported success.
 template <class Poll>
 class LatchedGate final : public Gate {
  public:
-  template <class... Arguments>
-  explicit LatchedGate(Arguments const&... arguments) : poll_{arguments...} {}
+  LatchedGate(Poll poll, bool runsCallersCode) : poll_(std::move(poll)), runsCallersCode_(runsCallersCode) {}
   bool isOpen() override { return open_ = open_ || poll_(); }
-  bool runsCallersCode() const override { return std::is_same_v<Poll, ConditionPoll>; }
+  bool runsCallersCode() const override { return runsCallersCode_; }
 
  private:
   Poll poll_;
+  bool runsCallersCode_;
   bool open_ = false;
 };
+
+std::shared_ptr<Gate> latched(auto poll, bool runsCallersCode = false) {
+  return std::make_shared<LatchedGate<decltype(poll)>>(std::move(poll), runsCallersCode);
+}
+
+bool callCondition(After::Condition const& done) try { return done(); } catch (std::exception const& error) {
+  fail(ErrorCode::InvalidArgument, "the caller's condition threw: {}", error.what());
+} catch (...) {
+  fail(ErrorCode::InvalidArgument, "the caller's condition threw");
+}
 
 std::shared_ptr<Gate> gateFor(std::monostate, Memory) { return nullptr; }
 
 std::shared_ptr<Gate> gateFor(After::Condition const& done, Memory) {
   if (!done) fail(ErrorCode::InvalidArgument, "the condition to wait for is empty");
-  return std::make_shared<LatchedGate<ConditionPoll>>(done);
+  return latched([done] { return callCondition(done); }, /*runsCallersCode=*/true);
 }
 
 std::shared_ptr<Gate> gateFor(CudaEvent event, Memory memory) {
   if (event == nullptr) fail(ErrorCode::InvalidArgument, "the CUDA event to wait for is null");
-  auto gate = std::make_shared<LatchedGate<EventPoll>>(event, memory);
+  auto gate = latched([event, memory] {
+    cuda::DeviceScope const scope(memory);
+    return cuda::isDone(event);
+  });
   // An event that cannot be queried is the caller's mistake, and is thrown on the caller's thread.
   return gate->isOpen() ? nullptr : gate;
 }
@@ -72,7 +58,9 @@ std::shared_ptr<Gate> gateFor(CudaStream stream, Memory memory) {
          "transfer after the graph is launched");
   }
   if (cuda::isIdle(gpu, stream)) return nullptr;
-  return std::make_shared<LatchedGate<StreamPoll>>(stream, gpu);
+  auto event = borrow<cuda::Event>(gpu);
+  event->record(stream);
+  return latched([event = std::move(event)] { return event->isDone(); });
 }
 
 }  // namespace

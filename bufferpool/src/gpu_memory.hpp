@@ -7,6 +7,8 @@
 #include "kvferry/detail/sharing.hpp"
 
 /// The CUDA memory calls that this folder needs. What they return as a pointer undoes the call when it is destroyed.
+struct CUmemPoolHandle_st;
+
 namespace kvferry::detail::cuda {
 
 std::shared_ptr<std::byte> allocateDevice(Memory gpu, Bytes size);
@@ -36,7 +38,7 @@ struct IpcMapping {
 /// Throws Unsupported with the reason.
 IpcMapping openIpcHandle(IpcHandle const& handle, Memory gpu);
 
-/// A cudaMemPool_t.
+/// A cudaMemPool_t that keeps what is freed until it is trimmed.
 class OrderedPool {
  public:
   struct Usage {
@@ -45,13 +47,16 @@ class OrderedPool {
   };
 
   static bool isSupported(Memory gpu) noexcept;
-  static std::unique_ptr<OrderedPool> create(Memory gpu);
+  explicit OrderedPool(Memory gpu);
 
-  virtual ~OrderedPool() = default;
-  virtual std::byte* allocate(Bytes size, CudaStream stream) = 0;
-  virtual void deallocate(std::byte* data, CudaStream stream) = 0;
-  virtual Usage usage() const = 0;
-  virtual void trimTo(Bytes keep) = 0;
+  std::byte* allocate(Bytes size, CudaStream stream) const;
+  void deallocate(std::byte* data, CudaStream stream) const;
+  Usage usage() const;
+  void trimTo(Bytes keep) const;
+
+ private:
+  Memory gpu_;
+  std::shared_ptr<CUmemPoolHandle_st> pool_;
 };
 
 }  // namespace kvferry::detail::cuda

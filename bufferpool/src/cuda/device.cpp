@@ -31,9 +31,7 @@ CUcontext primaryContext(Memory gpu) {
   auto& known = contexts[gpu.device()];
   CUcontext context = known.load();
   if (context != nullptr) return context;
-  CUdevice device = 0;
-  check(driver().deviceGet(&device, gpu.device()), "cannot find the GPU");
-  check(driver().devicePrimaryCtxRetain(&context, device), "cannot create a context on " + gpu.toString());
+  check(driver().devicePrimaryCtxRetain(&context, deviceFor(gpu)), "cannot create a context on " + gpu.toString());
   known.store(context);
   return context;
 }

@@ -22,12 +22,6 @@ SegmentHandle ownHandle(CUmemGenericAllocationHandle handle, Memory gpu) {
           }};
 }
 
-CUdevice deviceFor(Memory gpu) {
-  CUdevice device = 0;
-  check(driver().deviceGet(&device, gpu.device()), "cannot find the GPU");
-  return device;
-}
-
 CUmemLocation locationOf(Memory gpu) {
   CUmemLocation location{};
   location.type = CU_MEM_LOCATION_TYPE_DEVICE;

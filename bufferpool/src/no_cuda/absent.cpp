@@ -56,6 +56,10 @@ std::shared_ptr<std::byte> mapSegments(std::span<Bytes const>, std::function<Fil
 void openSegmentsTo(Extent, Memory) { absent(); }
 
 bool OrderedPool::isSupported(Memory) noexcept { return false; }
-std::unique_ptr<OrderedPool> OrderedPool::create(Memory) { absent(); }
+OrderedPool::OrderedPool(Memory) { absent(); }
+std::byte* OrderedPool::allocate(Bytes, CudaStream) const { absent(); }
+void OrderedPool::deallocate(std::byte*, CudaStream) const { absent(); }
+OrderedPool::Usage OrderedPool::usage() const { absent(); }
+void OrderedPool::trimTo(Bytes) const { absent(); }
 
 }  // namespace kvferry::detail::cuda

@@ -26,12 +26,8 @@ Bytes bytesOfBuffers(std::size_t count, Bytes each) {
   return product(count, each);
 }
 
-Manager::Options const& checked(Manager::Options const& options) {
-  Manager::preAllocBufferSize(options);
-  return options;
-}
-
 std::shared_ptr<PoolCore> makeCore(std::string label, Manager::Options const& options, std::size_t slots) {
+  Manager::preAllocBufferSize(options);  // It refuses absurd sizes.
   FallbackPool::Options fallback{options.memory, options.pinnedFor, options.fallbackBytes / 2};
   if (options.useMemoryPool) fallback = detail::bufferpool::withDefaultPool(fallback);
   return std::make_shared<PoolCore>(std::move(label), fallback, options.slotBytes, slots);
@@ -72,7 +68,7 @@ Bytes Manager::preAllocBufferSize(Options const& options) {
 }
 
 Manager::CacheTransBufferManager(Options const& options)
-    : options_(checked(options)),
+    : options_(options),
       send_(makeCore("send", options, options.sendSlots)),
       recv_(makeCore("receive", options, options.recvSlots)) {}
 
