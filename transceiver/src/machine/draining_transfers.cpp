@@ -63,10 +63,8 @@ TransferStatus describeTransfer(BlockAccess const& access, std::string phase, Ti
 
 void keepSlower(Route& kept, Route const& other) {
   auto const slowness = [](Route const& route) {
-    constexpr std::array kFastestFirst{Link::None, Link::CudaIpc, Link::SharedMemory,
-                                       Link::Rdma, Link::Nccl,    Link::Tcp};
-    return std::tuple(route.path != Path::Auto, std::ranges::find(kFastestFirst, route.link) - kFastestFirst.begin(),
-                      route.path != Path::Direct, !route.encrypted);
+    // The links are declared from the fastest to the slowest.
+    return std::tuple(route.path != Path::Auto, route.link, route.path != Path::Direct, !route.encrypted);
   };
   if (slowness(other) > slowness(kept)) kept = other;
 }

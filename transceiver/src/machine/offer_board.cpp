@@ -65,7 +65,7 @@ OfferBoard::OfferBoard(std::span<std::byte> memory, std::uint32_t slots) : memor
 
 OfferBoard::Posted OfferBoard::post(std::string_view id, std::span<std::uint8_t const> record) {
   BoardWords const words(memory_);
-  if (free_.empty() || record.size() > words.recordBytes()) return {};
+  if (isFull() || record.size() > words.recordBytes()) return {};
   auto const slot = free_.back();
   Posted posted(new BoardPlace{slot, ++lastEpoch_}, {this});
   free_.pop_back();

@@ -37,6 +37,8 @@ class OfferBoard {
   /// `memory` is zeroed, and aligned to 8 bytes.
   OfferBoard(std::span<std::byte> memory, std::uint32_t slots);
 
+  bool isFull() const { return free_.empty(); }
+
   /// Null if the board is full or the record too long.
   Posted post(std::string_view id, std::span<std::uint8_t const> record);
 

@@ -278,6 +278,11 @@ std::vector<std::uint8_t> encode(Message const& message);
 /// Throws Protocol. Any bytes are safe to pass.
 Message decode(std::span<std::uint8_t const> frame);
 
+/// Whether both name the same rank of the same topology, whichever runs of it they name.
+inline bool isSameRank(Descriptor const& a, Descriptor const& b) {
+  return a.rank == b.rank && a.topology == b.topology;
+}
+
 /// An error that a peer reported, as this side should see it.
 Error remoteError(std::string const& code, std::string const& message);
 

@@ -118,8 +118,7 @@ void Receiver::ask(SourceFetch& source, Peer const& peer) {
   }
   // A ticket that accepts any incarnation may mean the successor of a sender whose board is still mapped.
   auto const& sender = peer.identity().descriptor;
-  if (message.sender.incarnation == sender.incarnation && message.sender.rank == sender.rank &&
-      message.sender.topology == sender.topology) {
+  if (message.sender.incarnation == sender.incarnation && wire::isSameRank(message.sender, sender)) {
     if (auto grant = peer.route()->readBoard(source, message))
       postedGrants_.emplace_back(peer.connection(), std::move(*grant));
   }
@@ -137,7 +136,7 @@ void Receiver::onMessage(ConnectionId connection, wire::Message& message) {
           lookups_.onFound(remote, each);
         } else if constexpr (std::is_same_v<Type, wire::Signal>) {
           remote.peer->onSignal(each.bytes);
-        } else if constexpr (requires(SourceFetch& source) { this->handle(source, *remote.peer, each); }) {
+        } else if constexpr (requires(SourceFetch & source) { this->handle(source, *remote.peer, each); }) {
           if (!remote.sources.contains(each.attempt)) return;  // It has ended, and the sender has yet to hear.
           auto& source = *sources_.at(each.attempt);
           auto const expected =

@@ -13,7 +13,7 @@ namespace kvferry::detail::transceiver {
 struct Offer;
 
 /// One receiver's attempt at one offer. Its connection owns it. The resolver points to it until the offer exists, and
-/// from then on the offer does; Offers::withdraw and Offers::Listener::onRefused are the only ways out of either.
+/// from then on the offer does; Offers::withdraw and Offers::OnRefused are the only ways out of either.
 struct Read {
   ConnectionId connection = 0;
   std::shared_ptr<Reader const> reader;

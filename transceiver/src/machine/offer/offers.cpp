@@ -75,12 +75,13 @@ void Offers::applyMarks(Offer& offer) {
 void Offers::post(Offer& offer) const {
   auto const& source = offer.source;
   auto const& layout = *context_.settings.layout;
-  if (context_.settings.board == nullptr || source.streams() || offer.isPrefix || offer.posted) return;
+  auto* const board = context_.settings.board;
+  if (board == nullptr || board->isFull() || source.streams() || offer.isPrefix || offer.posted) return;
   auto posting = describeOffer(layout.spec, *source.access());
   posting.segmentEnd = source.endOfSegment(0);
   posting.tables = tablesOfSegment(layout, source.blocks(), 0, posting.segmentEnd);
   posting.payload = source.payload();
-  offer.posted = context_.settings.board->post(offer.id(), wire::encodePosting(posting));
+  offer.posted = board->post(offer.id(), wire::encodePosting(posting));
 }
 
 std::size_t Offers::pollGates() {
@@ -160,7 +161,7 @@ bool Offers::sendSegments() {
 void Offers::refuse(Read& read, Error const& error) {
   context_.actions.send(read.connection,
                         wire::Refuse{read.request.attempt, std::string(toString(error.code())), error.what()});
-  listener_.onRefused(read);
+  onRefused_(read);
 }
 
 void Offers::withdraw(Read& read, wire::Finish const& finish) {

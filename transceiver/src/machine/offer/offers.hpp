@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include <functional>
 #include "machine/draining_transfers.hpp"
 #include "machine/offer/id_resolver.hpp"
 
@@ -20,17 +21,11 @@ struct OfferRequest {
 /// Runs this node's offers: their leases, and what their readers are told.
 class Offers {
  public:
-  class Listener {
-   public:
-    /// The read is over, and has been told so. It must be destroyed without a call to withdraw().
-    virtual void onRefused(Read& read) = 0;
+  /// The read is over, and has been told so. It must be destroyed without a call to withdraw().
+  using OnRefused = std::function<void(Read&)>;
 
-   protected:
-    ~Listener() = default;
-  };
-
-  Offers(MachineContext& context, DrainingTransfers& draining, Listener& listener)
-      : context_(context), draining_(draining), listener_(listener) {}
+  Offers(MachineContext& context, DrainingTransfers& draining, OnRefused onRefused)
+      : context_(context), draining_(draining), onRefused_(std::move(onRefused)) {}
 
   // The caller's requests. Those for an offer that has ended do nothing.
   void add(OfferRequest request);
@@ -77,7 +72,7 @@ class Offers {
 
   MachineContext& context_;
   DrainingTransfers& draining_;
-  Listener& listener_;
+  OnRefused const onRefused_;
   IdResolver resolver_;
 
   // Each offer is in expiries_, and may be in the others. end() takes it out of all.

@@ -116,7 +116,7 @@ std::optional<Error> Sender::whyNotServed(Inbound const& session, wire::Fetch co
     return makeError(ErrorCode::StaleTicket, "the context rank has restarted since it issued the ticket for '{}'",
                      fetch.id);
   }
-  if (fetch.sender.topology != self.topology || fetch.sender.rank != self.rank) {
+  if (!wire::isSameRank(fetch.sender, self)) {
     return makeError(ErrorCode::Mismatch, "the ticket expects rank {} of {}, but this is rank {} of {}",
                      fetch.sender.rank, fetch.sender.topology.toString(), self.rank, self.topology.toString());
   }
@@ -237,10 +237,9 @@ void Sender::handle(Inbound&, wire::Renew& renew) {
 }
 
 void Sender::handle(Inbound& session, wire::Lookup& lookup) {
-  auto const& self = context_.settings.self.identity.descriptor;
-  auto const& meant = lookup.sender;
-  bool const isThisRank = isMeant(meant.incarnation) && meant.topology == self.topology && meant.rank == self.rank;
-  prefixes_.onLookup(session.connection, std::move(lookup), isThisRank);
+  bool const isForMe =
+      isMeant(lookup.sender.incarnation) && wire::isSameRank(lookup.sender, context_.settings.self.identity.descriptor);
+  prefixes_.onLookup(session.connection, std::move(lookup), isForMe);
 }
 
 void Sender::handle(Inbound&, wire::Drop& drop) { prefixes_.onDrop(drop.id); }

@@ -12,9 +12,10 @@ namespace kvferry::detail::transceiver {
 
 /// The context side: serves the receivers that have dialled this node. It checks everything that they ask for against
 /// the offer.
-class Sender : private Offers::Listener {
+class Sender {
  public:
-  Sender(MachineContext& context, DrainingTransfers& draining) : context_(context), offers_(context, draining, *this) {}
+  Sender(MachineContext& context, DrainingTransfers& draining)
+      : context_(context), offers_(context, draining, [this](Read& read) { onRefused(read); }) {}
 
   Offers& offers() { return offers_; }
   PrefixResolver& prefixes() { return prefixes_; }
@@ -70,7 +71,7 @@ class Sender : private Offers::Listener {
   void handle(Inbound& session, wire::Renew& renew);
   void handle(Inbound& session, wire::Lookup& lookup);
   void handle(Inbound& session, wire::Drop& drop);
-  void onRefused(Read& read) override;
+  void onRefused(Read& read);
 
   /// The offer that an attempt is reading, or null if the attempt has ended.
   static Offer* offerOf(Inbound& session, wire::Attempt attempt);
