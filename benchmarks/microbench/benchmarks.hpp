@@ -1,16 +1,14 @@
 #pragma once
 
-#include <span>
-#include <string_view>
+#include "kvferry/memory.hpp"
+#include "kvferry/units.hpp"
 
-/// Each takes the arguments after its name, prints a table, and throws kvferry::Error for bad input.
 namespace kvferry::benchmarks {
 
-using MicrobenchArguments = std::span<std::string_view const>;
-
-void blocks(MicrobenchArguments arguments);
-void copy(MicrobenchArguments arguments);
-void lookup(MicrobenchArguments arguments);
-void planning(MicrobenchArguments arguments);
+// Each prints a table.
+void blocks();
+void copy(Memory memory, Bytes size);
+void lookup();
+void planning();
 
 }  // namespace kvferry::benchmarks

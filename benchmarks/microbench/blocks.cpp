@@ -75,8 +75,7 @@ void compare(char const* name, std::uint32_t batch, bool withIds) {
 
 }  // namespace
 
-void blocks(MicrobenchArguments arguments) {
-  if (!arguments.empty()) detail::fail(ErrorCode::InvalidArgument, "'blocks' takes no arguments");
+void blocks() {
   fmt::print("CPU nanoseconds to allocate and release a block in a half-full cache, the best of {} rounds\n", kRounds);
   fmt::print("{:44}{:>14}{:>18}{:>8}\n", "", "10,000 blocks", "1,000,000 blocks", "ratio");
   compare("by count, 64 requests turning over", 64, false);

@@ -165,17 +165,8 @@ class CopyBenchmark {
 
 }  // namespace
 
-void copy(MicrobenchArguments arguments) {
-  Memory memory;
-  Bytes size = 1_GiB;
-  for (; arguments.size() >= 2 && (arguments[0] == "--memory" || arguments[0] == "--size");
-       arguments = arguments.subspan(2)) {
-    if (arguments[0] == "--memory") memory = Memory(arguments[1]);
-    if (arguments[0] == "--size") size = parseBytes(arguments[1]);
-  }
-  if (!arguments.empty() || size == 0 || size % 8_MiB != 0) {
-    fail(ErrorCode::InvalidArgument, "'copy' takes --memory host|cuda, and --size with a multiple of 8MiB");
-  }
+void copy(Memory memory, Bytes size) {
+  if (size == 0 || size % 8_MiB != 0) fail(ErrorCode::InvalidArgument, "--size must be a multiple of 8MiB");
   CopyBenchmark(memory, size).run();
 }
 

@@ -10,10 +10,9 @@
 
 namespace kvferry::benchmarks {
 
-void lookup(MicrobenchArguments arguments) {
+void lookup() {
   constexpr Tokens kLongest = 327'680;
   constexpr std::size_t kRepeats = 201;
-  if (!arguments.empty()) detail::fail(ErrorCode::InvalidArgument, "lookup takes no arguments");
 
   // The cost does not depend on the size of a block's contents.
   auto const spec = CacheSpec::attention(1, 1, 4, KvDtype::Fp16);

@@ -90,8 +90,7 @@ void measure(Topology const& from, Topology const& to, Tokens tokens) {
 
 }  // namespace
 
-void planning(MicrobenchArguments arguments) {
-  if (!arguments.empty()) fail(ErrorCode::InvalidArgument, "'planning' takes no arguments");
+void planning() {
   fmt::print("80 layers of 8 heads, {} tokens a block, chunks of {}: totals over all ranks\n", kTokensInBlock,
              formatBytes(kChunkBytes));
   auto const context = Topology::parse("tp=8,pp=8");

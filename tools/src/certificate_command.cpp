@@ -24,7 +24,7 @@ void declareCertificate(Command& command) {
   command.help = "Print the certificate with which curl or Prometheus verifies the servers that have a secret";
   command.footer = "It asks no server, and its output is not secret.\nExample: kvferry certificate > kvferry.pem";
   auto& secretFile = command.keep<std::string>();
-  command.option("--secret-file", secretFile, "The servers' secrets. Or set KVFERRY_SECRET").placeholder = "FILE";
+  command.option("--secret-file", secretFile, "The servers' secrets. Or set KVFERRY_SECRET", textSyntax("FILE"));
   command.run = [&secretFile] { return runCertificate(secretFile); };
 }
 

@@ -86,20 +86,19 @@ void declareDoctor(Command& command) {
       "generation-0:7400";
   auto& arguments = command.keep<DoctorArguments>();
   auto& trial = arguments.trial;
-  command
-      .option("--peer", arguments.peers,
-              "Where a server or an engine's worker listens. Twice: context, then generation")
-      .placeholder = "HOST:PORT";
+  command.option("--peer", arguments.peers,
+                 "Where a server or an engine's worker listens. Twice: context, then generation",
+                 textSyntax("HOST:PORT"));
   command.option("--memory", trial.memory, "Where the cache would be. By default on a GPU, if both ends have one");
   command.option("--path", trial.path, "Try only this: auto, direct, tcp, ucx, ucx-tcp or nccl");
-  command.option("--data-interface", trial.dataInterface, "UCX's RDMA ports and interfaces, for --peer");
-  command.option("--trusted-links", trial.trustedLinks, "As the generation side would have it, for --peer",
+  command.option("--data-interface", trial.transceiver.dataInterface, "UCX's RDMA ports and interfaces, for --peer");
+  command.option("--trusted-links", trial.transceiver.trustedLinks, "As the generation side would have it, for --peer",
                  linksSyntax());
-  command.option("--compression", trial.compression, "Likewise: auto, on or off", nameSyntax("WHEN", parseCompression));
-  command.option("--socket-dir", trial.socketDir, "Likewise: the folder that it shares with the peer").placeholder =
-      "DIR";
-  command.option("--secret-file", arguments.secretFile, "The peer's secret. Or set KVFERRY_SECRET").placeholder =
-      "FILE";
+  command.option("--compression", trial.transceiver.compression, "Likewise: auto, on or off",
+                 nameSyntax("WHEN", parseCompression));
+  command.option("--socket-dir", trial.transceiver.socketDir, "Likewise: the folder that it shares with the peer",
+                 textSyntax("DIR"));
+  command.option("--secret-file", arguments.secretFile, "The peer's secret. Or set KVFERRY_SECRET", textSyntax("FILE"));
   command.option("--timeout", trial.timeout, "For each step");
   command.flag("--json", arguments.json, "Print JSON");
   command.run = [&arguments] { return runDoctor(arguments); };

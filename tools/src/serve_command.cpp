@@ -5,7 +5,6 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
-#include <sstream>
 
 #include "cli/model_options.hpp"
 #include "commands.hpp"
@@ -112,7 +111,7 @@ void raiseFileLimit(std::size_t requests) {
 /// Readable after SIGTERM or SIGINT. A second SIGINT ends the process at once.
 int catchStopSignals() {
   static auto const* const stop = new detail::Doorbell;
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = [](int) { stop->ring(); };
   action.sa_flags = SA_RESTART;
   ::sigaction(SIGTERM, &action, nullptr);
@@ -151,9 +150,7 @@ Syntax<std::string> addressSyntax() {
 Syntax<std::vector<std::string>> hostsSyntax() {
   auto const parse = [](std::string_view text) {
     std::vector<std::string> hosts;
-    std::istringstream list{std::string(text)};
-    for (std::string host; std::getline(list, host, ',');)
-      hosts.push_back(detail::Address::parse(detail::trim(host)).host);
+    for (auto const host : detail::split(text, ',')) hosts.push_back(detail::Address::parse(detail::trim(host)).host);
     return hosts;
   };
   return {"HOSTS", parse, [](auto const& hosts) { return fmt::format("{}", fmt::join(hosts, ",")); }};
@@ -194,45 +191,30 @@ void declareTransfers(Command& command, ServeArguments& arguments) {
   command.option("--listen", options.listen, "For peers. Port 0 picks a free one", addressSyntax());
   command.option("--advertise", options.advertise, "HOST or HOST:PORT for tickets, if peers cannot dial --listen",
                  addressSyntax());
-  command.option("--data-interface", options.dataInterface, "UCX's RDMA ports and interfaces, and NCCL's interface");
-  command.option("--data-ports", options.dataPorts, "Ports for UCX's TCP").placeholder = "FIRST-LAST";
-  command.option("--path", options.path, "auto, direct, tcp, ucx, ucx-tcp or nccl");
-  command.option("--require-links", options.requireLinks, "Fail fetches over any other link, as in rdma,cuda-ipc",
-                 linksSyntax());
-  command.option("--trusted-links", options.trustedLinks, "Links that may carry the cache in clear, as in rdma,tcp",
-                 linksSyntax());
-  command.option("--compression", options.compression, "Of staged chunks, without loss: auto, on or off",
-                 nameSyntax("WHEN", parseCompression));
-  command.option("--socket-dir", options.socketDir, "A folder shared with other containers, for the direct path")
-      .placeholder = "DIR";
-  command.flag("--checksum", options.checksum, "Verify every fetch end to end");
+  declarePathOptions(command, options);
+  command.option("--data-ports", options.dataPorts, "Ports for UCX's TCP", textSyntax("FIRST-LAST"));
   command.option("--lease", options.lease, "How long an offer lasts without renewal", positiveDuration());
   command.option("--max-lease", options.maxLease, "The age past which an offer cannot be renewed", positiveDuration());
   command.option("--timeout", options.timeout, "How long a fetch may go without progress", positiveDuration());
   command.option("--peer-timeout", options.peerTimeout, "How long a peer may show no sign of life", positiveDuration());
   command.option("--lanes", options.lanes, "Threads that copy and send");
-  command.option("--chunk-size", options.chunkBytes, "The size of a staging slot", sizeSyntax());
   command.option("--staging-size", options.stagingBytes, "Staging allocated at start-up", sizeSyntax());
   command.option("--fallback-size", options.fallbackBytes, "The most staging that is added under load", sizeSyntax());
-  command.option("--max-sms", options.maxSms, "The most SMs that a copy kernel takes");
   command.option("--max-transfers", options.maxTransfers, "Offers and fetches in flight");
   command.option("--trace-events", options.traceEvents, "How many events GET /v1/trace keeps");
 }
 
 void declareDirectory(Command& command, detail::DirectoryOptions& options) {
-  command
-      .option("--directory", options.url, "Where a fleet lists its prefixes: redis://HOST:PORT, or rediss:// for TLS")
-      .placeholder = "URL";
-  command.option("--node", options.node, "For the directory: a name that only the ranks of this node share")
-      .placeholder = "NAME";
-  command.option("--directory-password-file", options.passwordFile, "In place of a password in that URL").placeholder =
-      "FILE";
-  command
-      .option("--directory-ca-file", options.caFile,
-              "Who vouches for the directory. By default the system's authorities")
-      .placeholder = "FILE";
-  command.option("--directory-cert-file", options.certFile, "A certificate and its key, if the directory asks for one")
-      .placeholder = "FILE";
+  command.option("--directory", options.url,
+                 "Where a fleet lists its prefixes: redis://HOST:PORT, or rediss:// for TLS", textSyntax("URL"));
+  command.option("--node", options.node, "For the directory: a name that only the ranks of this node share",
+                 textSyntax("NAME"));
+  command.option("--directory-password-file", options.passwordFile, "In place of a password in that URL",
+                 textSyntax("FILE"));
+  command.option("--directory-ca-file", options.caFile,
+                 "Who vouches for the directory. By default the system's authorities", textSyntax("FILE"));
+  command.option("--directory-cert-file", options.certFile, "A certificate and its key, if the directory asks for one",
+                 textSyntax("FILE"));
 }
 
 void declareService(Command& command, ServeArguments& arguments) {
@@ -240,12 +222,12 @@ void declareService(Command& command, ServeArguments& arguments) {
   command.option("--http", options.http, "For the API. Port 0 picks a free one", addressSyntax());
   command.option("--http-names", options.httpNames, "More names that lead to the API, as in a.example,10.0.0.7",
                  hostsSyntax());
-  command.option("--tls-cert-file", options.tlsCertFile, "For HTTPS, in place of the one that follows from the secret")
-      .placeholder = "FILE";
-  command.option("--tls-key-file", options.tlsKeyFile, "Its key, unless that is in the same file").placeholder = "FILE";
+  command.option("--tls-cert-file", options.tlsCertFile, "For HTTPS, in place of the one that follows from the secret",
+                 textSyntax("FILE"));
+  command.option("--tls-key-file", options.tlsKeyFile, "Its key, unless that is in the same file", textSyntax("FILE"));
   command.flag("--allow-plain-http", options.allowPlainHttp, "Beyond loopback, for a proxy that does the TLS");
-  command.option("--secret-file", arguments.secretFile, "Shared secrets, one on each line. Or set KVFERRY_SECRET")
-      .placeholder = "FILE";
+  command.option("--secret-file", arguments.secretFile, "Shared secrets, one on each line. Or set KVFERRY_SECRET",
+                 textSyntax("FILE"));
   command.flag("--insecure", options.transceiver.insecure, "Allow listening beyond loopback with no secret");
   command.option("--sequence-ttl", options.sequenceTtl, "How long a sequence may lie unused", positiveDuration());
   command.option("--drain-timeout", options.drainTimeout, "How long transfers may go on after SIGTERM");
@@ -259,6 +241,22 @@ void declareService(Command& command, ServeArguments& arguments) {
 
 }  // namespace
 
+void declarePathOptions(Command& command, TransceiverOptions& options) {
+  command.option("--data-interface", options.dataInterface, "UCX's RDMA ports and interfaces, and NCCL's interface");
+  command.option("--path", options.path, "auto, direct, tcp, ucx, ucx-tcp or nccl");
+  command.option("--require-links", options.requireLinks, "Fail fetches over any other link, as in rdma,cuda-ipc",
+                 linksSyntax());
+  command.option("--trusted-links", options.trustedLinks, "Links that may carry the cache in clear, as in rdma,tcp",
+                 linksSyntax());
+  command.option("--compression", options.compression, "Of staged chunks, without loss: auto, on or off",
+                 nameSyntax("WHEN", parseCompression));
+  command.option("--socket-dir", options.socketDir, "A folder shared with other containers, for the direct path",
+                 textSyntax("DIR"));
+  command.flag("--checksum", options.checksum, "Verify every fetch end to end");
+  command.option("--chunk-size", options.chunkBytes, "The size of a staging slot", sizeSyntax());
+  command.option("--max-sms", options.maxSms, "The most SMs that a copy kernel takes");
+}
+
 void declareServe(Command& command) {
   command.name = "serve";
   command.help = "Serve one rank's cache pool and transceiver over HTTP";
@@ -266,7 +264,7 @@ void declareServe(Command& command) {
       "Every option is also a key of the --config file, and a variable such as KVFERRY_CACHE_SIZE. Flags win, then "
       "variables.\nExample: kvferry serve --role context --model llama-3.1-8b --memory cuda:0 --cache-size 40GiB";
   auto& arguments = command.keep<ServeArguments>();
-  command.option("--config", arguments.config, "A YAML file of these options").placeholder = "FILE";
+  command.option("--config", arguments.config, "A YAML file of these options", textSyntax("FILE"));
   command.option("--role", arguments.server.role, "context, generation or both", nameSyntax("ROLE", detail::parseRole));
   declareCache(command, arguments);
   declareTransfers(command, arguments);

@@ -135,11 +135,11 @@ void declareStatus(Command& command) {
   command.option("--holders", arguments.holders, "How many of the oldest holders to list");
   command.flag("--json", arguments.json, "Print each view as one line of JSON");
   command.option("--timeout", arguments.timeout, "How long the server may be silent");
-  command.option("--secret-file", arguments.secretFile, "The server's secret. Or set KVFERRY_SECRET").placeholder =
-      "FILE";
-  command.option("--token-file", arguments.tokenFile, "Or its bearer token").placeholder = "FILE";
-  command.option("--ca-file", arguments.caFile, "With a token, the authority to trust. Or set KVFERRY_CA_FILE")
-      .placeholder = "FILE";
+  command.option("--secret-file", arguments.secretFile, "The server's secret. Or set KVFERRY_SECRET",
+                 textSyntax("FILE"));
+  command.option("--token-file", arguments.tokenFile, "Or its bearer token", textSyntax("FILE"));
+  command.option("--ca-file", arguments.caFile, "With a token, the authority to trust. Or set KVFERRY_CA_FILE",
+                 textSyntax("FILE"));
   command.flag("--insecure", arguments.insecure, "Use plain HTTP beyond loopback, for a server with no secret");
   command.run = [&arguments] { return runStatus(arguments); };
 }

@@ -1,4 +1,3 @@
-#include "harness/cache_dump.hpp"
 
 #include <array>
 #include <cstdio>
@@ -7,6 +6,7 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/units.hpp"
+#include "harness/cache_values.hpp"
 
 namespace kvferry::benchmarks {
 namespace {

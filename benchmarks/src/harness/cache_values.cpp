@@ -5,7 +5,6 @@
 #include <cstring>
 #include <random>
 
-#include "harness/cache_dump.hpp"
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry::benchmarks {

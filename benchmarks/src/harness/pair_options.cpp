@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "commands.hpp"
 #include "harness/cache_values.hpp"
 #include "kvferry/detail/fail.hpp"
 
@@ -43,16 +44,16 @@ void PairOptions::declare(tools::Command& command) {
                  memorySyntax());
   command.option("--block-size", blockSize_, "Tokens in a block", blockSizeSyntax());
   command.option("--layout", order_, "The memory order: " + orderNames(), orderSyntax());
-  command.option("--data", data, "What the caches hold. A FILE is a real cache from benchmarks/dump_cache.py")
-      .placeholder = "random|normal|FILE";
+  command.option("--data", data, "What the caches hold. A FILE is a real cache from benchmarks/dump_cache.py",
+                 tools::textSyntax("random|normal|FILE"));
   declareSide(command, "context", context_);
   declareSide(command, "generation", generation_);
   declareTransceiver(command);
-  command
-      .option("--rendezvous", rendezvous, "Where rank 0 waits for the others, if a launcher puts them on several hosts")
-      .placeholder = "HOST:PORT";
-  command.option("--trace-out", traceFile, "Writes each lane's pack, wire and unpack as a Chrome or Perfetto trace")
-      .placeholder = "FILE";
+  command.option("--rendezvous", rendezvous,
+                 "Where rank 0 waits for the others, if a launcher puts them on several hosts",
+                 tools::textSyntax("HOST:PORT"));
+  command.option("--trace-out", traceFile, "Writes each lane's pack, wire and unpack as a Chrome or Perfetto trace",
+                 tools::textSyntax("FILE"));
   command.flag("--json", json, "Prints one JSON object");
 }
 
@@ -66,26 +67,13 @@ void PairOptions::declareSide(tools::Command& command, std::string const& name, 
 
 void PairOptions::declareTransceiver(tools::Command& command) {
   auto& options = transceiver;
-  command.option("--path", options.path, "auto, direct, tcp, ucx, ucx-tcp or nccl");
-  command.option("--require-links", options.requireLinks, "Fails over any other link, as in rdma,cuda-ipc",
-                 tools::linksSyntax());
-  command.option("--trusted-links", options.trustedLinks, "Links that go in clear in spite of KVFERRY_SECRET",
-                 tools::linksSyntax());
+  tools::declarePathOptions(command, options);
   command.option("--lanes", options.lanes, "Threads that copy and send, in each rank", tools::numberSyntax(1U));
-  command.option("--chunk-size", options.chunkBytes, "The size of a staging slot", tools::sizeSyntax());
-  command.option("--max-sms", options.maxSms, "The most SMs that a copy kernel takes");
-  command.flag("--checksum", options.checksum, "Turns on kvferry's own end-to-end checksum");
-  command.option("--compression", options.compression, "Whether staged chunks are compressed, without loss",
-                 tools::nameSyntax("auto|on|off", parseCompression));
-  command.option("--socket-dir", options.socketDir, "A folder for the Unix sockets of the direct path").placeholder =
-      "DIR";
-  command
-      .option("--listen", options.listen, "Where the ranks listen. By default loopback, or the route to --rendezvous")
-      .placeholder = "HOST[:PORT]";
-  command.option("--advertise", options.advertise, "The name that peers dial, if not that of --listen").placeholder =
-      "HOST";
-  command.option("--data-interface", options.dataInterface, "UCX's RDMA ports and interfaces, separated by commas")
-      .placeholder = "NAMES";
+  command.option("--listen", options.listen,
+                 "Where the ranks listen. By default loopback, or the route to --rendezvous",
+                 tools::textSyntax("HOST[:PORT]"));
+  command.option("--advertise", options.advertise, "The name that peers dial, if not that of --listen",
+                 tools::textSyntax("HOST"));
   command.flag("--insecure", options.insecure, "Allows listening beyond loopback without KVFERRY_SECRET");
 }
 
@@ -106,11 +94,7 @@ LaunchOptions PairOptions::launchOptions() const {
 
 void PairOptions::validate(CacheSpec const& spec) const {
   for (auto const& [name, side] : {std::pair{"--context", context()}, std::pair{"--generation", generation()}}) {
-    try {
-      Shard::of(spec, side.topology, 0);
-    } catch (Error const& error) {
-      fail(error.code(), "{}: {}", name, error.what());
-    }
+    detail::prefixErrors(name, [&] { Shard::of(spec, side.topology, 0); });
     if (transceiver.path == Path::Nccl && !side.memory.isCuda()) {
       fail(ErrorCode::InvalidArgument, "--path nccl needs a GPU on both sides: give --memory cuda");
     }

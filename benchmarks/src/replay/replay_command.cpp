@@ -139,10 +139,9 @@ void declareReplay(tools::Command& command) {
 
   auto& options = command.keep<ReplayOptions>();
   options.pair.model.model = "llama-3.1-8b";
-  command
-      .option("trace", options.trace,
-              "CSV or JSON lines (Azure, Mooncake, Bailian, BurstGPT...), or - for standard input")
-      .placeholder = "FILE";
+  command.option("trace", options.trace,
+                 "CSV or JSON lines (Azure, Mooncake, Bailian, BurstGPT...), or - for standard input",
+                 tools::textSyntax("FILE"));
   command.option("--requests", options.requests, "Plays only this many",
                  tools::numberSyntax<std::size_t>(1, kMostRequests));
   command.option("--columns", options.columns, "A trace's own columns: tokens=NAME,time=NAME,hashes=NAME",
@@ -162,16 +161,15 @@ void declareReplay(tools::Command& command) {
                  "The tokens that one of hash_ids stands for. By default 512, or Bailian's 16",
                  tools::numberSyntax<Tokens>(1, detail::kMaxTokens));
   command.flag("--servers", options.servers, "Starts a real 'kvferry serve' for each rank, and drives those");
-  command.option("--context-server", options.contextServers, "Drives a running server. Give one for each rank")
-      .placeholder = "URL";
-  command.option("--generation-server", options.generationServers, "Likewise").placeholder = "URL";
+  command.option("--context-server", options.contextServers, "Drives a running server. Give one for each rank",
+                 tools::textSyntax("URL"));
+  command.option("--generation-server", options.generationServers, "Likewise", tools::textSyntax("URL"));
   command.flag("--attach", options.attach, "Maps the servers' pools where it can. With =false it uses PUT and GET");
   command.option("--nodes", options.nodes, "Deals the requests to this many nodes, which reuse each other's prefixes",
                  tools::numberSyntax(1U, 64U));
-  command
-      .option("--directory", options.directory,
-              "A Redis or Valkey server for those nodes. Without one, each asks all others")
-      .placeholder = "URL";
+  command.option("--directory", options.directory,
+                 "A Redis or Valkey server for those nodes. Without one, each asks all others",
+                 tools::textSyntax("URL"));
   command.option("--kill-after", options.killAfter, "Kills the last of those nodes after this many requests",
                  tools::numberSyntax<std::size_t>(1));
   command.run = [&command, &options] { return runReplay(command, options); };

@@ -8,14 +8,6 @@
 #include "replay/trace_text.hpp"
 
 namespace kvferry::benchmarks {
-namespace {
-
-constexpr std::array<std::pair<std::string_view, Duration>, 4> kTraceTimeUnits{{{"s", std::chrono::seconds(1)},
-                                                                                {"ms", std::chrono::milliseconds(1)},
-                                                                                {"us", std::chrono::microseconds(1)},
-                                                                                {"ns", std::chrono::nanoseconds(1)}}};
-
-}  // namespace
 
 TraceColumns TraceColumns::parse(std::string_view text) {
   TraceColumns columns;
@@ -39,17 +31,13 @@ TraceColumns TraceColumns::parse(std::string_view text) {
 }
 
 Duration parseTimeUnit(std::string_view text) {
-  for (auto const& [name, unit] : kTraceTimeUnits) {
-    if (name == text) return unit;
+  using namespace std::chrono_literals;
+  for (auto const unit : std::array<Duration, 4>{1s, 1ms, 1us, 1ns}) {
+    if (nameOfTimeUnit(unit) == text) return unit;
   }
   detail::fail(ErrorCode::InvalidArgument, "'{}' is not s, ms, us or ns", detail::printable(text));
 }
 
-std::string nameOfTimeUnit(Duration unit) {
-  for (auto const& [name, each] : kTraceTimeUnits) {
-    if (each == unit) return std::string(name);
-  }
-  return formatDuration(unit);
-}
+std::string nameOfTimeUnit(Duration unit) { return formatDuration(unit).substr(std::string_view("1 ").size()); }
 
 }  // namespace kvferry::benchmarks

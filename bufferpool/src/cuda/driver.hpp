@@ -80,4 +80,11 @@ void releaseQuietly(Memory gpu, Release release) noexcept {
   }
 }
 
+// In pointers.cpp.
+
+cudaPointerAttributes attributesOf(void const* address);
+bool isDeviceMemory(void const* address, Memory gpu);
+Extent allocationAround(void const* address);
+bool isKnownToRefuseIpc(void const* address);
+
 }  // namespace kvferry::detail::cuda

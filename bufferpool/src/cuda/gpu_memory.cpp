@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "cuda/driver.hpp"
-#include "cuda/pointers.hpp"
 #include "host/mapping.hpp"
 #include "kvferry/detail/fail.hpp"
 

@@ -79,7 +79,7 @@ void SocketFolder::removeStale() const {
   std::unique_ptr<DIR, decltype(close)> const entries(::opendir(path_.c_str()));
   if (!entries) return;
   while (auto const* const entry = ::readdir(entries.get())) {
-    struct stat status {};
+    struct stat status{};
     if (isSocketName(entry->d_name) && ::fstatat(fd(), entry->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0 &&
         S_ISSOCK(status.st_mode) && status.st_uid == ::geteuid() &&
         tryToConnect(newUnixSocket(), entry->d_name) == ECONNREFUSED) {

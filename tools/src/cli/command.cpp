@@ -34,9 +34,11 @@ std::uint64_t parseWholeNumber(std::string_view text, std::uint64_t least, std::
   return *value;
 }
 
-Syntax<std::string> syntaxOf(std::string const& /*type*/) {
-  return {"TEXT", [](std::string_view text) { return std::string(text); }, std::identity{}};
+Syntax<std::string> textSyntax(std::string_view placeholder) {
+  return {placeholder, [](std::string_view text) { return std::string(text); }, std::identity{}};
 }
+
+Syntax<std::string> syntaxOf(std::string const& /*type*/) { return textSyntax("TEXT"); }
 
 Syntax<bool> syntaxOf(bool /*type*/) {
   return {"BOOL", parseBool, [](bool value) { return value ? "true" : "false"; }};

@@ -37,6 +37,9 @@ Syntax<KvDtype> syntaxOf(KvDtype /*type*/);
 Syntax<Path> syntaxOf(Path /*type*/);
 Syntax<Topology> syntaxOf(Topology const& /*type*/);
 
+/// Any text, which the help shows as `placeholder`, a literal.
+Syntax<std::string> textSyntax(std::string_view placeholder);
+
 /// "512MiB". Bytes is a plain integer type, so this must be asked for.
 Syntax<Bytes> sizeSyntax();
 

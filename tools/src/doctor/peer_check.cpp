@@ -113,14 +113,11 @@ void probe(PeerCheck& check, PeerDescription const& peer, TrialOptions const& op
 
   // UCX takes its interface from the listen address. With no secret here the peer has none either, and this end offers
   // nothing, so listening there is harmless.
-  auto const here = detail::addressTowards(Address::parse(check.address).host);
-  Transceiver node(layoutLike(peer, trial.memory), {.listen = Address{here}.toString(),
-                                                    .dataInterface = options.dataInterface,
-                                                    .path = trial.asked,
-                                                    .trustedLinks = options.trustedLinks,
-                                                    .insecure = true,
-                                                    .compression = options.compression,
-                                                    .socketDir = options.socketDir});
+  auto settings = options.transceiver;
+  settings.listen = Address{detail::addressTowards(Address::parse(check.address).host)}.toString();
+  settings.path = trial.asked;
+  settings.insecure = true;
+  Transceiver node(layoutLike(peer, trial.memory), settings);
   try {
     trial.route = node.probe(check.address, options.timeout);
     trial.rate = node.measure(check.address, options.timeout);

@@ -15,10 +15,7 @@ namespace kvferry::tools {
 struct TrialOptions {
   std::optional<Memory> memory;
   std::optional<Path> path;
-  std::string dataInterface;
-  std::vector<Link> trustedLinks;
-  Compression compression = Compression::Auto;
-  std::string socketDir;
+  TransceiverOptions transceiver;               ///< For the end that dials a peer, which sets its own address and path.
   Duration timeout = std::chrono::seconds(10);  ///< For each step.
 };
 

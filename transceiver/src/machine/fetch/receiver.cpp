@@ -136,7 +136,7 @@ void Receiver::onMessage(ConnectionId connection, wire::Message& message) {
           lookups_.onFound(remote, each);
         } else if constexpr (std::is_same_v<Type, wire::Signal>) {
           remote.peer->onSignal(each.bytes);
-        } else if constexpr (requires(SourceFetch & source) { this->handle(source, *remote.peer, each); }) {
+        } else if constexpr (requires(SourceFetch& source) { this->handle(source, *remote.peer, each); }) {
           if (!remote.sources.contains(each.attempt)) return;  // It has ended, and the sender has yet to hear.
           auto& source = *sources_.at(each.attempt);
           auto const expected =
