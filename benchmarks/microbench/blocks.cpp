@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
+#include <fmt/format.h>
 #include "benchmarks.hpp"
-#include "kvferry/detail/fail.hpp"
 #include "kvferry/kv_cache_manager.hpp"
 
 namespace kvferry::benchmarks {

@@ -2,8 +2,8 @@
 
 #include <malloc.h>
 
+#include <fmt/format.h>
 #include "benchmarks.hpp"
-#include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/plan.hpp"
 #include "request.hpp"
 

@@ -16,45 +16,9 @@ namespace cuda = detail::cuda;
 using detail::Lock;
 using detail::Mutex;
 
+/// Shared with the pointers from allocateShared(), which may outlive the pool.
 class CudaMemPool::State {
  public:
-  State(Memory gpu, Mode mode) : gpu_(gpu) {
-    if (!gpu.isCuda()) detail::fail(ErrorCode::InvalidArgument, "a CudaMemPool needs a GPU, not the host");
-    cuda::require(gpu);
-    if (mode == Mode::Auto && isSupported(gpu)) pool_.emplace(gpu);
-  }
-
-  std::byte* allocate(Bytes size, CudaStream stream) {
-    if (size == 0) detail::fail(ErrorCode::InvalidArgument, "cannot allocate 0 bytes");
-    refuseCapture(stream);
-    Block block{size, pool_ ? nullptr : cuda::allocateDevice(gpu_, size)};
-    auto* const data = pool_ ? pool_->allocate(size, stream) : block.plain.get();
-    Lock const lock(mutex_);
-    live_.emplace(data, std::move(block));
-    liveBytes_ += size;
-    return data;
-  }
-
-  void deallocate(std::byte* data, CudaStream stream) {
-    refuseCapture(stream);
-    Block const block = forget(data);
-    if (pool_) {
-      pool_->deallocate(data, stream);
-    } else {
-      cuda::synchronize(gpu_, stream);
-    }
-  }
-
-  cuda::OrderedPool::Usage usage() const {
-    if (pool_) return pool_->usage();
-    Lock const lock(mutex_);
-    return {liveBytes_, liveBytes_};
-  }
-
-  Memory gpu() const { return gpu_; }
-  std::optional<cuda::OrderedPool> const& pool() const { return pool_; }
-
- private:
   struct Block {
     Bytes size;
     std::shared_ptr<std::byte> plain;
@@ -62,24 +26,32 @@ class CudaMemPool::State {
 
   /// In a capture the memory would belong to the graph, and exist only while that runs.
   void refuseCapture(CudaStream stream) const {
-    if (cuda::isCapturing(gpu_, stream)) {
+    if (cuda::isCapturing(gpu, stream)) {
       detail::fail(ErrorCode::InvalidArgument, "a CudaMemPool cannot use a stream that is being captured into a graph");
     }
   }
 
-  Block forget(std::byte* data) {
-    Lock const lock(mutex_);
-    auto node = live_.extract(data);
-    if (!node) detail::fail(ErrorCode::InvalidArgument, "the memory was freed before, or is not from this pool");
-    liveBytes_ -= node.mapped().size;
-    return std::move(node.mapped());
+  void deallocate(std::byte* data, CudaStream stream) {
+    refuseCapture(stream);
+    Lock lock(mutex);
+    auto const block = live.extract(data);
+    if (!block) detail::fail(ErrorCode::InvalidArgument, "the memory was freed before, or is not from this pool");
+    liveBytes -= block.mapped().size;
+    lock.unlock();
+    pool ? pool->deallocate(data, stream) : cuda::synchronize(gpu, stream);
   }
 
-  Memory gpu_;
-  std::optional<cuda::OrderedPool> pool_;
-  mutable Mutex mutex_;
-  std::map<std::byte*, Block> live_ KVFERRY_GUARDED_BY(mutex_);
-  Bytes liveBytes_ KVFERRY_GUARDED_BY(mutex_) = 0;
+  cuda::OrderedPool::Usage usage() const {
+    if (pool) return pool->usage();
+    Lock const lock(mutex);
+    return {liveBytes, liveBytes};
+  }
+
+  Memory gpu;
+  std::optional<cuda::OrderedPool> pool;
+  mutable Mutex mutex;
+  std::map<std::byte*, Block> live KVFERRY_GUARDED_BY(mutex);
+  Bytes liveBytes KVFERRY_GUARDED_BY(mutex) = 0;
 };
 
 bool CudaMemPool::isSupported(Memory gpu) noexcept {
@@ -94,18 +66,33 @@ CudaMemPool& CudaMemPool::primary(Memory gpu) {
   return pools->try_emplace(gpu.device(), gpu).first->second;
 }
 
-CudaMemPool::CudaMemPool(Memory gpu, Mode mode) : state_(std::make_shared<State>(gpu, mode)) {}
+CudaMemPool::CudaMemPool(Memory gpu, Mode mode) : state_(std::make_shared<State>()) {
+  if (!gpu.isCuda()) detail::fail(ErrorCode::InvalidArgument, "a CudaMemPool needs a GPU, not the host");
+  cuda::require(gpu);
+  state_->gpu = gpu;
+  if (mode == Mode::Auto && isSupported(gpu)) state_->pool.emplace(gpu);
+}
 
 CudaMemPool::~CudaMemPool() = default;
 
-std::byte* CudaMemPool::allocate(Bytes size, CudaStream stream) { return state_->allocate(size, stream); }
+std::byte* CudaMemPool::allocate(Bytes size, CudaStream stream) {
+  if (size == 0) detail::fail(ErrorCode::InvalidArgument, "cannot allocate 0 bytes");
+  auto& state = *state_;
+  state.refuseCapture(stream);
+  State::Block block{size, state.pool ? nullptr : cuda::allocateDevice(state.gpu, size)};
+  auto* const data = state.pool ? state.pool->allocate(size, stream) : block.plain.get();
+  Lock const lock(state.mutex);
+  state.live.emplace(data, std::move(block));
+  state.liveBytes += size;
+  return data;
+}
 
 void CudaMemPool::deallocate(std::byte* data, CudaStream stream) { state_->deallocate(data, stream); }
 
 std::shared_ptr<std::byte> CudaMemPool::allocateShared(Bytes size) {
   auto const release = [state = state_](std::byte* data) {
     try {
-      auto const stream = detail::bufferpool::borrow<cuda::Stream>(state->gpu());
+      auto const stream = detail::bufferpool::borrow<cuda::Stream>(state->gpu);
       state->deallocate(data, stream->get());
       stream->synchronize();
     } catch (Error const& error) {
@@ -128,11 +115,11 @@ Bytes CudaMemPool::freeBytes() const {
 }
 
 void CudaMemPool::trimTo(Bytes keep) {
-  if (auto const& pool = state_->pool()) pool->trimTo(keep);
+  if (auto const& pool = state_->pool) pool->trimTo(keep);
 }
 
-bool CudaMemPool::isStreamOrdered() const { return state_->pool().has_value(); }
+bool CudaMemPool::isStreamOrdered() const { return state_->pool.has_value(); }
 
-Memory CudaMemPool::memory() const { return state_->gpu(); }
+Memory CudaMemPool::memory() const { return state_->gpu; }
 
 }  // namespace kvferry

@@ -18,7 +18,7 @@ std::shared_ptr<std::byte> allocateSegment(Memory gpu, Bytes size);
 
 bool isInSegment(std::byte const* address, Memory gpu);
 
-struct Segment {
+struct GpuSegment {
   Extent mapped;
 
   /// A new descriptor. The segment's memory stays allocated for as long as this function lives.
@@ -26,7 +26,7 @@ struct Segment {
 };
 
 /// Throws Unsupported, with the reason, if nothing is mapped there or it has no such descriptor.
-Segment segmentAt(std::byte const* address, Memory gpu);
+GpuSegment segmentAt(std::byte const* address, Memory gpu);
 
 /// Maps another process's segments side by side, for kernels on `gpu`. `next` gives each one's descriptor.
 /// Unmapping waits for the GPU only with ReadWrite: a reader knows when its own copies end, and an engine may not.

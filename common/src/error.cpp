@@ -3,6 +3,7 @@
 #include <array>
 #include <system_error>
 
+#include <algorithm>
 #include "kvferry/detail/fail.hpp"
 
 namespace kvferry {
@@ -40,10 +41,8 @@ constexpr std::array kEntries{
 };
 
 CodeInfo const& entryOf(ErrorCode code) noexcept {
-  for (auto const& entry : kEntries) {
-    if (entry.code == code) return entry;
-  }
-  return kEntries.back();
+  auto const entry = std::ranges::find(kEntries, code, &CodeInfo::code);
+  return entry != kEntries.end() ? *entry : kEntries.back();
 }
 
 }  // namespace
@@ -58,10 +57,8 @@ std::string_view toString(Remedy remedy) noexcept {
 }
 
 std::optional<ErrorCode> parseErrorCode(std::string_view name) noexcept {
-  for (auto const& entry : kEntries) {
-    if (entry.name == name) return entry.code;
-  }
-  return std::nullopt;
+  auto const entry = std::ranges::find(kEntries, name, &CodeInfo::name);
+  return entry != kEntries.end() ? std::optional(entry->code) : std::nullopt;
 }
 
 namespace detail {

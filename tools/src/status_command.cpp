@@ -3,13 +3,13 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <sstream>
 #include <thread>
 
 #include "cli/secret_file.hpp"
 #include "commands.hpp"
 #include "kvferry/client.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 #include "status/snapshot.hpp"
 
 namespace kvferry::tools {
@@ -80,11 +80,9 @@ std::string redrawn(std::string const& frame) {
     window = {.ws_row = 50, .ws_col = 160};
   }
   std::string screen = "\033[H";
-  std::istringstream lines(frame);
-  std::string line;
-  for (int row = 1; row < window.ws_row && std::getline(lines, line); ++row) {
-    screen += line.substr(0, window.ws_col - 1U) + "\033[K\n";
-  }
+  auto lines = detail::split(frame, '\n');
+  lines.resize(std::min<std::size_t>(lines.size(), window.ws_row - 1U));
+  for (auto const line : lines) screen += fmt::format("{}\033[K\n", line.substr(0, window.ws_col - 1U));
   return screen + "\033[J";
 }
 

@@ -24,7 +24,8 @@ class HostVisitor final : public CellVisitor {
           if (cell.values != nullptr) {
             wrong += visitValues(isCheck(action), cell, region.cellBytes);
           } else {
-            wrong += isCheck(action) ? check(cell, region.cellBytes) : write(cell, region.cellBytes);
+            wrong += isCheck(action) ? visitRandom<true>(cell, region.cellBytes)
+                                     : visitRandom<false>(cell, region.cellBytes);
           }
         }
       }
@@ -53,25 +54,18 @@ class HostVisitor final : public CellVisitor {
     return visitBytes(check, cell, difference == 0 ? done : 0, size);
   }
 
-  static Bytes write(Cell cell, std::uint32_t size) {
-    Words words{cell.first, cell.first + cell.step};
-    std::uint32_t done = 0;
-    for (; done + sizeof words <= size; done += sizeof words, words += 2 * cell.step) {
-      std::memcpy(cell.data + done, &words, sizeof words);
-    }
-    return visitBytes(false, cell, done, size);
-  }
-
-  static Bytes check(Cell cell, std::uint32_t size) {
+  template <bool kCheck>
+  static Bytes visitRandom(Cell cell, std::uint32_t size) {
     Words words{cell.first, cell.first + cell.step};
     Words difference{};
     std::uint32_t done = 0;
     for (; done + sizeof words <= size; done += sizeof words, words += 2 * cell.step) {
-      Words found;
-      std::memcpy(&found, cell.data + done, sizeof found);
+      auto found = words;
+      kCheck ? std::memcpy(&found, cell.data + done, sizeof found)
+             : std::memcpy(cell.data + done, &words, sizeof words);
       difference |= found ^ words;
     }
-    return visitBytes(true, cell, (difference[0] | difference[1]) == 0 ? done : 0, size);
+    return visitBytes(kCheck, cell, (difference[0] | difference[1]) == 0 ? done : 0, size);
   }
 };
 

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <boost/tokenizer.hpp>
-#include <utility>
 
 #include "kvferry/detail/fail.hpp"
 #include "replay/trace_text.hpp"

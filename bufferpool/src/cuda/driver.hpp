@@ -7,6 +7,7 @@
 
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/cuda_check.hpp"
+#include "kvferry/detail/sharing.hpp"
 #include "kvferry/error.hpp"
 
 namespace kvferry::detail::cuda {
@@ -80,7 +81,7 @@ void releaseQuietly(Memory gpu, Release release) noexcept {
   }
 }
 
-// In pointers.cpp.
+// In pointers.cpp: what CUDA knows of an address. These need a DeviceScope, and throw Unsupported.
 
 cudaPointerAttributes attributesOf(void const* address);
 bool isDeviceMemory(void const* address, Memory gpu);

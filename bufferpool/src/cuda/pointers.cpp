@@ -1,4 +1,4 @@
-#include "cuda/pointers.hpp"
+#include "cuda/driver.hpp"
 
 namespace kvferry::detail::cuda {
 

@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "cuda/driver.hpp"
-#include "cuda/pointers.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/rounding.hpp"
 
@@ -152,7 +151,7 @@ bool isInSegment(std::byte const* address, Memory gpu) {
   return pool == nullptr;
 }
 
-Segment segmentAt(std::byte const* address, Memory gpu) {
+GpuSegment segmentAt(std::byte const* address, Memory gpu) {
   DeviceScope const scope(gpu);
   auto const handle = retainHandle(address, gpu);
   requireDescriptorType(handle);

@@ -49,7 +49,7 @@ IpcMapping openIpcHandle(IpcHandle const&, Memory) { absent(); }
 bool canShareSegments(Memory) { absent(); }
 std::shared_ptr<std::byte> allocateSegment(Memory, Bytes) { absent(); }
 bool isInSegment(std::byte const*, Memory) { absent(); }
-Segment segmentAt(std::byte const*, Memory) { absent(); }
+GpuSegment segmentAt(std::byte const*, Memory) { absent(); }
 std::shared_ptr<std::byte> mapSegments(std::span<Bytes const>, std::function<FileDescriptor()> const&, Memory, Access) {
   absent();
 }

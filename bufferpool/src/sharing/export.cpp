@@ -40,7 +40,7 @@ class Survey {
   std::vector<DescriptorServer::Source> descriptors;  ///< Of the regions, in their order.
 
  private:
-  using Segments = std::map<std::byte*, cuda::Segment>;
+  using Segments = std::map<std::byte*, cuda::GpuSegment>;
 
   static bool holds(Extent whole, std::byte const* address) {
     return address >= whole.data && static_cast<Bytes>(address - whole.data) < whole.size;

@@ -73,8 +73,8 @@ class RankPairing {
  private:
   bool reads(RankPlace reader, std::uint32_t contextTp, Range layers) const {
     auto const taken = [&](PartSpec const& part) { return !headsTaken(part, contextTp, reader).empty(); };
-    return std::any_of(spec_.groups.begin(), spec_.groups.end(), [&](GroupSpec const& group) {
-      return std::any_of(group.parts.begin(), group.parts.end(), taken) && !layersInGroup(group, layers).empty();
+    return std::ranges::any_of(spec_.groups, [&](GroupSpec const& group) {
+      return std::ranges::any_of(group.parts, taken) && !layersInGroup(group, layers).empty();
     });
   }
 

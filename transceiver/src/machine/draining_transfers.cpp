@@ -1,7 +1,5 @@
 #include "machine/draining_transfers.hpp"
 
-#include <algorithm>
-#include <array>
 #include <tuple>
 
 #include "kvferry/detail/fail.hpp"

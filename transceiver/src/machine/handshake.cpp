@@ -1,7 +1,5 @@
 #include "machine/handshake.hpp"
 
-#include <algorithm>
-
 #include "kvferry/detail/fail.hpp"
 #include "ticket_checks.hpp"
 

@@ -5,7 +5,6 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
-#include "kvferry/detail/system.hpp"
 
 namespace kvferry::detail::transceiver {
 namespace {

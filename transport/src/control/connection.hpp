@@ -2,7 +2,6 @@
 
 #include <boost/asio/posix/basic_stream_descriptor.hpp>
 #include <cstddef>
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>

@@ -79,9 +79,9 @@ void FetchState::noteArrived(CacheSpec const& spec, std::span<Box const> boxes) 
 
 bool FetchState::hasEverything() const {
   // The payload comes with a sender's last data, so even a fetch that needs none of that data waits for it.
-  return missing_ == 0 && std::all_of(sources.begin(), sources.end(), [&](SourceFetch const& source) {
+  return missing_ == 0 && std::ranges::all_of(sources, [&](SourceFetch const& source) {
            return source.state == SourceFetch::State::Granted &&
-                  *std::min_element(source.ready.begin(), source.ready.end()) >= request.access->blocks.tokens;
+                  std::ranges::min(source.ready) >= request.access->blocks.tokens;
          });
 }
 
@@ -98,14 +98,12 @@ bool FetchState::beginRound() {
 }
 
 bool FetchState::isRoundAnswered() const {
-  return round &&
-         std::none_of(sources.begin(), sources.end(), [](SourceFetch const& source) { return source.checking; });
+  return round && std::ranges::none_of(sources, [](SourceFetch const& source) { return source.checking; });
 }
 
 char const* FetchState::phase() const {
   auto const any = [&](SourceFetch::State state) {
-    return std::any_of(sources.begin(), sources.end(),
-                       [&](SourceFetch const& source) { return source.state == state; });
+    return std::ranges::any_of(sources, [&](SourceFetch const& source) { return source.state == state; });
   };
   if (any(SourceFetch::State::Unasked)) return "connecting";
   if (any(SourceFetch::State::Asked) || !started) return round ? "confirming" : "waiting";

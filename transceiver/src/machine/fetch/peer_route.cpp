@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "kvferry/detail/fail.hpp"
-
 namespace kvferry::detail::transceiver {
 
 PeerRoute::Start PeerRoute::startPiece(SourceFetch& source) {

@@ -12,9 +12,8 @@ constexpr std::size_t kMaxTeams = 16;
 void ReleaseRule::note(Reader const& reader, ReaderEvent event) {
   if (held_ && event == ReaderEvent::Fetched) return;
   auto const& who = reader.descriptor;
-  auto team = std::find_if(teams_.begin(), teams_.end(), [&](Team const& each) {
-    return each.topology == who.topology && each.ranks == reader.team;
-  });
+  auto team = std::ranges::find_if(
+      teams_, [&](Team const& each) { return each.topology == who.topology && each.ranks == reader.team; });
   if (team == teams_.end()) {
     if (teams_.size() == kMaxTeams) teams_.erase(teams_.begin());
     team = teams_.insert(teams_.end(), {who.topology, reader.team, {}});
@@ -27,8 +26,8 @@ void ReleaseRule::note(Reader const& reader, ReaderEvent event) {
 }
 
 bool ReleaseRule::isMet() const {
-  return releasedByOwner_ || std::any_of(teams_.begin(), teams_.end(), [](Team const& team) {
-           return std::all_of(team.ranks.begin(), team.ranks.end(), [&](Rank rank) {
+  return releasedByOwner_ || std::ranges::any_of(teams_, [](Team const& team) {
+           return std::ranges::all_of(team.ranks, [&](Rank rank) {
              auto const member = team.members.find(rank);
              return member != team.members.end() && member->second.done;
            });
