@@ -1,12 +1,11 @@
-
 #include <array>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
 
+#include "harness/cache_values.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/units.hpp"
-#include "harness/cache_values.hpp"
 
 namespace kvferry::benchmarks {
 namespace {

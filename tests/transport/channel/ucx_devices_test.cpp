@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cstdlib>
 #include "support/expect.hpp"
 #include "support/files.hpp"
 #include "ucx/devices.hpp"
@@ -125,6 +126,23 @@ TEST(UcxDevices, APortIsUsableIfItIsUpAndItsDeviceIsInThisContainer) {
     found += fmt::format("{}{}{}; ", port.name, port.efa ? " EFA" : "", port.usable ? "" : " unusable");
   }
   EXPECT_EQ(found, "mlx5_0:1; mlx5_1:1 unusable; mlx5_2:1 unusable; rdmap19s0:1 EFA; rxe0:1; ");
+}
+
+TEST(NcclInterface, IsTheDataInterfaceOrThatOfTheListenAddressUnlessTheUserNamesOne) {
+  constexpr char const* kName = "NCCL_SOCKET_IFNAME";
+  auto const chosen = [&](std::string const& listenHost, std::string const& dataInterface) {
+    detail::selectNcclInterface(listenHost, dataInterface);
+    char const* const value = std::getenv(kName);
+    std::string text = value != nullptr ? value : "unset";
+    ::unsetenv(kName);
+    return text;
+  };
+  ::setenv(kName, "theirs", 1);
+  EXPECT_EQ(chosen("127.0.0.1", "eth7"), "theirs");
+  EXPECT_EQ(chosen("127.0.0.1", "eth7"), "=eth7");
+  EXPECT_EQ(chosen("127.0.0.9", ""), "=lo");
+  EXPECT_EQ(chosen("localhost", ""), "=lo");
+  EXPECT_EQ(chosen("0.0.0.0", ""), "unset");
 }
 
 }  // namespace
