@@ -64,19 +64,28 @@ void Job::runOnHost(std::span<std::byte> slotBytes, ChunkCipher const* cipher) {
   KVFERRY_CHECK(wholeWireBytes() <= slotBytes.size() && (cipher != nullptr || !encrypted));
   try {
     if (stage() == JobStage::Encrypt) {
-      wireBytes += overhead();
+      endEncrypt();
       cipher->encrypt(tag, slotBytes.first(wireBytes));
     } else if (stage() == JobStage::Decrypt) {
-      if (!cipher->decrypt(tag, slotBytes.first(wireBytes)))
-        fail(ErrorCode::Corrupt, "chunk {} was altered or replaced on its way", tag);
+      endDecrypt(cipher->decrypt(tag, slotBytes.first(wireBytes)));
     } else {
       runProbeStage(*this, slotBytes.first(bytes));
+      moveOn(*this);
     }
-    moveOn(*this);
   } catch (Error const& error) {
     if (error.code() == ErrorCode::Internal) throw;
     abort(error);
   }
+}
+
+void Job::endEncrypt() {
+  wireBytes += overhead();
+  moveOn(*this);
+}
+
+void Job::endDecrypt(bool isAuthentic) {
+  if (!isAuthentic) return abort(makeError(ErrorCode::Corrupt, "chunk {} was altered or replaced on its way", tag));
+  moveOn(*this);
 }
 
 void Job::abort(Error const& error) {

@@ -100,6 +100,10 @@ struct Job {
   /// Runs Fill, Verify, Encrypt or Decrypt on a slot in host memory, and moves on.
   void runOnHost(std::span<std::byte> slotBytes, ChunkCipher const* cipher);
 
+  /// Moves on from Encrypt or Decrypt, whoever does the work.
+  void endEncrypt();
+  void endDecrypt(bool isAuthentic);
+
   /// Skips the stages that are left, except that a sender still declines the chunk.
   void abort(Error const& error);
 

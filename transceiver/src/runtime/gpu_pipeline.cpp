@@ -18,6 +18,9 @@ constexpr Bytes kShortChunk = 64_KiB;
 /// A transfer's last bytes do not wait for a batch to fill.
 constexpr Bytes kTailBytes = 8_MiB;
 
+/// A transfer with more than this left keeps its lanes busy through a nap.
+constexpr Bytes kUrgentBytes = 32_MiB;
+
 /// Queued copies share a launch up to this size. A larger one has its own, so that its end is seen as soon as it comes.
 constexpr Bytes kSharedLaunchBytes = 32_MiB;
 
@@ -102,9 +105,20 @@ bool GpuPipeline::isBrief(Item const& item) const {
   return entries <= kEntriesInATable * (queue_.running.empty() ? kMostBriefLaunches : 1);
 }
 
+bool GpuPipeline::isUrgent() const {
+  return std::ranges::any_of(items_, [](Item const& item) {
+    return item.job.mapping || item.crossing == Crossing::None || item.job.left <= kUrgentBytes;
+  });
+}
+
+/// Listing a direct piece's copies takes a while, so they start before the next piece is listed.
 bool GpuPipeline::routeWaiting() {
   auto const before = waiting_.size();
-  while (!waiting_.empty() && route(*waiting_.front())) waiting_.pop_front();
+  for (bool listed = false; !listed && !waiting_.empty(); waiting_.pop_front()) {
+    auto& item = *waiting_.front();
+    listed = item.job.mapping && item.crossing != Crossing::None;
+    if (!route(item)) break;
+  }
   return waiting_.size() != before;
 }
 

@@ -20,8 +20,7 @@ namespace kvferry::detail::transceiver {
 ///
 ///   - a copy that crosses PCIe is pitched, and needs only a copy engine;
 ///   - a chunk joins a batch, one wide launch between the pool and GPU buffers, and a copy engine moves it from or to
-///   its
-///     slot. Each batch has a stream of its own, so that all that are waiting run in the engine's next gap;
+///     its slot. Each batch has a stream of its own, so that all that are waiting run in the engine's next gap;
 ///   - what is left queues for one stream, and takes few SMs if it crosses PCIe.
 class GpuPipeline {
  public:
@@ -66,6 +65,10 @@ class GpuPipeline {
   void stepBriefly();
 
   bool isIdle() const { return items_.empty(); }
+
+  /// Whether a transfer would lose by a step that comes late. One with many chunks yet to pass through the host would
+  /// not.
+  bool isUrgent() const;
 
  private:
   /// Which way a copy crosses PCIe, if it does.

@@ -7,8 +7,8 @@
 namespace kvferry::detail::transceiver {
 namespace {
 
-/// The GPU gives no wake-up, so it is polled: without pause for as long as an engine's kernel may take, and then in
-/// naps.
+/// The GPU gives no wake-up, so it is polled: for urgent work without pause for as long as an engine's kernel may take,
+/// and otherwise in naps, which leave the core to the lanes.
 constexpr Duration kGpuSpin = std::chrono::milliseconds(4);
 constexpr Duration kGpuNap = std::chrono::microseconds(100);
 
@@ -121,6 +121,7 @@ bool GpuWorker::step(bool isOwnThread) {
   }
   results_.finished.clear();
   isBusy_ = std::ranges::any_of(pipelines_, [](auto const& entry) { return !entry.second.isIdle(); });
+  isUrgent_ = std::ranges::any_of(pipelines_, [](auto const& entry) { return entry.second.isUrgent(); });
   bool const madeQuiet = std::exchange(results_.madeQuiet, false);
   lock.unlock();
   if (madeQuiet || !done.empty()) context_.report(done);
@@ -146,7 +147,7 @@ void GpuWorker::admit() {
 
 void GpuWorker::rest(Duration idle) {
   bool const isBusy = isBusy_;
-  if (idle < (isBusy ? kGpuSpin : context_.tuning.spin)) return std::this_thread::yield();
+  if (isBusy ? isUrgent_ && idle < kGpuSpin : idle < context_.tuning.spin) return std::this_thread::yield();
   Lock lock(inboxMutex_);
   auto const isSignalled = [&]() KVFERRY_REQUIRES(inboxMutex_) { return signalled_; };
   if (isBusy) {

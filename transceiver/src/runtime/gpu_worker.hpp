@@ -58,6 +58,7 @@ class GpuWorker {
   std::exception_ptr deferred_ KVFERRY_GUARDED_BY(mutex_);  ///< From a helping thread, which must not wait for the GPU.
 
   std::atomic<bool> isBusy_ = false;
+  std::atomic<bool> isUrgent_ = false;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

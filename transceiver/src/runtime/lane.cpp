@@ -113,6 +113,12 @@ void Lane::startStage(Task& task) {
   } else if (job.stage() == JobStage::Receive) {
     findRuns(task);
     task.channel->receive(index_, job.tag, task.buffer, task);
+  } else if (job.stage() == JobStage::Encrypt && task.channel && task.channel->showsPieces()) {
+    job.endEncrypt();
+    startStage(task);
+  } else if (job.stage() == JobStage::Decrypt && task.pass) {
+    job.endDecrypt(task.pass->succeeded());
+    startStage(task);
   } else if (job.stage() == JobStage::Encrypt || job.stage() == JobStage::Decrypt || (job.isProbe && toCopy_.empty())) {
     runOnHost(task);
   } else if (!job.access && !job.isProbe) {
@@ -126,6 +132,15 @@ void Lane::startStage(Task& task) {
   } else {
     toCopy_.push_back(&task);
   }
+}
+
+/// The cipher works on what the socket's copy needs in the CPU's cache anyway.
+void Lane::Task::onPiece(std::span<std::byte> piece, Bytes bytes) {
+  using Kind = ChunkCipher::Pass::Kind;
+  bool const sends = job.stage() == JobStage::Send;
+  if (!job.encrypted || (!sends && !job.fits(bytes))) return;
+  if (!pass) pass.emplace(*cipher, sends ? Kind::Encrypt : Kind::Decrypt, job.tag, bytes);
+  pass->apply(piece);
 }
 
 /// Only a probe's slot can be on a GPU. It waits for a copy engine, which a channel's set-up can afford.

@@ -48,12 +48,14 @@ class Lane {
     bool lends() const override { return !runs.empty(); }
     Runs borrow(Bytes bytes) override { return lane.lend(*this, bytes); }
     void giveBack() override { lane.leave(*this); }
+    void onPiece(std::span<std::byte> piece, Bytes bytes) override;
 
     Lane& lane;
     std::vector<std::span<std::byte>> runs;  ///< The blocks' memory, if the channel uses that in place of the slot.
     bool lent = false;                       ///< The last request for it was granted.
     bool entered = false;                    ///< It is inside its BlockAccess.
     TimePoint since;                         ///< When its current stage began.
+    std::optional<ChunkCipher::Pass> pass;   ///< If the channel shows the chunk in pieces.
     std::list<Task>::iterator self;
   };
 

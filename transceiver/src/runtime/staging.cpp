@@ -55,7 +55,7 @@ void Staging::addChunks(Supply& supply, Direction half, std::size_t fromFallback
   for (auto const bytes : std::span(targets.buffers).subspan(fromFallback == 0 ? 0 : inSlot)) {
     auto buffer = memory.isCuda() && !hasWireOnGpu_ ? WireBuffer{bytes.data(), bytes.size(), memory}
                                                     : transport_->registerBuffer(bytes.data(), bytes.size(), memory);
-    buffer.readByGpu = cache_.isCuda();
+    buffer.servesGpu = cache_.isCuda();
     Lock const lock(mutex_);
     if (targets.fallback) fallbackLeases_.push_back(std::exchange(targets.fallback, {}));
     chunks_.push_back({buffer, &supply, fromFallback != 0});

@@ -22,9 +22,9 @@ constexpr Bytes kLeastDefaultLimit = 64_MiB;
 /// A host's chunks in flight should stay in its caches between copy and send.
 constexpr Bytes kHostChunk = 512_KiB;
 
-/// What 400 Gb/s bring in the interval. Six such batches cover one of an engine's longest kernels.
+/// What 200 Gb/s bring in the interval. At twice that, six such batches cover one of an engine's longest kernels.
 constexpr Bytes kBatchBytes = 24_MiB;
-constexpr Duration kBatchInterval = 500us;
+constexpr Duration kBatchInterval = 1ms;
 constexpr Bytes kMostBatchStreams = 6;
 
 /// Each slot is registered by itself, so very small ones do not fill the budget.
@@ -117,9 +117,9 @@ void chooseSlots(Tuning& tuning, Memory memory, TransceiverOptions const& option
   SlotCounts all;
   all.preallocated = options.stagingBytes ? *options.stagingBytes / pair : (wanted - wanted / 3) * kinds;
   all.fallback = options.fallbackBytes   ? *options.fallbackBytes / pair
+                 : !options.stagingBytes ? wanted / 3 * kinds
                  : all.preallocated == 0 ? wanted * kinds
                                          : all.preallocated / 2;
-  if (!options.stagingBytes && !options.fallbackBytes) all.fallback = wanted / 3 * kinds;
   if (all.total() == 0 || (options.stagingBytes.value_or(0) != 0 && all.preallocated == 0)) {
     fail(ErrorCode::InvalidArgument, "staging needs room for a chunk in each direction, which is {}",
          formatBytes(pair));

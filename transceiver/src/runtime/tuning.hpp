@@ -33,8 +33,9 @@ struct Tuning {
   Bytes hostChunkBytes = 0;  ///< How much of a slot a chunk between two caches on hosts fills.
   unsigned leastWindow = 0;  ///< The chunks in flight that keep one peer's lanes busy on a short path.
   SlotCounts hostSlots;
-  SlotCounts
-      gpuSlots;  ///< The wire's own if it can use them, and otherwise for chunks on their way to and from the host.
+
+  /// The wire's own if it can use them, and otherwise for chunks on their way to and from the host.
+  SlotCounts gpuSlots;
 
   bool mapsPools = false;  ///< The direct path is allowed.
 

@@ -1,5 +1,7 @@
 #include "tcp/connection.hpp"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
@@ -7,6 +9,7 @@
 #include <cstring>
 #include <system_error>
 
+#include "channel/cpu_cache.hpp"
 #include "kvferry/detail/check.hpp"
 #include "kvferry/detail/fail.hpp"
 
@@ -15,6 +18,10 @@ namespace {
 
 /// A peer that closes says why on the control connection, which gets this long to be heard first.
 constexpr Duration kWaitForTheCause = std::chrono::milliseconds(200);
+
+/// The kernel copies several times as fast from and to a core's own cache as from and to memory. So a slot moves in
+/// pieces that fit there, and no more than a piece waits unsent in the socket. That does not limit what is in flight.
+constexpr Bytes kPieceBytes = 512_KiB;
 
 iovec vectorOf(std::span<std::byte const> bytes) { return {const_cast<std::byte*>(bytes.data()), bytes.size()}; }
 
@@ -48,7 +55,7 @@ void DataConnection::addVectors(WireCompletion::Runs runs, Bytes skipped) {
 void DataConnection::send(std::uint64_t tag, WireBuffer const& buffer, Bytes bytes, WireCompletion& done) {
   KVFERRY_CHECK(bytes <= buffer.capacity && !buffer.memory.isCuda());
   if (session_->ended()) return completions_.fail(done, session_->error());
-  sends_.push_back({ChunkHeader::of(tag, bytes), buffer.data, &done, bytes != 0 && done.lends()});
+  sends_.push_back({ChunkHeader::of(tag, bytes), buffer.data, &done, bytes != 0 && done.lends(), buffer.servesGpu});
   advance();  // The chunk was just packed, so it is still in this core's cache.
 }
 
@@ -94,6 +101,8 @@ bool DataConnection::work() {
 bool DataConnection::takeSocket() {
   socket_ = session_->takeSocket(lane_);
   if (!socket_) return false;
+  int const unsent = kPieceBytes;
+  ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
   epoll_event event{.events = EPOLLIN | EPOLLOUT | EPOLLET, .data = {.ptr = this}};
   if (::epoll_ctl(epoll_, EPOLL_CTL_ADD, socket_.get(), &event) != 0) failSystem("cannot watch a data connection");
   connected_ = session_->end() == Channel::End::Sending;
@@ -112,13 +121,21 @@ bool DataConnection::writePreface() {
   return true;
 }
 
+void DataConnection::showPiece(Send& send) {
+  std::span const piece(send.data + send.shown, std::min(send.header.bytes - send.shown, kPieceBytes));
+  if (send.servesGpu) prefetch(piece);
+  send.done->onPiece(piece, send.header.bytes);
+  send.shown += piece.size();
+}
+
 bool DataConnection::write() {
   if (sends_.empty() || !writable_) return false;
   auto& send = sends_.front();
   Loan const loan(send.borrows ? send.done : nullptr, send.header.bytes);
   if (send.borrows && loan.runs().empty()) send = {ChunkHeader::of(send.header.tag, 0), nullptr, send.done};
-  std::span const slot(send.data, send.header.bytes);
   auto const ofHeader = std::min<Bytes>(written_, sizeof send.header);
+  if (!send.borrows && send.shown == written_ - ofHeader && send.shown != send.header.bytes) showPiece(send);
+  std::span const slot(send.data, send.shown);
   vectors_.assign({vectorOf(std::as_bytes(std::span(&send.header, 1)).subspan(ofHeader))});
   addVectors(send.borrows ? loan.runs() : std::span(&slot, 1), written_ - ofHeader);
   msghdr const message{.msg_iov = vectors_.data(), .msg_iovlen = vectors_.size()};
@@ -128,6 +145,7 @@ bool DataConnection::write() {
   if (std::exchange(send.borrows, false)) {
     // A chunk that has begun must end, even if its blocks are taken back meanwhile. So the rest moves to the slot.
     auto offset = written_ - std::min<Bytes>(written_, sizeof send.header);
+    send.shown = send.header.bytes;
     vectors_.clear();
     addVectors(loan.runs(), offset);
     for (auto const& [data, size] : vectors_) std::memcpy(send.data + std::exchange(offset, offset + size), data, size);
@@ -145,15 +163,24 @@ bool DataConnection::read() {
   if (!readable_ || header.empty()) return false;
   auto const filling = reader_.filling();
   Loan const loan(filling.done, filling.size);
-  vectors_.clear();
-  if (loan.runs().empty()) vectors_.push_back(vectorOf(chunk));
+  auto piece = loan.runs().empty() ? chunk.first(std::min(chunk.size(), kPieceBytes)) : std::span<std::byte>();
+  if (filling.servesGpu) {
+    scratch_.resize(kPieceBytes);
+    piece = std::span(scratch_).first(piece.size());
+  }
+  vectors_.assign({vectorOf(piece)});
   addVectors(loan.runs(), filling.arrived);
-  vectors_.push_back(vectorOf(header));
+  if (piece.empty() || piece.size() == chunk.size()) vectors_.push_back(vectorOf(header));
   msghdr message{.msg_iov = vectors_.data(), .msg_iovlen = vectors_.size()};
   auto const count = ::recvmsg(socket_.get(), &message, 0);
   if (count == 0) lose("the peer closed it");
   if (count == 0 || !succeeded(count, readable_)) return false;
   if (session_->end() == Channel::End::Sending) fail(ErrorCode::Protocol, "the receiver wrote to a data connection");
+  if (!piece.empty()) {
+    piece = piece.first(std::min(piece.size(), static_cast<std::size_t>(count)));
+    filling.done->onPiece(piece, filling.size);
+    if (filling.servesGpu) copyUncached(chunk.data(), piece.data(), piece.size());
+  }
   reader_.received(static_cast<std::size_t>(count));
   return true;
 }

@@ -16,9 +16,11 @@ namespace kvferry::detail::transport::tcp {
 /// kernel never holds a slot or a borrowed block.
 class DataConnection {
  public:
-  /// The socket's events go to `epoll`, edge-triggered, with this object's address.
-  DataConnection(std::shared_ptr<TcpSession> session, unsigned lane, int epoll, Completions& completions)
-      : session_(std::move(session)), lane_(lane), epoll_(epoll), completions_(completions) {}
+  /// The socket's events go to `epoll`, edge-triggered, with this object's address. A lane's connections share
+  /// `scratch`.
+  DataConnection(std::shared_ptr<TcpSession> session, unsigned lane, int epoll, Completions& completions,
+                 std::vector<std::byte>& scratch)
+      : session_(std::move(session)), lane_(lane), epoll_(epoll), completions_(completions), scratch_(scratch) {}
   DataConnection(DataConnection const&) = delete;
   DataConnection& operator=(DataConnection const&) = delete;
 
@@ -45,6 +47,8 @@ class DataConnection {
     std::byte* data = nullptr;
     WireCompletion* done = nullptr;
     bool borrows = false;  ///< The slot does not hold it.
+    bool servesGpu = false;
+    Bytes shown = 0;  ///< What has passed through onPiece, and so may be sent.
   };
 
   struct Loss {
@@ -56,6 +60,7 @@ class DataConnection {
   bool takeSocket();
   bool writePreface();
   bool write();
+  static void showPiece(Send& send);
   bool read();
   void addVectors(WireCompletion::Runs runs, Bytes skipped);
 
@@ -68,6 +73,7 @@ class DataConnection {
   unsigned const lane_;
   int const epoll_;
   Completions& completions_;
+  std::vector<std::byte>& scratch_;
 
   FileDescriptor socket_;
   bool readable_ = true;

@@ -40,8 +40,11 @@ class ChunkReader {
     WireCompletion* done = nullptr;
     Bytes size = 0;
     Bytes arrived = 0;
+    bool servesGpu = false;
   };
-  Filling filling() const { return filling_ ? Filling{filling_->done, size_, arrived_} : Filling{}; }
+  Filling filling() const {
+    return filling_ ? Filling{filling_->done, size_, arrived_, filling_->buffer.servesGpu} : Filling{};
+  }
 
   void received(std::size_t count);
 

@@ -29,7 +29,8 @@ class TcpLane {
   std::shared_ptr<DataConnection> add(std::shared_ptr<TcpSession> session, unsigned lane) {
     Lock const lock(mutex_);
     hasAdded_ = true;
-    return added_.emplace_back(std::make_shared<DataConnection>(std::move(session), lane, epoll_.get(), completions_));
+    return added_.emplace_back(
+        std::make_shared<DataConnection>(std::move(session), lane, epoll_.get(), completions_, scratch_));
   }
 
   bool progress() {
@@ -69,6 +70,7 @@ class TcpLane {
 
   FileDescriptor const epoll_;
   Completions completions_;
+  std::vector<std::byte> scratch_;
   std::vector<std::shared_ptr<DataConnection>> connections_;
 
   Mutex mutex_;
@@ -85,6 +87,7 @@ class TcpChannel final : public Channel {
   void onSignal(std::string const& bytes) override { session_->onSignal(bytes); }
   void dial(Address const& peer) override { session_->dial(peer); }
   bool borrows() const override { return true; }
+  bool showsPieces() const override { return true; }
   Bytes bytesMoved() const override { return session_->bytesMoved.load(std::memory_order_relaxed); }
   void close() override { session_->close(); }
 

@@ -2,11 +2,11 @@
 #include <cstring>
 #include <vector>
 
+#include "channel/cpu_cache.hpp"
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/sharing.hpp"
 #include "ucx/endpoint.hpp"
-#include "ucx/uncached_copy.hpp"
 
 namespace kvferry::detail::transport::ucx {
 namespace {
@@ -29,7 +29,7 @@ constexpr Duration kGpuReadSpin = 200us;
 void copyIn(WireBuffer const& buffer, Bytes offset, std::byte const* data, Bytes size) {
   if (size == 0) return;
   if (buffer.memory.isCuda()) return copyBytes(buffer.data + offset, buffer.memory, data, Memory::host(), size);
-  if (buffer.readByGpu) return copyUncached(buffer.data + offset, data, size);
+  if (buffer.servesGpu) return copyUncached(buffer.data + offset, data, size);
   std::memcpy(buffer.data + offset, data, size);
 }
 

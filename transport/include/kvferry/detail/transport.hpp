@@ -28,8 +28,8 @@ struct WireBuffer {
   Memory memory;
   void* registration = nullptr;
 
-  /// The caller may set this on a host slot whose chunks a kernel unpacks, so that they bypass the CPU's caches.
-  bool readByGpu = false;
+  /// The caller may set this on a host slot whose chunks a GPU packs or unpacks, and so are not in the CPU's caches.
+  bool servesGpu = false;
 };
 
 /// Told once, from Transport::progress on the operation's lane, and only when nothing can touch the buffer any more:
@@ -51,6 +51,11 @@ class WireCompletion {
   virtual bool lends() const { return false; }
   virtual Runs borrow(Bytes /*bytes*/) { return {}; }
   virtual void giveBack() {}
+
+  /// A channel that showsPieces() passes each byte of a chunk of `bytes` through here once and in order, just before it
+  /// is sent or just after it has arrived, unless it lies in lent memory. The piece is then in the CPU's cache, and may
+  /// be changed. An Error that this throws fails the channel.
+  virtual void onPiece(std::span<std::byte> /*piece*/, Bytes /*bytes*/) {}
 
  protected:
   ~WireCompletion() = default;
@@ -102,6 +107,9 @@ class Channel {
 
   /// Whether it moves chunks straight from and into the memory that a WireCompletion lends.
   virtual bool borrows() const { return false; }
+
+  /// Whether it calls WireCompletion::onPiece.
+  virtual bool showsPieces() const { return false; }
 
   /// Grows while a chunk is on its way, if the back end can tell. From any thread.
   virtual Bytes bytesMoved() const { return 0; }

@@ -4,12 +4,23 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 #if defined(__SSE2__)
 #include <emmintrin.h>
 #endif
 
-namespace kvferry::detail::transport::ucx {
+namespace kvferry::detail::transport {
+
+/// Brings bytes into this core's cache. Reading in several places at once keeps more of memory's answers on their way
+/// than the kernel's copy does.
+inline void prefetch(std::span<std::byte const> bytes) {
+  constexpr std::size_t kPlaces = 4;
+  auto const stride = bytes.size() / kPlaces;
+  for (std::size_t at = 0; at < stride; at += 64) {
+    for (std::size_t place = 0; place < kPlaces; ++place) __builtin_prefetch(&bytes[place * stride + at], 0, 2);
+  }
+}
 
 /// A memcpy for bytes that no CPU will read next. It does not first fetch the lines that it overwrites.
 inline void copyUncached(std::byte* to, std::byte const* from, std::size_t size) {
@@ -31,4 +42,4 @@ inline void copyUncached(std::byte* to, std::byte const* from, std::size_t size)
   std::memcpy(to + done, from + done, size - done);
 }
 
-}  // namespace kvferry::detail::transport::ucx
+}  // namespace kvferry::detail::transport
