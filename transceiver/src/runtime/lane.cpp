@@ -68,12 +68,22 @@ void Lane::wake() {
 }
 
 void Lane::run() {
-  auto lastBusy = Clock::now();
+  auto const& tuning = context_.tuning;
+  auto last = Clock::now();
+  auto lastBusy = last;
+  Duration earned{};
   while (!stopping_) {
-    if (step()) {
-      lastBusy = Clock::now();
+    bool const busy = step();
+    auto const now = Clock::now();
+    auto const took = now - std::exchange(last, now);
+    earned = std::clamp<Duration>(earned + (busy ? took : -took), {}, tuning.mostEarnedSpin);
+    if (busy) {
+      lastBusy = now;
+    } else if (now - lastBusy < tuning.spin || earned != Duration::zero()) {
+      std::this_thread::yield();
     } else {
-      rest(Clock::now() - lastBusy);
+      sleep();
+      last = Clock::now();
     }
   }
 }
@@ -265,17 +275,15 @@ void Lane::passOnFinished() {
   report_.clear();
 }
 
-void Lane::rest(Duration idle) {
-  if (idle < context_.tuning.spin) return std::this_thread::yield();
-
+void Lane::sleep() {
   auto atMost = Duration::max();
   std::array<pollfd, 1 + kMostTransports> fds{{{bell_.fd(), POLLIN, 0}}};
   nfds_t count = 1;
   if (transports_ != nullptr) {
     transports_->forEach([&](Transport& transport) {
-      auto const sleep = transport.prepareSleep(index_);
-      atMost = std::min(atMost, sleep.atMost.value_or(atMost));
-      fds[count++] = {sleep.fd, POLLIN, 0};
+      auto const terms = transport.prepareSleep(index_);
+      atMost = std::min(atMost, terms.atMost.value_or(atMost));
+      fds[count++] = {terms.fd, POLLIN, 0};
     });
   }
   if (atMost == Duration::zero()) return;

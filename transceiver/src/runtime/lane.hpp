@@ -72,7 +72,7 @@ class Lane {
   bool unpackInPlace(Task& task, std::span<std::byte const> chunk) noexcept;
   void onWireDone(Task& task, Bytes bytes, std::optional<Error> const& error);
   void passOnFinished();
-  void rest(Duration idle);
+  void sleep();
 
   unsigned const index_;
   WorkContext const& context_;

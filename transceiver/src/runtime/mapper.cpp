@@ -125,10 +125,7 @@ void Mapper::planAcrossPcie(Mapping& mapping, Layout const& sender) const {
     return;
   }
   mapping.depth = static_cast<unsigned>(divideUp(kPcieWindow, mapping.pieceBytes));
-  // Separate runs keep to a few of the host's pages at a time, which is faster. But they take long to issue, and an
-  // engine in this process would wait for the driver meanwhile.
-  bool const prefersRuns = !isUp && fit.any;
-  if (fit.acrossLayers && !prefersRuns) mapping.sliceTokens = sliceOf(layout_, sender, mapping.pieceBytes);
+  if (fit.acrossLayers) mapping.sliceTokens = sliceOf(layout_, sender, mapping.pieceBytes);
 }
 
 /// Without it, fetches ask the sender.

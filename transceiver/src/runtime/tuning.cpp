@@ -181,6 +181,7 @@ Tuning Tuning::choose(CacheSpec const& spec, Memory memory, TransceiverOptions c
   // On few cores threads wait longer for each other's turns, and yielding to one costs less than waking it.
   bool const manyCores = usableCores() >= kManyCores;
   tuning.spin = manyCores ? 50us : 300us;
+  tuning.mostEarnedSpin = manyCores ? 2ms : 0ms;
   tuning.waitSpin = manyCores ? 5ms : tuning.spin;
   return tuning;
 }

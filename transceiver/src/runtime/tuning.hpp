@@ -62,7 +62,11 @@ struct Tuning {
   /// How long a thread polls for more work before it sleeps.
   Duration spin{};
 
-  /// The same for a caller who waits for a direct copy that a GPU is making.
+  /// A lane also polls for as long as it has just worked, up to this. So one that is mostly busy is spared the
+  /// wake-ups, which can take milliseconds in a virtual machine, and one on a slow link at most doubles its little.
+  Duration mostEarnedSpin{};
+
+  /// How long a caller polls who waits for a direct copy that a GPU is making.
   Duration waitSpin{};
 
   /// Throws InvalidArgument.
