@@ -1,7 +1,5 @@
 #include "tcp/connection.hpp"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
@@ -20,7 +18,7 @@ namespace {
 constexpr Duration kWaitForTheCause = std::chrono::milliseconds(200);
 
 /// The kernel copies several times as fast from and to a core's own cache as from and to memory. So a slot moves in
-/// pieces that fit there, and no more than a piece waits unsent in the socket. That does not limit what is in flight.
+/// pieces that fit there.
 constexpr Bytes kPieceBytes = 512_KiB;
 
 iovec vectorOf(std::span<std::byte const> bytes) { return {const_cast<std::byte*>(bytes.data()), bytes.size()}; }
@@ -101,8 +99,6 @@ bool DataConnection::work() {
 bool DataConnection::takeSocket() {
   socket_ = session_->takeSocket(lane_);
   if (!socket_) return false;
-  int const unsent = kPieceBytes;
-  ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
   epoll_event event{.events = EPOLLIN | EPOLLOUT | EPOLLET, .data = {.ptr = this}};
   if (::epoll_ctl(epoll_, EPOLL_CTL_ADD, socket_.get(), &event) != 0) failSystem("cannot watch a data connection");
   connected_ = session_->end() == Channel::End::Sending;
