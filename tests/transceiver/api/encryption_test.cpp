@@ -55,6 +55,11 @@ class Encryption : public RelayedPair {
 
 TEST_F(Encryption, ACaptureShowsNoCacheBytes) { EXPECT_EQ(samplesSeen(true), 0U); }
 
+TEST_F(Encryption, ACaptureShowsNoCacheBytesOfChunksThatGoInSeveralPieces) {
+  contextOptions.chunkBytes = generationOptions.chunkBytes = 2_MiB;
+  EXPECT_EQ(samplesSeen(true), 0U);
+}
+
 TEST_F(Encryption, ALinkThatBothTrustGoesInClear) {
   contextOptions.trustedLinks = generationOptions.trustedLinks = {Link::Tcp};
   EXPECT_EQ(samplesSeen(false), 32U);
@@ -139,6 +144,33 @@ TEST(ChunkCipher, HasItsFrozenBytes) {
   EXPECT_FALSE(cipher.decrypt(259, std::as_writable_bytes(std::span(copy))));
   EXPECT_TRUE(cipher.decrypt(258, std::as_writable_bytes(std::span(chunk))));
   EXPECT_TRUE(chunk.starts_with("twenty bytes of text"));
+}
+
+TEST(ChunkCipher, GivesTheSameInPiecesOfAnySize) {
+  using Pass = detail::ChunkCipher::Pass;
+  detail::ChunkCipher const cipher({1, 2, 3});
+  std::vector const clear(100, std::byte{7});
+  auto whole = clear;
+  cipher.encrypt(5, whole);
+  for (std::size_t step = 1; step <= clear.size(); ++step) {
+    SCOPED_TRACE(step);
+    auto const pass = [&](Pass::Kind kind, std::span<std::byte> chunk) {
+      Pass each(cipher, kind, 5, chunk.size());
+      for (std::size_t at = 0; at < chunk.size(); at += step) {
+        EXPECT_FALSE(each.succeeded());
+        each.apply(chunk.subspan(at, std::min(step, chunk.size() - at)));
+      }
+      return each.succeeded();
+    };
+    auto chunk = clear;
+    EXPECT_TRUE(pass(Pass::Kind::Encrypt, chunk));
+    EXPECT_EQ(chunk, whole);
+    EXPECT_TRUE(pass(Pass::Kind::Decrypt, chunk));
+    EXPECT_TRUE(std::equal(clear.begin(), clear.end() - detail::ChunkCipher::kOverhead, chunk.begin()));
+    chunk = whole;
+    chunk[step - 1] ^= std::byte{1};
+    EXPECT_FALSE(pass(Pass::Kind::Decrypt, chunk));
+  }
 }
 
 }  // namespace

@@ -62,11 +62,11 @@ struct Tuning {
   /// How long a thread polls for more work before it sleeps.
   Duration spin{};
 
-  /// A lane also polls for as long as it has just worked, up to this. So one that is mostly busy is spared the
-  /// wake-ups, which can take milliseconds in a virtual machine, and one on a slow link at most doubles its little.
+  /// A lane also polls for as long as it has just worked, up to this. One that is mostly busy is thus spared the
+  /// wake-ups, which can take milliseconds in a virtual machine, and polling never costs more than the work.
   Duration mostEarnedSpin{};
 
-  /// How long a caller polls who waits for a direct copy that a GPU is making.
+  /// How long a caller polls while it waits for a direct copy that a GPU is making.
   Duration waitSpin{};
 
   /// Throws InvalidArgument.

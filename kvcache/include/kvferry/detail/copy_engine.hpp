@@ -22,7 +22,7 @@ struct PitchedCopy {
 /// What a copy engine takes in one call.
 enum class EngineCalls {
   Pitched,  ///< One pitched copy.
-  Runs,     ///< Also any number of separate runs, from CUDA 13 on. That takes the CPU, and the driver's lock, for each.
+  Runs,     ///< Also any number of separate runs, from CUDA 13 on. Each takes the CPU up to a microsecond.
 };
 
 /// The copy as pitched ones, which join a block's layers. It is empty if they would be too many or too narrow to fill
