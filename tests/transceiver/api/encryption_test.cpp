@@ -14,9 +14,9 @@ namespace {
 class Encryption : public RelayedPair {
  protected:
   /// How many of one request's 32-byte samples a capture of its transfer holds.
-  std::size_t samplesSeen(bool expectsEncrypted) {
+  std::size_t samplesSeen(bool expectsEncrypted, Tokens tokens = 64) {
     EXPECT_EQ(start().encrypted, expectsEncrypted);
-    auto const source = context->filled(64, kPattern);
+    auto const source = context->filled(tokens, kPattern);
     auto const offered = context->node.offer("captured", source);
     auto const fetched = fetch(offered);
     EXPECT_TRUE(arrives(fetched));
@@ -27,7 +27,7 @@ class Encryption : public RelayedPair {
     }
 
     auto const capture = relay.takeCapture();
-    EXPECT_GT(capture.size(), 64 * 2_KiB);
+    EXPECT_GT(capture.size(), tokens * 2_KiB);
     std::size_t seen = 0;
     for (auto const& region : context->pool.layout().groups[0].regions) {
       for (auto const block : source.tables[0].ids) {
@@ -57,7 +57,7 @@ TEST_F(Encryption, ACaptureShowsNoCacheBytes) { EXPECT_EQ(samplesSeen(true), 0U)
 
 TEST_F(Encryption, ACaptureShowsNoCacheBytesOfChunksThatGoInSeveralPieces) {
   contextOptions.chunkBytes = generationOptions.chunkBytes = 2_MiB;
-  EXPECT_EQ(samplesSeen(true), 0U);
+  EXPECT_EQ(samplesSeen(true, 400), 0U);
 }
 
 TEST_F(Encryption, ALinkThatBothTrustGoesInClear) {
