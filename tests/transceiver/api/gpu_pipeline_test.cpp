@@ -217,6 +217,8 @@ TEST_F(Pipeline, LetsABatchFillUnlessItHasATransfersEnd) {
   EXPECT_EQ(launchesAfter(0, 899us), 1U);
   EXPECT_EQ(launchesAfter(0, 1us), 2U);
   EXPECT_EQ(launchesAfter(11, 1us), 3U);
+  EXPECT_TRUE(sender.pipeline->isUrgent()) << "its slots hold little";
+  sender.tuning.hostSlots.preallocated = 1000;
   EXPECT_FALSE(sender.pipeline->isUrgent());
   EXPECT_EQ(launchesAfter(1, 1us, 96_KiB), 4U);
   EXPECT_TRUE(sender.pipeline->isUrgent());

@@ -64,8 +64,8 @@ void Job::runOnHost(std::span<std::byte> slotBytes, ChunkCipher const* cipher) {
   KVFERRY_CHECK(wholeWireBytes() <= slotBytes.size() && (cipher != nullptr || !encrypted));
   try {
     if (stage() == JobStage::Encrypt) {
+      cipher->encrypt(tag, slotBytes.first(wireBytes + overhead()));
       endEncrypt();
-      cipher->encrypt(tag, slotBytes.first(wireBytes));
     } else if (stage() == JobStage::Decrypt) {
       endDecrypt(cipher->decrypt(tag, slotBytes.first(wireBytes)));
     } else {

@@ -18,7 +18,7 @@ constexpr Bytes kShortChunk = 64_KiB;
 /// A transfer's last bytes do not wait for a batch to fill.
 constexpr Bytes kTailBytes = 8_MiB;
 
-/// A transfer with more than this left keeps its lanes busy through a nap.
+/// A transfer with more than this left, and with slots for that much, keeps its lanes busy through a nap.
 constexpr Bytes kUrgentBytes = 32_MiB;
 
 /// Queued copies share a launch up to this size. A larger one has its own, so that its end is seen as soon as it comes.
@@ -106,6 +106,7 @@ bool GpuPipeline::isBrief(Item const& item) const {
 }
 
 bool GpuPipeline::isUrgent() const {
+  if (context_.tuning.hostSlots.total() * context_.tuning.chunkBytes < kUrgentBytes) return !isIdle();
   return std::ranges::any_of(items_, [](Item const& item) {
     return item.job.mapping || item.crossing == Crossing::None || item.job.left <= kUrgentBytes;
   });
