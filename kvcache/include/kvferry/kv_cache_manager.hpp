@@ -14,6 +14,7 @@
 namespace kvferry {
 namespace detail::kvcache {
 class Cache;
+struct ManagerAccess;
 struct SequenceAccess;
 struct SequenceRecord;
 }  // namespace detail::kvcache
@@ -199,9 +200,6 @@ class KvCacheManager {
   /// Allocates the pool. Throws InvalidArgument if the budget does not hold one block of each group, and OutOfMemory.
   KvCacheManager(CacheSpec const& spec, KvCacheOptions const& options);
 
-  /// Internal: a handle to state that exists.
-  explicit KvCacheManager(std::shared_ptr<detail::kvcache::Cache> cache) : cache_(std::move(cache)) {}
-
   KvCacheManager(KvCacheManager&&) noexcept;
   KvCacheManager& operator=(KvCacheManager&&) noexcept;
   ~KvCacheManager();
@@ -237,6 +235,10 @@ class KvCacheManager {
   CacheStats stats() const;
 
  private:
+  friend struct detail::kvcache::ManagerAccess;
+
+  explicit KvCacheManager(std::shared_ptr<detail::kvcache::Cache> cache) : cache_(std::move(cache)) {}
+
   std::shared_ptr<detail::kvcache::Cache> cache_;
 };
 

@@ -81,8 +81,7 @@ TEST(Pins, TellApartRequestsThatDifferOnlyInTheirOtherInput) {
 
 TEST(PrefixReuse, SurvivesHashesThatAllCollide) {
   detail::kvcache::BlockHash const constant = [](auto, auto, auto) { return std::uint64_t{0}; };
-  KvCacheManager cache(
-      std::make_shared<detail::kvcache::Cache>(toySpec(), KvCacheOptions{.blocks = {32}, .blockSize = 4}, constant));
+  auto cache = detail::kvcache::ManagerAccess::withHash(toySpec(), {.blocks = {32}, .blockSize = 4}, constant);
   serve(cache, {{1, 1, 1, 1, 2, 2, 2, 2, 0}, {.salt = "a"}});
   EXPECT_EQ(serve(cache, {{1, 1, 1, 1, 2, 2, 2, 3, 0}, {.salt = "a"}}), 4U) << "other tokens";
   EXPECT_EQ(serve(cache, {{2, 2, 2, 2, 0}, {.salt = "a"}}), 0U) << "another parent";

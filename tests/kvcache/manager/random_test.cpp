@@ -241,7 +241,7 @@ void expectIdle(KvCacheManager& cache) {
 }
 
 void play(Scenario const& scenario, unsigned seed) {
-  KvCacheManager cache(std::make_shared<detail::kvcache::Cache>(scenario.spec, scenario.options, scenario.hash));
+  auto cache = detail::kvcache::ManagerAccess::withHash(scenario.spec, scenario.options, scenario.hash);
   int refusals = 0;
   {
     Client client(cache, seed);

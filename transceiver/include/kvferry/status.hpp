@@ -26,11 +26,6 @@ struct LookupCounters {
   std::uint64_t hits = 0;
   std::uint64_t misses = 0;
   Tokens tokens = 0;  ///< Of the hits.
-
-  void count(Tokens found) {
-    ++(found != 0 ? hits : misses);
-    tokens += found;
-  }
 };
 
 struct StagingStatus {

@@ -39,9 +39,6 @@ struct TransceiverOptions {
   /// from KVFERRY_SECRET, or from the file that KVFERRY_SECRET_FILE names, one on each line.
   std::vector<std::string> secrets;
 
-  /// Rdma or Tcp: links on which chunks go in clear even so, if both sides name them. GPUDirect needs that.
-  std::vector<Link> trustedLinks;
-
   /// Allows listening beyond loopback with no secret.
   bool insecure = false;
 
@@ -76,6 +73,9 @@ struct TransceiverOptions {
 
   /// A folder for Unix sockets. Ranks of one user that share it take the direct path even from separate containers.
   std::string socketDir;
+
+  /// Rdma or Tcp: links on which chunks go in clear despite a secret, if both sides name them. GPUDirect needs that.
+  std::vector<Link> trustedLinks;
 };
 
 /// The most staging that a transceiver with these options will ever hold, on the host and on the GPU.

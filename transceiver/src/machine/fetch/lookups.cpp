@@ -129,7 +129,8 @@ Lookups::Round Lookups::take(std::string const& id, bool dropsOffers) {
 }
 
 void Lookups::end(LookupRequest const& request, LookupResult result) {
-  counters_.count(result.ticket.tokens);
+  ++(result.ticket.tokens != 0 ? counters_.hits : counters_.misses);
+  counters_.tokens += result.ticket.tokens;
   request.onEnd(std::move(result));
 }
 

@@ -46,7 +46,8 @@ void PrefixResolver::onFound(std::string const& id, Tokens tokens) {
 }
 
 void PrefixResolver::answer(ConnectionId connection, std::string const& id, Tokens tokens) {
-  counters_.count(tokens);
+  ++(tokens != 0 ? counters_.hits : counters_.misses);
+  counters_.tokens += tokens;
   context_.actions.send(connection, wire::Found{id, tokens});
 }
 
