@@ -32,7 +32,7 @@ ServerOptions withSecrets(ServerOptions options) {
 }  // namespace
 
 bool requiresHttps(ServerOptions const& options) {
-  return !options.allowPlainHttp && (!options.transceiver.secrets.empty() || !options.tlsCertFile.empty());
+  return !options.allowPlainHttp && (!options.transceiver.secrets.empty() || !options.httpCertFile.empty());
 }
 
 std::vector<std::string> ownHosts(ServerOptions const& options) {

@@ -50,7 +50,7 @@ struct OperatorsFiles {
     EXPECT_EQ(made.exitCode, 0) << made.err;
   }
 
-  Words flags() const { return {"--tls-cert-file", certificate.path(), "--tls-key-file", key.path()}; }
+  Words flags() const { return {"--http-cert-file", certificate.path(), "--http-key-file", key.path()}; }
 
   ScratchFile certificate;
   ScratchFile key;
@@ -268,13 +268,13 @@ TEST(Certificate, FilesThatCannotBeUsedAreNamed) {
   OperatorsFiles const other("DNS:localhost");
   auto const& certificate = files.certificate.path();
   Words const small{fmt::format("KVFERRY_MODEL={}", kModel), "KVFERRY_CACHE_SIZE=1MiB"};
-  EXPECT_TRUE(refusesToStart({"--tls-key-file", files.key.path()}, 2, "--tls-cert-file", small));
-  EXPECT_TRUE(refusesToStart({"--tls-cert-file", certificate}, 2, "no private key", small));
-  EXPECT_TRUE(refusesToStart({"--tls-cert-file", files.key.path()}, 2, "no certificate", small));
+  EXPECT_TRUE(refusesToStart({"--http-key-file", files.key.path()}, 2, "--http-cert-file", small));
+  EXPECT_TRUE(refusesToStart({"--http-cert-file", certificate}, 2, "no private key", small));
+  EXPECT_TRUE(refusesToStart({"--http-cert-file", files.key.path()}, 2, "no certificate", small));
   EXPECT_TRUE(
-      refusesToStart({"--tls-cert-file", certificate, "--tls-key-file", other.key.path()}, 2, "mismatch", small));
+      refusesToStart({"--http-cert-file", certificate, "--http-key-file", other.key.path()}, 2, "mismatch", small));
   ScratchFile const cut(files.certificate.read() + other.certificate.read().substr(0, 200));
-  EXPECT_TRUE(refusesToStart({"--tls-cert-file", cut.path()}, 2, "certificate 2 of", small));
+  EXPECT_TRUE(refusesToStart({"--http-cert-file", cut.path()}, 2, "certificate 2 of", small));
 
   // Both in one file, as Windows would save it.
   std::string saved = "\xFF\xFE";
@@ -283,7 +283,7 @@ TEST(Certificate, FilesThatCannotBeUsedAreNamed) {
     saved += {c, '\0'};
   }
   ScratchFile const joinedFile(saved);
-  Serve const server({"--tls-cert-file", joinedFile.path()});
+  Serve const server({"--http-cert-file", joinedFile.path()});
   EXPECT_NO_THROW(Client(fmt::format("https://localhost:{}", server.port), {.caFile = joinedFile.path()}).descriptor());
 }
 

@@ -221,9 +221,10 @@ void declareService(Command& command, ServeArguments& arguments) {
   command.option("--http", options.http, "For the API. Port 0 picks a free one", addressSyntax());
   command.option("--http-names", options.httpNames, "More names that lead to the API, as in a.example,10.0.0.7",
                  hostsSyntax());
-  command.option("--tls-cert-file", options.tlsCertFile, "For HTTPS, in place of the one that follows from the secret",
+  command.option("--http-cert-file", options.httpCertFile,
+                 "For HTTPS, in place of the one that follows from the secret", textSyntax("FILE"));
+  command.option("--http-key-file", options.httpKeyFile, "Its key, unless that is in the same file",
                  textSyntax("FILE"));
-  command.option("--tls-key-file", options.tlsKeyFile, "Its key, unless that is in the same file", textSyntax("FILE"));
   command.flag("--allow-plain-http", options.allowPlainHttp, "Beyond loopback, for a proxy that does the TLS");
   command.option("--secret-file", arguments.secretFile, "Shared secrets, one on each line. Or set KVFERRY_SECRET",
                  textSyntax("FILE"));

@@ -15,22 +15,23 @@ constexpr std::size_t kMostIssued = 256;
 }  // namespace
 
 std::shared_ptr<ServerTls> ServerTls::from(detail::ServerOptions const& options) {
-  if (options.tlsCertFile.empty() && !options.tlsKeyFile.empty()) {
-    detail::fail(ErrorCode::InvalidArgument, "--tls-key-file needs --tls-cert-file");
+  if (options.httpCertFile.empty() && !options.httpKeyFile.empty()) {
+    detail::fail(ErrorCode::InvalidArgument, "--http-key-file needs --http-cert-file");
   }
-  if (options.tlsCertFile.empty() && options.transceiver.secrets.empty()) return nullptr;
+  if (options.httpCertFile.empty() && options.transceiver.secrets.empty()) return nullptr;
   return std::make_shared<ServerTls>(options);
 }
 
 ServerTls::ServerTls(detail::ServerOptions const& options)
     : context_(newTlsContext()),
-      hasOperatorsCertificate_(!options.tlsCertFile.empty()),
+      hasOperatorsCertificate_(!options.httpCertFile.empty()),
       key_(EVP_PKEY_Q_keygen(nullptr, nullptr, "ED25519")),
       hosts_(detail::ownHosts(options)) {
   requireOpenSsl(key_ != nullptr);
   for (auto const& secret : options.transceiver.secrets) authorities_.emplace_back(secret);
   if (hasOperatorsCertificate_) {
-    useOperatorsCertificate(options.tlsCertFile, options.tlsKeyFile.empty() ? options.tlsCertFile : options.tlsKeyFile);
+    useOperatorsCertificate(options.httpCertFile,
+                            options.httpKeyFile.empty() ? options.httpCertFile : options.httpKeyFile);
   }
   auto const choose = [](SSL* session, void* self) {
     try {

@@ -41,8 +41,8 @@ struct ServerOptions {
   std::vector<std::string> httpNames;  ///< More names and addresses that lead to the API.
 
   /// The operator's certificate with its chain, and its key, as PEM files. With no key file, the first holds both.
-  std::string tlsCertFile;
-  std::string tlsKeyFile;
+  std::string httpCertFile;
+  std::string httpKeyFile;
   bool allowPlainHttp = false;  ///< Beyond loopback, although there is a secret or a certificate.
 
   Duration httpTimeout = std::chrono::seconds(10);  ///< For a request's header, and for each piece of a body.
