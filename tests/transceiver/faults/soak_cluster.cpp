@@ -20,6 +20,12 @@ constexpr char const* kNoThreadCache = "GLIBC_TUNABLES=glibc.malloc.tcache_count
 /// In the order of SoakCluster::Shape.
 constexpr std::array kShapeNames{"whole offer", "streaming offer",           "growing offer",
                                  "held offer",  "held offer, fetched again", "prefix from a look-up"};
+constexpr char const* kByTheBoard = "by the board alone";
+
+char const* nameOf(SoakCluster::Shape shape) { return kShapeNames.at(static_cast<std::size_t>(shape)); }
+
+/// A checksum needs the sender.
+bool readsBoard(Setup const& setup) { return setup.path == Path::Direct && !setup.checksum; }
 
 }  // namespace
 
@@ -75,12 +81,28 @@ std::string SoakCluster::someDescriptor(Member& context) {
   return !context.formerSelf.empty() && oneIn(50) ? context.formerSelf : context.peer.descriptor();
 }
 
+bool SoakCluster::hasSeen(Member const& generation, std::string_view what) const {
+  return counts_.contains(fmt::format("{}: {}", generation.route, what));
+}
+
+bool SoakCluster::mayShowMore(Member const& generation, Shape shape) const {
+  return !hasSeen(generation, nameOf(shape)) ||
+         (shape == Shape::Held && !hasSeen(generation, nameOf(Shape::HeldAgain))) ||
+         (shape == Shape::Whole && readsBoard(generation.setup) && !hasSeen(generation, kByTheBoard));
+}
+
 void SoakCluster::step() {
   using enum Shape;
   constexpr std::array kShapes{Whole, Whole, Streamed, Growing, Held, Prefix};
-  auto& generation = pick(generations_);
+  // What has not been seen to work comes first, which keeps a short run short.
+  Member* chosen = nullptr;
+  Shape shape{};
+  for (int roll = 0; roll == 0 || (roll < 20 && !mayShowMore(*chosen, shape)); ++roll) {
+    chosen = &pick(generations_);
+    shape = kShapes[below(kShapes.size())];
+  }
+  auto& generation = *chosen;
   auto& context = pick(generation.partners);
-  auto const shape = kShapes[below(kShapes.size())];
   shape == Prefix ? startLookup(context, generation) : startRequest(context, generation, shape);
 
   // The first of these lands while the request is moving.
@@ -111,8 +133,7 @@ void SoakCluster::startRequest(Member& context, Member& generation, Shape shape)
   if (fetchFirst) begin(generation, context, fetch, shape);
   if (!oneIn(100)) begin(context, context, offer, shape);
   // With its sender stopped, a fetch can succeed only by the board.
-  bool const readsBoard = generation.setup.path == Path::Direct && !generation.setup.checksum && !offer.streaming;
-  if (readsBoard && !fetchFirst && oneIn(3)) stall(context, 100ms);
+  if (readsBoard(generation.setup) && !offer.streaming && !fetchFirst && oneIn(2)) stall(context, 200ms);
   if (!fetchFirst && !oneIn(50)) begin(generation, context, fetch, shape);
   if (offer.streaming && !context.wakes) compute(context, offer);
 
@@ -233,10 +254,10 @@ void SoakCluster::onFetched(Member& generation, Pending const& fetch, Ending con
   EXPECT_TRUE(ending.link != Link::Tcp || ending.encrypted != setup.trustsTcp) << generation.name;
   EXPECT_EQ(ending.vouched, fetch.shape == Shape::Prefix) << generation.name;
   verified_ += ending.bytes;
-  saw(kShapeNames.at(static_cast<std::size_t>(fetch.shape)));
+  saw(nameOf(fetch.shape));
   if (ending.encrypted) saw("encrypted");
   if (ending.wireBytes < ending.bytes / 10 * 8) saw("compressed by a fifth");
-  if (fetch.context->wakes && fetch.duringStall == fetch.context->stalls) saw("by the board alone");
+  if (fetch.context->wakes && fetch.duringStall == fetch.context->stalls) saw(kByTheBoard);
 }
 
 /// Any generation process fetches the offer again, and then releases it.
@@ -310,7 +331,7 @@ std::vector<std::string> SoakCluster::unseen() const {
     auto const want = [&](std::string_view what) { wanted.insert(fmt::format("{}: {}", generation->route, what)); };
     for (auto const* shape : kShapeNames) want(shape);
     if (setup.path == Path::Direct) {
-      want("by the board alone");
+      want(kByTheBoard);
     } else if (setup.compression == Compression::On) {
       want("compressed by a fifth");
       if (setup.path != Path::Ucx) want("encrypted");

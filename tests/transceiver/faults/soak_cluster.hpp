@@ -82,6 +82,9 @@ class SoakCluster {
   Tokens someTokens() { return 1 + below(oneIn(10) ? 1500 : 200); }
   std::string someDescriptor(Member& context);
 
+  bool hasSeen(Member const& generation, std::string_view what) const;
+  bool mayShowMore(Member const& generation, Shape shape) const;
+
   void add(TransferKind role, std::string const& route, bool mortal, Setup setup);
   void begin(Member& member, Member& context, Begin const& request, Shape shape);
   void startRequest(Member& context, Member& generation, Shape shape);
