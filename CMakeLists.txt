@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(kvferry VERSION 0.1.0 LANGUAGES C CXX
+project(kvferry VERSION 0.2.0 LANGUAGES C CXX
         DESCRIPTION "Moves an LLM request's KV cache from context nodes to generation nodes")
 
 set(KVFERRY_CUDA AUTO CACHE STRING "Build the CUDA and NCCL code: ON, OFF, or AUTO for where nvcc is found")

@@ -3,7 +3,8 @@ if(NOT KVFERRY_PYTHON AND NOT SKBUILD)
   return()
 endif()
 
-kvferry_require(Python python3-dev python 3.10 COMPONENTS Interpreter Development.Module)
+# The last component, and with it the stable ABI, is there only if the wheel's settings ask for it.
+kvferry_require(Python python3-dev python 3.10 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG QUIET)
@@ -12,7 +13,7 @@ if(NOT nanobind_FOUND)
 endif()
 
 kvferry_sources(sources src)
-nanobind_add_module(kvferry_python NB_DOMAIN kvferry NB_SUPPRESS_WARNINGS PROTECT_STACK ${sources})
+nanobind_add_module(kvferry_python STABLE_ABI NB_DOMAIN kvferry NB_SUPPRESS_WARNINGS PROTECT_STACK ${sources})
 target_link_libraries(kvferry_python PRIVATE kvferry_server fmt::fmt)
 
 # Only the entry point is exported, so that nothing here, the static CUDA runtime above all, can stand in for another

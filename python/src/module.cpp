@@ -19,6 +19,15 @@ Dropped& dropped() {
   return *instance;
 }
 
+bool holdsGil() {
+#ifdef Py_LIMITED_API
+  // The stable ABI lacks PyGILState_Check. From Python 3.12 on, this is null on a thread that does not hold the GIL.
+  return Py_IsInitialized() != 0 && PyThreadState_GetDict() != nullptr;
+#else
+  return Py_IsInitialized() != 0 && PyGILState_Check() != 0;
+#endif
+}
+
 void translate(std::exception_ptr const& pointer, void* /*payload*/) {
   try {
     std::rethrow_exception(pointer);
@@ -42,7 +51,7 @@ ReleasedGil::~ReleasedGil() {
 std::shared_ptr<void> keepAlive(std::shared_ptr<void> object) {
   auto* const pointer = object.get();
   return {pointer, [object = std::move(object)](void* /*pointer*/) mutable {
-            if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) return object.reset();
+            if (holdsGil()) return object.reset();
             std::scoped_lock const lock(dropped().mutex);
             dropped().objects.push_back(std::move(object));
           }};

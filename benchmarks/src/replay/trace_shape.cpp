@@ -1,6 +1,7 @@
 #include "replay/trace_shape.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
