@@ -31,13 +31,16 @@ LINK_BITS_PER_SECOND = 160_000_000
 # It outlasts every wait, so no page can come back by expiring.
 LEASE = {"lease": 3000, "max_lease": 3000}
 
+# The prefix that the context server has cached then moves only after its forward pass, with the prompt's last chunk.
+SEND_PREFIX_LATE = {"SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0"}
+
 
 @pytest.fixture(scope="module")
 def rig(pytestconfig):
     """The context server has pages of one token. `paged` has pages of 16, a prefix cache, and TCP."""
     with Servers(pytestconfig, "sglang") as servers:
         rig = SimpleNamespace(servers=servers, alone=servers.sglang("alone"))
-        rig.context = servers.sglang("context", "prefill", options=LEASE)
+        rig.context = servers.sglang("context", "prefill", options=LEASE, variables=SEND_PREFIX_LATE)
         flags = ["--page-size", 16, "--disaggregation-decode-enable-radix-cache"]
         rig.generation = {
             "default": servers.sglang("generation", "decode", overlap=True),
@@ -125,15 +128,22 @@ def limited_link():
 
 def test_chunks_move_while_the_next_are_computed(rig):
     length = 8 * CHUNK_TOKENS
-    # No transfer that began after the last chunk could take less.
-    unstreamed = length * BYTES_PER_TOKEN * 8 / LINK_BITS_PER_SECOND
-    before = rig.context.metric("kv_transfer_latency_ms_sum")
+    body = {"prompt": words(length, "streamed"), **SHORT}
+
+    def left_after_the_last_chunk():
+        wait_until_idle(rig.generation["paged"])
+        before = rig.context.metric("kv_transfer_latency_ms_sum")
+        assert check(rig, "paged", [body])["moved"] == length
+        return (rig.context.metric("kv_transfer_latency_ms_sum") - before) / 1e3
+
     with limited_link():
-        growth = check(rig, "paged", [{"prompt": words(length, "streamed"), **SHORT}])
-    left = (rig.context.metric("kv_transfer_latency_ms_sum") - before) / 1e3
-    print(f"{left:.3f} s of {growth['seconds']:.3f} were left after the last chunk; unstreamed, {unstreamed:.3f} s")
-    assert growth["moved"] == length
-    assert unstreamed / 16 < left <= 0.35 * unstreamed
+        left = left_after_the_last_chunk()
+        # Now the context server has the prompt in its prefix cache, and sends all of it as one chunk.
+        unstreamed = left_after_the_last_chunk()
+    print(f"{left:.3f} s were left after the last chunk, and the unstreamed transfer took {unstreamed:.3f} s")
+    on_the_link = length * BYTES_PER_TOKEN * 8 / LINK_BITS_PER_SECOND
+    assert 0.9 * on_the_link < unstreamed < 2 * on_the_link
+    assert on_the_link / 16 < left <= 0.35 * unstreamed
 
 
 def test_a_context_server_is_killed_and_restarted(rig):
@@ -149,3 +159,6 @@ def test_a_context_server_is_killed_and_restarted(rig):
     rig.context.wait_until_ready()
     for pair in rig.generation:
         check(rig, pair, [{"prompt": words(2 * CHUNK_TOKENS + 3, ("restarted", pair)), **SHORT}])
+    # This server sends a prefix that it has cached before its forward pass, as SGLang does by default.
+    cached = words(2 * CHUNK_TOKENS + 3, ("restarted", "default"))
+    assert check(rig, "paged", [{"prompt": cached + " one", **SHORT}])["moved"] == 2 * CHUNK_TOKENS + 4
