@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -31,6 +32,10 @@ _COMMON = {
 # The sampler would spend longer on compiling its few functions than it ever saves here.
 _ON_CPU = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
 
+# A server binds its ports long after they are chosen. So each is given once, from below the ranges in which the kernel
+# and SGLang choose, and with room for ranks that add their numbers to it.
+_PORTS = iter(range(random.randrange(10_000, 15_000), 22_000, 8))
+
 # Ignores any proxy in the environment.
 http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -44,8 +49,10 @@ def has_gpu() -> bool:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("there is no free port left for a server")
 
 
 def kvferry_config(role: str, **options: object) -> dict[str, object]:

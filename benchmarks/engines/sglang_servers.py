@@ -41,6 +41,8 @@ class Sglang(Server):
     ) -> None:
         port, self.bootstrap_port = ports or (free_port(), free_port())
         command = ["-m", "sglang.launch_server", "--model-path", model, "--max-total-tokens", tokens, *_FLAGS]
+        # Servers that start together may otherwise choose the same.
+        command += ["--nccl-port", free_port()]
         if not overlap:
             # On a CPU it overlaps nothing, and only delays each result by a step.
             command += ["--disable-overlap-schedule"]
