@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from cluster import wait_for
 from engines import client, models
 from sglang_cluster import ADMIN_KEY, CHUNK_TOKENS, Servers, assert_same, counting, needs_sglang, post, wait_until_idle
 
@@ -46,8 +47,10 @@ def test_nothing_moves_between_a_live_update_of_one_side_and_the_other(rig):
     for server in (rig.alone, rig.context):
         wait_until_idle(server)
         assert json.loads(post(server, "/update_weights_from_disk", **update))["success"]
-    with pytest.raises(RuntimeError, match="the same weight version"):
+    # The first rank answers the client, and SGLang ends its fetch if the second's is refused sooner.
+    with pytest.raises(RuntimeError, match=r"the same weight version|failed on another rank"):
         client.ask(rig.router, prompt=models.words(20, 0), **SHORT)
+    wait_for(lambda: "the same weight version" in rig.generation.log.read_text(), "the cause in the log")
     assert rig.generation.metric("kvferry_misconfigured", code="mismatch") > 0
 
     wait_until_idle(rig.generation)

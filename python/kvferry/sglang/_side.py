@@ -42,10 +42,13 @@ class Side(ABC):
         self.abort()
 
     def failure_exception(self) -> None:
+        # The cause is often the same on every rank, and may have arrived since the last poll.
+        self._take_outcome()
         error = self._error
         self._fail(CancelledError("the request failed on another rank"))
         if error is None:
-            raise KVTransferError(self.bootstrap_room, "it failed on another rank", is_from_another_rank=True)
+            reason = "it failed on another rank, whose line in the server's log says why"
+            raise KVTransferError(self.bootstrap_room, reason, is_from_another_rank=True)
         raise KVTransferError(self.bootstrap_room, f"kvferry ({error.code}): {error}")
 
     @abstractmethod
