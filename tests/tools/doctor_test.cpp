@@ -74,6 +74,35 @@ TEST(Doctor, SaysWhyAPeerIsSlowAndWhatToChange) {
   EXPECT_EQ(demanding.parsed().at("peer").at("error").at("code"), toString(ErrorCode::LinkRefused));
 }
 
+TEST(Doctor, TakesAServersSettingsFromFlagsThenVariablesThenItsFile) {
+  ScratchFile const secret(kSecret);
+  Server const peer(serveCommand({"--trusted-links=tcp", "--secret-file", secret.path()}));
+  auto const route = [&](Words const& flags, Words const& variables) {
+    auto const run = doctor(Words{"--peer", peer.listen, "--secret-file", secret.path()} + flags, variables);
+    EXPECT_EQ(run.exitCode, 0) << run.out << run.err;
+    auto const found = run.parsed().at("peer");
+    return found.at("path").get<std::string>() + (found.at("encrypted") == true ? ", encrypted" : "");
+  };
+  EXPECT_EQ(route({}, {"KVFERRY_PATH=tcp", "KVFERRY_LISTEN=" + peer.listen}), "tcp, encrypted");
+  EXPECT_EQ(route({}, {"KVFERRY_PATH=tcp", "KVFERRY_TRUSTED_LINKS=tcp"}), "tcp");
+
+  ScratchFile const file("path: tcp\ntrusted_links: [tcp]\nrole: generation\n");
+  auto const config = "KVFERRY_CONFIG=" + file.path();
+  EXPECT_EQ(route({}, {config}), "tcp");
+  EXPECT_EQ(route({}, {config, "KVFERRY_TRUSTED_LINKS=rdma"}), "tcp, encrypted");
+  EXPECT_EQ(route({"--trusted-links=tcp"}, {config, "KVFERRY_TRUSTED_LINKS=rdma"}), "tcp");
+
+  for (std::string const name : {"KVFERRY_MEMORY", "KVFERRY_PATH", "KVFERRY_TRUSTED_LINKS"}) {
+    auto const refused = doctor({"--peer", peer.listen}, {name + "=pigeon"});
+    EXPECT_EQ(refused.exitCode, 2);
+    EXPECT_TRUE(mentions(refused.err, name));
+  }
+  auto const run = doctor({"--peer", peer.listen, "--secret-file", secret.path(), "--path=ucx-tcp"},
+                          {"KVFERRY_DATA_INTERFACE=absent0"});
+  EXPECT_EQ(run.exitCode, 1);
+  EXPECT_TRUE(mentions(run.out, "absent0"));
+}
+
 TEST(Doctor, NeedsThePeersSecretAtEitherOfItsAddresses) {
   ScratchFile const secret(kSecret);
   Server const peer(serveCommand({"--secret-file", secret.path(), "--revision=confidential"}));

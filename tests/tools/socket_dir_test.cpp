@@ -38,6 +38,7 @@ class OnlyAFolderInCommon : public testing::Test {
     start(generation, {"--memory", memory});
     expectDirect(link);
     expectAnEngineToAttach(generation);
+    expectDoctorToFindTheFolder(memory);
     if (!missing_.empty() && !HasFailure()) {
       GTEST_SKIP() << fmt::format("it passed, but without namespaces of these kinds: {}", fmt::join(missing_, ", "));
     }
@@ -110,6 +111,16 @@ class OnlyAFolderInCommon : public testing::Test {
       detail::fillBytes(cell, pool.memory, std::byte{255}, 1);
       engine.markReady(sequence.id);
       EXPECT_EQ(engine.get(sequence.id).at(0), std::byte{255});
+    });
+  }
+
+  /// As `docker compose exec generation kvferry doctor` runs it: with the server's variables, and no flag.
+  void expectDoctorToFindTheFolder(std::string const& memory) const {
+    generation.network.inside([&] {
+      Finished const doctor(unshare_ + kvferry({"doctor", "--json", "--timeout=40s", "--peer", published_->address()}),
+                            {"KVFERRY_MEMORY=" + memory, "KVFERRY_SOCKET_DIR=" + sockets.path()});
+      ASSERT_EQ(doctor.exitCode, 0) << doctor.out << doctor.err;
+      EXPECT_EQ(doctor.parsed().at("peer").at("path"), "direct") << doctor.out;
     });
   }
 

@@ -8,6 +8,7 @@
 #include "commands.hpp"
 #include "doctor/report.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "serve/settings.hpp"
 
 namespace kvferry::tools {
 namespace {
@@ -22,6 +23,20 @@ struct DoctorArguments {
   std::string secretFile;
   bool json = false;
 };
+
+/// The options that decide a path default to what a server started here would take from its variables and config file.
+void adoptServerSettings(Command& doctor) {
+  Command server;
+  declareServe(server);
+  for (auto& option : server.options()) option.store = [](std::string_view) {};
+  for (auto const* name : {"--memory", "--path", "--data-interface", "--trusted-links", "--socket-dir"}) {
+    if (!doctor.given(name)) server.find(name)->store = doctor.find(name)->store;
+  }
+  std::string config;
+  server.find("--config")->store = [&config](std::string_view path) { config = path; };
+  applyEnvironment(server);
+  if (!config.empty()) applyConfigFile(server, config);
+}
 
 /// In a server's container these configure that server, and would make the local pair clash with it.
 void dropServerVariables() {
@@ -50,7 +65,7 @@ Diagnosis diagnose(DoctorArguments const& arguments) {
   return diagnosis;
 }
 
-int runDoctor(DoctorArguments const& arguments) {
+int runDoctor(Command& command, DoctorArguments& arguments) {
   auto const timeout = arguments.trial.timeout;
   if (timeout <= Duration::zero() || timeout > std::chrono::hours(1)) {
     detail::fail(ErrorCode::InvalidArgument, "--timeout must be longer than 0, and at most an hour");
@@ -60,6 +75,7 @@ int runDoctor(DoctorArguments const& arguments) {
                  "give --peer once, or twice for a context rank and then a generation rank");
   }
   useSecretFile(arguments.secretFile);
+  if (!arguments.peers.empty()) adoptServerSettings(command);
   dropServerVariables();
 
   // A call into a sick driver can neither time out nor be cancelled.
@@ -82,8 +98,9 @@ void declareDoctor(Command& command) {
   command.footer =
       "With no --peer it moves a request between two servers on loopback, over each path. With two it also compares "
       "their secrets, models, layouts and paths. It exits with 1 if a peer or the pair "
-      "cannot be used, or a path fails.\nExample, on a generation host: kvferry doctor --peer context-0:7400 --peer "
-      "generation-0:7400";
+      "cannot be used, or a path fails. With --peer, the options that decide the path default to a server's KVFERRY_* "
+      "variables and the file that KVFERRY_CONFIG names.\n"
+      "Example, on a generation host: kvferry doctor --peer context-0:7400 --peer generation-0:7400";
   auto& arguments = command.keep<DoctorArguments>();
   auto& trial = arguments.trial;
   command.option("--peer", arguments.peers,
@@ -92,16 +109,14 @@ void declareDoctor(Command& command) {
   command.option("--memory", trial.memory, "Where the cache would be. By default on a GPU, if both ends have one");
   command.option("--path", trial.path, "Try only this: auto, direct, tcp, ucx, ucx-tcp or nccl");
   command.option("--data-interface", trial.transceiver.dataInterface, "UCX's RDMA ports and interfaces, for --peer");
-  command.option("--trusted-links", trial.transceiver.trustedLinks, "As the generation side would have it, for --peer",
-                 linksSyntax());
-  command.option("--compression", trial.transceiver.compression, "Likewise: auto, on or off",
-                 nameSyntax("WHEN", parseCompression));
-  command.option("--socket-dir", trial.transceiver.socketDir, "Likewise: the folder that it shares with the peer",
+  command.option("--trusted-links", trial.transceiver.trustedLinks,
+                 "Links that may carry the cache in clear, for --peer", linksSyntax());
+  command.option("--socket-dir", trial.transceiver.socketDir, "The folder that this side shares with the peer",
                  textSyntax("DIR"));
   command.option("--secret-file", arguments.secretFile, "The peer's secret. Or set KVFERRY_SECRET", textSyntax("FILE"));
   command.option("--timeout", trial.timeout, "For each step");
   command.flag("--json", arguments.json, "Print JSON");
-  command.run = [&arguments] { return runDoctor(arguments); };
+  command.run = [&command, &arguments] { return runDoctor(command, arguments); };
 }
 
 }  // namespace kvferry::tools
