@@ -236,6 +236,23 @@ TEST_F(Https, AServerWithNoSecretIsReachedOnlyByAClientThatIsToldSo) {
   EXPECT_EQ(runKvferry({"status", outer(server)}, {"KVFERRY_INSECURE=true"}).exitCode, 0);
 }
 
+TEST_F(Https, ReplayDrivesServersWithNoSecretOnlyIfItIsToldSo) {
+  Serve const context(everywhere + Words{"--insecure"});
+  Serve const generation(everywhere + Words{"--insecure"});
+  ScratchFile const trace("ContextTokens\n40\n");
+  Words const replay{"replay",
+                     trace.path(),
+                     "--context-server",
+                     "http://" + outer(context),
+                     "--generation-server",
+                     "http://" + outer(generation)};
+  EXPECT_TRUE(mentions(runKvferry(replay).err, "does not answer in HTTPS"));
+  for (auto const& told : {runKvferry(replay + Words{"--insecure"}), runKvferry(replay, {"KVFERRY_INSECURE=true"})}) {
+    EXPECT_EQ(told.exitCode, 0) << told.err;
+  }
+  EXPECT_EQ(generation.metric(R"(transfers_succeeded_total{kind="fetch"})"), 2);
+}
+
 TEST_F(Https, APlainClientChangesToHttpsWhenTheServerAsks) {
   Serve const server(everywhere, withSecret(kOldSecret));
   Client client(outer(server), {.secret = kOldSecret, .insecure = true});

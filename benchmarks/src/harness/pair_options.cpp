@@ -74,7 +74,8 @@ void PairOptions::declareTransceiver(tools::Command& command) {
                  tools::textSyntax("HOST[:PORT]"));
   command.option("--advertise", options.advertise, "The name that peers dial, if not that of --listen",
                  tools::textSyntax("HOST"));
-  command.flag("--insecure", options.insecure, "Allows listening beyond loopback without KVFERRY_SECRET");
+  command.flag("--insecure", options.insecure,
+               "Allows listening, and plain HTTP to servers, beyond loopback without KVFERRY_SECRET");
 }
 
 SideConfig PairOptions::sideFrom(SideFlags const& flags) const {

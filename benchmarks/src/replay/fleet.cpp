@@ -59,7 +59,9 @@ std::deque<FleetNode> startFleet(ReplayOptions const& options, tools::ModelOptio
     } catch (Error const&) {
       topology = {};  // The model's heads do not divide that way, and the report shows it.
     }
-    nodes.emplace_back(newTransferId(), topology, blockSize, flags);
+    auto own = flags;
+    if (!options.directory.empty()) own.push_back("--node=" + newTransferId());
+    nodes.emplace_back(topology, blockSize, own);
     if (!options.directory.empty()) nodes.back().awaitDirectory();
   }
   return nodes;

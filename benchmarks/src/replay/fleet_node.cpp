@@ -24,12 +24,11 @@ TokenSources& TokenSources::operator+=(TokenSources const& other) {
   return *this;
 }
 
-FleetNode::FleetNode(std::string const& name, Topology const& topology, std::uint32_t blockSize,
-                     std::vector<std::string> const& flags)
+FleetNode::FleetNode(Topology const& topology, std::uint32_t blockSize, std::vector<std::string> const& flags)
     : topology_(topology), blockSize_(blockSize) {
   for (Rank rank = 0; rank < topology.ranks(); ++rank) {
     auto own = flags;
-    own.insert(own.end(), {"--node=" + name, "--parallel=" + topology.toString(), fmt::format("--rank={}", rank),
+    own.insert(own.end(), {"--parallel=" + topology.toString(), fmt::format("--rank={}", rank),
                            fmt::format("--block-size={}", blockSize)});
     servers_.emplace_back(fmt::format("the server of rank {} of {}", rank, topology.toString()), std::move(own));
   }

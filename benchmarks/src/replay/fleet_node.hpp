@@ -27,8 +27,7 @@ struct TokenSources {
 class FleetNode {
  public:
   /// Returns when the servers are ready. `flags` are for each of them.
-  FleetNode(std::string const& name, Topology const& topology, std::uint32_t blockSize,
-            std::vector<std::string> const& flags);
+  FleetNode(Topology const& topology, std::uint32_t blockSize, std::vector<std::string> const& flags);
 
   Topology const& topology() const { return topology_; }
   std::uint32_t blockSize() const { return blockSize_; }

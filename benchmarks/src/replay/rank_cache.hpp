@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "harness/benchmark_rank.hpp"
+#include "kvferry/client.hpp"
 #include "kvferry/kv_cache_manager.hpp"
 #include "kvferry/status.hpp"
 #include "kvferry/ticket.hpp"
@@ -51,6 +52,7 @@ struct ServerCacheOptions {
   std::string salt;    ///< Keeps the run's prefixes apart from all else that the server holds.
   bool attach = true;  ///< Maps the pool where that works, instead of using PUT and GET.
   std::shared_ptr<CacheValues> values;
+  ClientOptions client;
 };
 
 std::unique_ptr<RankCache> makeServerCache(std::string const& url, ServerCacheOptions use, Workload const& workload);

@@ -36,6 +36,11 @@ struct ReplayOptions {
   std::optional<std::size_t> killAfter;
 
   bool paced() const { return pace || speed; }
+
+  /// Without --insecure, KVFERRY_INSECURE decides.
+  ClientOptions clientOptions() const {
+    return {.insecure = pair.transceiver.insecure ? std::optional(true) : std::nullopt};
+  }
 };
 
 /// What became of a request, on one rank or on all. Times are on the job's clock.

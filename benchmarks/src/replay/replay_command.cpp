@@ -45,7 +45,10 @@ ReplayResult play(BenchmarkRank const& self, ReplayOptions const& options, Workl
 }
 
 ServerCacheOptions serverCacheOptions(BenchmarkRank const& self, ReplayOptions const& options) {
-  return {.salt = self.world.broadcast("replay-" + newTransferId()), .attach = options.attach, .values = self.values};
+  return {.salt = self.world.broadcast("replay-" + newTransferId()),
+          .attach = options.attach,
+          .values = self.values,
+          .client = options.clientOptions()};
 }
 
 ReplayResult playOnOwnCaches(ProcessGroup& world, ReplayOptions const& options, Workload const& workload) {
@@ -103,7 +106,7 @@ int runReplay(tools::Command& command, ReplayOptions& options) {
     if (!options.contextServers.empty() || !options.generationServers.empty()) {
       refuseAllBut(command,
                    {"--stream", "--in-flight", "--pace", "--speed", "--prefix-reuse", "--trace-out", "--context-server",
-                    "--generation-server", "--attach", "--data"},
+                    "--generation-server", "--attach", "--data", "--insecure"},
                    "running servers, which have their own settings");
       running = RunningServers::survey(options);
     }
@@ -161,9 +164,10 @@ void declareReplay(tools::Command& command) {
                  "The tokens that one of hash_ids stands for. By default 512, or Bailian's 16",
                  tools::numberSyntax<Tokens>(1, detail::kMaxTokens));
   command.flag("--servers", options.servers, "Starts a real 'kvferry serve' for each rank, and drives those");
-  command.option("--context-server", options.contextServers, "Drives a running server. Give one for each rank",
+  command.option("--context-server", options.contextServers, "Drives a running context server. Give one for each rank",
                  tools::textSyntax("URL"));
-  command.option("--generation-server", options.generationServers, "Likewise", tools::textSyntax("URL"));
+  command.option("--generation-server", options.generationServers,
+                 "Drives a running generation server. Give one for each rank", tools::textSyntax("URL"));
   command.flag("--attach", options.attach, "Maps the servers' pools where it can. With =false it uses PUT and GET");
   command.option("--nodes", options.nodes, "Deals the requests to this many nodes, which reuse each other's prefixes",
                  tools::numberSyntax(1U, 64U));

@@ -9,13 +9,13 @@ using detail::fail;
 using detail::printable;
 
 /// Appends the side's URLs in rank order, and returns what its servers have in common.
-ServerInfo surveySide(std::string const& role, std::vector<std::string> const& urls,
+ServerInfo surveySide(std::string const& role, std::vector<std::string> const& urls, ClientOptions const& clientOptions,
                       std::vector<std::string>& ordered) {
   if (urls.empty()) fail(ErrorCode::InvalidArgument, "give a --{}-server for each {} rank too", role, role);
   std::optional<ServerInfo> first;
   std::vector<std::string> byRank;
   for (auto const& url : urls) {
-    Client client(url);
+    Client client(url, clientOptions);
     auto const info = ServerInfo::ask(client);
     if (info.role != role && info.role != "both") {
       fail(ErrorCode::InvalidArgument, "--{}-server: {} is a {} server", role, printable(url), printable(info.role));
@@ -42,8 +42,8 @@ ServerInfo surveySide(std::string const& role, std::vector<std::string> const& u
 
 RunningServers RunningServers::survey(ReplayOptions const& options) {
   std::vector<std::string> urls;
-  auto const context = surveySide("context", options.contextServers, urls);
-  auto const generation = surveySide("generation", options.generationServers, urls);
+  auto const context = surveySide("context", options.contextServers, options.clientOptions(), urls);
+  auto const generation = surveySide("generation", options.generationServers, options.clientOptions(), urls);
   detail::requireSameSpec(context.spec, generation.spec);
   return {.urls = std::move(urls), .spec = context.spec, .context = context.side, .generation = generation.side};
 }

@@ -58,7 +58,7 @@ class ServerCache final : public RankCache {
       : workload_(workload),
         salt_(std::move(use.salt)),
         values_(std::move(use.values)),
-        client_(url),
+        client_(url, use.client),
         layout_(outlineOf(ServerInfo::ask(client_))) {
     if (!use.attach) return;
     try {
