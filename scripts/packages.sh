@@ -28,9 +28,9 @@ for set in "$@"; do
                    prometheus) ;;
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
     clang) wanted+=(clang-19 libclang-rt-19-dev) ;;
-    python) wanted+=(git python3-venv python3-dev patchelf) ;;
+    python) wanted+=(git python3-venv python3-dev patchelf iproute2) ;;
     engines) wanted+=(util-linux iproute2) ;;
-    compare) wanted+=(util-linux ibverbs-providers libnuma1 curl) ;;
+    compare) wanted+=(util-linux iproute2 ibverbs-providers libnuma1 curl) ;;
     rdma) wanted+=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd ibverbs-providers iproute2 util-linux) ;;
     *) echo "kvferry: '$set' is not a set of packages" >&2; exit 2 ;;
   esac
