@@ -54,7 +54,8 @@ TEST(Reuse, RanksThatDisagreeGiveWhatBothHoldWhateverTheRoles) {
   EXPECT_EQ(lookUp(server, 700, {{"descriptors", ranks["descriptors"]}, {"only_longer", true}})["num_tokens"], 0);
   EXPECT_TRUE(node.first.holdsNothing());
   EXPECT_TRUE(node.second.holdsNothing());
-  EXPECT_EQ(server.metric(R"(lookups_total{side="asked",result="hit"})"), 2);
+  EXPECT_EQ(server.metric(R"(lookups_total{kind="asked",result="hit"})"), 2);
+  EXPECT_EQ(server.metric(R"(lookup_tokens_total{kind="asked"})"), 2 * 288);
 }
 
 TEST(Reuse, AStoppedOrDeadPeerIsAMiss) {
@@ -89,6 +90,13 @@ TEST(DirectoryOptions, ThatCannotWorkAreRefusedWithoutShowingThePassword) {
   Finished const refused(Serve::commandWith({"--model", kModel, "--directory", "redis://hunter2@localhost:1"}));
   EXPECT_TRUE(mentions(refused.err, "no password"));
   EXPECT_EQ(countOf(refused.err, "hunter2"), 0U);
+}
+
+TEST(DirectoryOptions, NeedADirectory) {
+  for (std::string const option :
+       {"--node", "--directory-password-file", "--directory-ca-file", "--directory-cert-file"}) {
+    EXPECT_TRUE(refusesToStart({"--model", kModel, option, "a"}, 2, option + " needs --directory"));
+  }
 }
 
 /// A Redis server of the test's own.
@@ -130,13 +138,21 @@ TEST_F(WithDirectory, FindsTheNodeWithTheLongestPrefixAndThenTheNext) {
   longest.call("PUT", path + "/kv", shardOf(1, 800));
   EXPECT_TRUE(comesToFind(server, 900, 800));
   EXPECT_EQ(lookUp(server, 900, {{"salt", "another"}})["num_tokens"], 0);
-  EXPECT_EQ(longest.metric(R"(lookups_total{side="served",result="miss"})"), 0)
+  EXPECT_EQ(longest.metric(R"(lookups_total{kind="served",result="miss"})"), 0)
       << "it was sent another tenant's prompt";
 
   longest.stop(SIGKILL);
   ASSERT_TRUE(comesToFind(server, 900, 288));
   auto const fetched = server.fetch({{"tickets", {lookUp(server, 900)["ticket"]}}, {"tokens", prompt(900)}});
   EXPECT_EQ(server.call("GET", pathOf(fetched) + "/kv").body, shardOf(1, 288));
+}
+
+TEST_F(WithDirectory, OnlyAServerThatHasOneReportsWhetherItIsConnected) {
+  EXPECT_FALSE(mentions(Serve().call("GET", "/metrics").body, "directory_connected"));
+  Serve const server(directory);
+  EXPECT_EQ(server.metric("directory_connected"), 0);
+  startRedis();
+  EXPECT_TRUE(eventually([&] { return server.metric("directory_connected") == 1; }));
 }
 
 TEST_F(WithDirectory, EntriesGoWithTheirBlocksAndTheirNode) {

@@ -66,6 +66,16 @@ void settleCacheSize(Command& command) {
   for (auto const* name : names) command.find(name)->given = true;
 }
 
+void refuseDirectoryOptionsAlone(detail::DirectoryOptions const& options) {
+  if (!options.url.empty()) return;
+  for (auto const& [name, value] : {std::pair{"--node", options.node},
+                                    {"--directory-password-file", options.passwordFile},
+                                    {"--directory-ca-file", options.caFile},
+                                    {"--directory-cert-file", options.certFile}}) {
+    if (!value.empty()) fail(ErrorCode::InvalidArgument, "{} needs --directory", name);
+  }
+}
+
 detail::ServerOptions optionsFrom(Command& command, ServeArguments& arguments) {
   bool const secretFileIsFlag = command.given("--secret-file");
   settleCacheSize(command);
@@ -75,6 +85,7 @@ detail::ServerOptions optionsFrom(Command& command, ServeArguments& arguments) {
   detail::setLogLevel(arguments.logLevel);
   if (arguments.model.model.empty())
     fail(ErrorCode::InvalidArgument, "--model is required (see 'kvferry serve --help')");
+  refuseDirectoryOptionsAlone(arguments.server.directory);
 
   auto options = arguments.server;
   auto& transceiver = options.transceiver;
@@ -168,7 +179,7 @@ void declareCache(Command& command, ServeArguments& arguments) {
   auto& cache = arguments.server.cache;
   // It may also come from the file or the environment.
   arguments.model.declare(command).required = false;
-  command.option("--revision", arguments.revision, "Of the weights. Peers with another are refused");
+  command.option("--revision", arguments.revision, "A name for the weights. Peers with another are refused");
   command.option("--memory", cache.memory, "Where the pool lives");
   command.option("--cache-size", arguments.cacheSize, "The budget for the pool and staging. By default 1 GiB",
                  sizeSyntax());
@@ -181,8 +192,8 @@ void declareCache(Command& command, ServeArguments& arguments) {
   command.option("--host-tier-size", cache.hostTierBytes, "Host memory that takes evicted prefixes", sizeSyntax());
   command.flag("--prefix-reuse", cache.prefixReuse, "Keep computed blocks for later requests. On by default");
   command.option("--request-tokens", cache.requestTokens, "The typical request, for dividing a hybrid model's pool");
-  command.option("--cross-tokens", cache.crossTokens, "Its typical input to cross attention, likewise");
-  command.option("--step-tokens", cache.stepTokens, "The tokens that one step computes, likewise");
+  command.option("--cross-tokens", cache.crossTokens, "The typical input to cross attention, for dividing the pool");
+  command.option("--step-tokens", cache.stepTokens, "The tokens that one step computes, for dividing the pool");
 }
 
 void declareTransfers(Command& command, ServeArguments& arguments) {
@@ -208,7 +219,7 @@ void declareDirectory(Command& command, detail::DirectoryOptions& options) {
                  "Where a fleet lists its prefixes: redis://HOST:PORT, or rediss:// for TLS", textSyntax("URL"));
   command.option("--node", options.node, "For the directory: a name that only the ranks of this node share",
                  textSyntax("NAME"));
-  command.option("--directory-password-file", options.passwordFile, "In place of a password in that URL",
+  command.option("--directory-password-file", options.passwordFile, "In place of a password in the URL of --directory",
                  textSyntax("FILE"));
   command.option("--directory-ca-file", options.caFile,
                  "Who vouches for the directory. By default the system's authorities", textSyntax("FILE"));
@@ -222,8 +233,8 @@ void declareService(Command& command, ServeArguments& arguments) {
   command.option("--http-names", options.httpNames, "More names that lead to the API, as in a.example,10.0.0.7",
                  hostsSyntax());
   command.option("--http-cert-file", options.httpCertFile,
-                 "For HTTPS, in place of the one that follows from the secret", textSyntax("FILE"));
-  command.option("--http-key-file", options.httpKeyFile, "Its key, unless that is in the same file",
+                 "The API's certificate, in place of the one that follows from the secret", textSyntax("FILE"));
+  command.option("--http-key-file", options.httpKeyFile, "The key of --http-cert-file, unless it is in that file",
                  textSyntax("FILE"));
   command.flag("--allow-plain-http", options.allowPlainHttp, "Beyond loopback, for a proxy that does the TLS");
   command.option("--secret-file", arguments.secretFile, "Shared secrets, one on each line. Or set KVFERRY_SECRET",

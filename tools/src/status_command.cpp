@@ -135,7 +135,8 @@ void declareStatus(Command& command) {
   command.option("--timeout", arguments.timeout, "How long the server may be silent");
   command.option("--secret-file", arguments.secretFile, "The server's secret. Or set KVFERRY_SECRET",
                  textSyntax("FILE"));
-  command.option("--token-file", arguments.tokenFile, "Or its bearer token", textSyntax("FILE"));
+  command.option("--token-file", arguments.tokenFile, "The server's bearer token, in place of its secret",
+                 textSyntax("FILE"));
   command.option("--ca-file", arguments.caFile, "With a token, the authority to trust. Or set KVFERRY_CA_FILE",
                  textSyntax("FILE"));
   command.flag("--insecure", arguments.insecure, "Use plain HTTP beyond loopback, for a server with no secret");

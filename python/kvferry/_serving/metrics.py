@@ -15,8 +15,8 @@ class Metrics:
         from prometheus_client import Counter, Gauge, Histogram
 
         self.transfers = make(Counter, "transfers_succeeded", "Transfers that succeeded.", "kind", "link")
-        self.bytes = make(Counter, "transfer_bytes", "Bytes that those transfers moved.", "kind", "link")
-        self.wire_bytes = make(Counter, "transfer_wire_bytes", "Those bytes after compression.", "kind", "link")
+        self.bytes = make(Counter, "transfer_bytes", "Bytes of successful transfers.", "kind", "link")
+        self.wire_bytes = make(Counter, "transfer_wire_bytes", "Bytes moved, after compression.", "kind", "link")
         self.skipped = make(Counter, "transfer_skipped_bytes", "Bytes that prefix hits saved.")
         self.failures = make(Counter, "transfers_failed", "Transfers that failed.", "kind", "code")
         self.seconds = make(Histogram, "fetch_seconds", "Time that a fetch took.", buckets=_SECONDS_BUCKETS)

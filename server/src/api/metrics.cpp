@@ -68,7 +68,7 @@ void addTransfers(Exposition& out, Status const& status) {
   });
   eachKind("transfer_bytes_total", "Bytes moved.",
            [&](auto kind, auto const& counters) { out.sample(counters.bytes, {{"kind", kind}}); });
-  eachKind("transfer_wire_bytes_total", "What those bytes came to after compression.",
+  eachKind("transfer_wire_bytes_total", "Bytes of successful transfers after compression.",
            [&](auto kind, auto const& counters) { out.sample(counters.wireBytes, {{"kind", kind}}); });
   eachKind("transfer_phase_seconds_total", "Time of ended transfers, before and after bytes began to move.",
            [&](auto kind, auto const& counters) {
@@ -98,21 +98,22 @@ void addTransfers(Exposition& out, Status const& status) {
 }
 
 void addLookups(Exposition& out, Status const& status) {
-  auto const sides = {std::pair{"asked", status.lookupsAsked}, std::pair{"served", status.lookupsServed}};
+  auto const kinds = {std::pair{"asked", status.lookupsAsked}, std::pair{"served", status.lookupsServed}};
   out.family("lookups_total", "Look-ups of prefixes, by this rank and for peers.");
-  for (auto const& [side, counters] : sides) {
-    out.sample(counters.hits, {{"side", side}, {"result", "hit"}})
-        .sample(counters.misses, {{"side", side}, {"result", "miss"}});
+  for (auto const& [kind, counters] : kinds) {
+    out.sample(counters.hits, {{"kind", kind}, {"result", "hit"}})
+        .sample(counters.misses, {{"kind", kind}, {"result", "miss"}});
   }
-  out.family("lookup_tokens_total", "Tokens that those look-ups found.");
-  for (auto const& [side, counters] : sides) out.sample(counters.tokens, {{"side", side}});
+  out.family("lookup_tokens_total", "Tokens of the prefixes that look-ups found.");
+  for (auto const& [kind, counters] : kinds) out.sample(counters.tokens, {{"kind", kind}});
 }
 
 void addTimings(Exposition& out, Timings const& timings) {
   auto const addPhases = [&](std::string const& kind, Timings::Phases const& phases) {
     out.family(kind + "_seconds", fmt::format("Time of each {} that succeeded, from the call to the end.", kind))
         .histogram(phases.whole);
-    out.family(kind + "_phase_seconds", "That time, before and after bytes began to move.")
+    out.family(kind + "_phase_seconds",
+               fmt::format("Time of each {} that succeeded, before and after bytes began to move.", kind))
         .histogram(phases.waiting, {{"phase", "waiting"}})
         .histogram(phases.moving, {{"phase", "moving"}});
   };
@@ -122,7 +123,7 @@ void addTimings(Exposition& out, Timings const& timings) {
 
   out.family("link_wire_bytes_total", "Bytes that successful fetches took over each link, after compression.");
   for (auto const& [link, use] : timings.links) out.sample(use.wireBytes, {{"link", toString(link)}});
-  out.family("link_busy_seconds_total", "Time during which at least one of those fetches was moving.");
+  out.family("link_busy_seconds_total", "Time during which at least one successful fetch was moving on each link.");
   for (auto const& [link, use] : timings.links) out.sample(toSeconds(use.busy.total()), {{"link", toString(link)}});
 }
 
@@ -167,8 +168,10 @@ void addServer(Exposition& out, Service const& service) {
                   {"revision", options.spec.revision},
                   {"rank", std::to_string(options.cache.rank)}});
   out.family("draining", "1 once the server is draining.").sample(service.draining() ? 1 : 0);
-  out.family("directory_connected", "1 while this rank's entries reach a directory.")
-      .sample(service.directory() != nullptr && service.directory()->isConnected() ? 1 : 0);
+  if (auto const* const directory = service.directory()) {
+    out.family("directory_connected", "1 while this rank's entries reach its directory.")
+        .sample(directory->isConnected() ? 1 : 0);
+  }
   out.family("sequences", "Sequences that exist.").sample(service.entries().size());
   out.family("attachments", "Clients that are attached.").sample(service.attachments());
   out.family("sequences_reclaimed_total", "Sequences that the server deleted for their clients.")
