@@ -25,6 +25,7 @@ void Scheduler::lookUp(std::vector<Host*> const& node) {
   plan(*dice_.of(node), {}, [=, this, &prompt, &node](Process& process) {
     if (process.draining) return;
     prompt.asker = &process;
+    prompt.askerStepsDown = process.host().rdmaFails;
     watchLookup(prompt, world_.now() + timeout);
     process.machine().lookup(
         {.question = {fmt::format("{}{}", detail::wire::kPrefixIdStart, number), {}, std::vector(tokens, number)},
@@ -56,6 +57,7 @@ void Scheduler::findPrefix(Process& process, detail::wire::Lookup const& lookup)
     }
     request->offerers.push_back(&process.host());
     ++request->offersMade;
+    request->mayLoseDrop |= prompt.askerStepsDown || process.host().rdmaFails;
     bool const isEvictedSoon = mishap(4);
     request->spoiled |= isEvictedSoon || process.draining;
     auto const lease = isEvictedSoon ? 1us + dice_.upTo(4ms) : patience();
@@ -68,7 +70,8 @@ void Scheduler::findPrefix(Process& process, detail::wire::Lookup const& lookup)
 void Scheduler::onLookupEnded(Prompt& prompt, std::vector<Host*> const& node,
                               detail::transceiver::LookupResult const& result) {
   auto const& ticket = result.ticket;
-  require(std::exchange(prompt.asker, nullptr) != nullptr, "a look-up has ended twice");
+  auto const* const asker = std::exchange(prompt.asker, nullptr);
+  require(asker != nullptr, "a look-up has ended twice");
   auto const shared = std::ranges::min(prompt.cached | std::views::values);
   require(!prompt.isCalm || ticket.tokens == shared, "a look-up found {} tokens of {}. {}", ticket.tokens, shared,
           result.reason);
@@ -82,6 +85,8 @@ void Scheduler::onLookupEnded(Prompt& prompt, std::vector<Host*> const& node,
           "the ranks have not all offered {} tokens as {}", ticket.tokens, ticket.id);
   auto& request = *offered->second;
   request.ticket = ticket;
+  request.mayLoseDrop = false;
+  request.asker = &asker->host();
   request.prefetched = dice_.oneIn(2);
   if (mishap(8)) {
     world_.note("look-up abandoned");

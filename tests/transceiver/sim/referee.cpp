@@ -189,10 +189,17 @@ bool Referee::isExcused(Transfer const& transfer, ErrorCode code) const {
   bool const spoiled = request.spoiled || request.offersMade < request.offerers.size();
   if (transfer.access->kind == TransferKind::Offer) {
     // A reader's fault must never end an offer, only leave it to its lease.
-    return code == ErrorCode::LeaseExpired && (spoiled || request.neglected || network_.hasFaults() ||
-                                               std::ranges::any_of(deployment_.hosts, &Host::faulty));
+    return code == ErrorCode::LeaseExpired &&
+           (spoiled || request.neglected || request.mayLoseDrop || network_.hasFaults() ||
+            std::ranges::any_of(deployment_.hosts, &Host::faulty));
   }
   if (request.retried && code == ErrorCode::LeaseExpired) return true;  // The first try used the lease up.
+  // A fault that holds up a look-up uses its leases up, for the asker's whole node.
+  auto const heldUp = [&](Host const* holder) {
+    return request.asker->faulty || holder->faulty || network_.isFaulty(request.asker, holder);
+  };
+  if (request.asker != nullptr && code == ErrorCode::LeaseExpired && std::ranges::any_of(request.offerers, heldUp))
+    return true;
   // A rank that drains gives up the prefixes that nobody is fetching.
   auto const drains = [](Host const* source) { return source->process->draining; };
   if (isPrefixTicket(request.ticket) && code == ErrorCode::OfferEnded && std::ranges::any_of(transfer.sources, drains))

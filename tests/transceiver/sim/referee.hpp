@@ -18,6 +18,7 @@ struct Request {
   std::size_t offersMade = 0;
 
   bool prefetched = false;
+  Host const* asker = nullptr;  ///< For a prefix, the rank that looked it up.
   bool held = false;
   bool released = false;
   std::vector<Host*> fetchers;  ///< Of the latest try.
@@ -27,6 +28,9 @@ struct Request {
 
   /// Something was done to one of its fetches, which excuses an offer that runs out.
   bool neglected = false;
+
+  /// A connection of its look-up steps down from RDMA, and so may close over the message that drops its offers.
+  bool mayLoseDrop = false;
 
   std::size_t fetchesLeft = 0;  ///< Of the latest try.
   bool anyFetched = false;

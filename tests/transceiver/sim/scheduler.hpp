@@ -48,6 +48,7 @@ class Scheduler {
     std::map<std::pair<std::string, Tokens>, Request*> offered;  ///< By id and length.
     bool isCalm = false;
     Process* asker = nullptr;  ///< While its look-up lasts.
+    bool askerStepsDown = false;
   };
 
   void onLookupEnded(Prompt& prompt, std::vector<Host*> const& node, detail::transceiver::LookupResult const& result);
