@@ -41,7 +41,9 @@ def read_package(prefix: Path, record_file: Path) -> Package:
 def nanobind() -> Package:
     found = importlib.metadata.distribution("nanobind")
     files = {Path(path.name): Path(str(path.locate())) for path in found.files or [] if "licenses" in path.parts}
-    return Package("nanobind", found.version, "BSD-3-Clause", set(), files)
+    # It has a hash map built in, whose licence comes only at the top of its headers.
+    files[Path("robin_map.h")] = Path(str(found.locate_file("nanobind/ext/robin_map/include/tsl/robin_map.h")))
+    return Package("nanobind", found.version, "BSD-3-Clause AND MIT", set(), files)
 
 
 def copy_licences(prefixes: list[Path], libraries: Iterable[Path], folder: Path) -> None:
