@@ -11,7 +11,8 @@ _USUAL_CASES = {
     "same-host": [name for name in CASES if name != "busy"],
     "tcp": list(CASES),
     "limited": ["llama"],
-    "long": ["llama", "one-block"],
+    # The block goes first. A connection that has carried bulk is paced faster, and only the peers keep theirs.
+    "long": ["one-block", "llama"],
 }
 
 

@@ -160,7 +160,7 @@ def test_the_usual_rows_share_processes_where_their_ranks_and_link_are_the_same(
         ("tcp", ["llama", "llama", "tp8-rank", "mla", "one-block"]),
         ("tcp", ["busy"]),
         ("limited", ["llama", "llama"]),
-        ("long", ["llama", "one-block"]),
+        ("long", ["one-block", "llama"]),
         ("same-host", ["tp4-tp2"]),
         ("tcp", ["tp4-tp2"]),
     ]

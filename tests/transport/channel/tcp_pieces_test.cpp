@@ -6,6 +6,7 @@
 
 #include <deque>
 #include <random>
+#include <utility>
 
 #include "kvferry/detail/socket.hpp"
 #include "kvferry/detail/transport.hpp"
@@ -45,29 +46,27 @@ struct Chunk final : detail::WireCompletion {
 class TcpPieces : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override {
-    std::deque<std::string> toReceiver;
-    int ready = 0;
-    auto const events = [&](auto signal) {
-      return Channel::Events{signal, [&](Channel::Ready const&) { ++ready; }, [](Error const&) {}};
+    auto const eventsFor = [this](std::shared_ptr<Channel> const& other) {
+      return Channel::Events{[this, &other](std::string bytes) { signals_.emplace_back(&other, std::move(bytes)); },
+                             [this](Channel::Ready const&) { ++ready_; }, [](Error const&) {}};
     };
-    sending_ = transport_->open(Channel::End::Sending, 1,
-                                events([&](std::string bytes) { toReceiver.push_back(std::move(bytes)); }));
-    receiving_ = transport_->open(Channel::End::Receiving, 1, events([](std::string const&) {}));
+    sending_ = transport_->open(Channel::End::Sending, 1, eventsFor(receiving_));
+    receiving_ = transport_->open(Channel::End::Receiving, 1, eventsFor(sending_));
     receiving_->dial(listener_.address());
-    receiving_->onSignal(toReceiver.at(0));
 
     detail::FileDescriptor socket;
     detail::DataPreface preface;
     ASSERT_TRUE(runUntil([&] { return static_cast<bool>(socket = listener_.accept().socket); }));
     ASSERT_TRUE(runUntil([&] { return ::recv(socket.get(), &preface, sizeof preface, 0) == sizeof preface; }));
     transport_->adopt(preface, std::move(socket));
-    ASSERT_TRUE(runUntil([&] { return ready == 2; }));
+    ASSERT_TRUE(runUntil([&] { return ready_ == 2; }));
   }
 
   bool runUntil(auto const& holds) {
     for (auto const deadline = Clock::now() + std::chrono::seconds(60); Clock::now() < deadline;) {
       if (holds()) return true;
       transport_->progress(0);
+      for (auto const& [channel, bytes] : std::exchange(signals_, {})) (*channel)->onSignal(bytes);
     }
     return false;
   }
@@ -76,6 +75,8 @@ class TcpPieces : public testing::TestWithParam<bool> {
     return {.data = chunk.slot.data(), .capacity = chunk.slot.size(), .servesGpu = GetParam()};
   }
 
+  std::vector<std::pair<std::shared_ptr<Channel> const*, std::string>> signals_;
+  int ready_ = 0;
   detail::Listener listener_{{"127.0.0.1"}, false};
   std::unique_ptr<detail::Transport> transport_ = detail::makeTcpTransport({.wake = [](unsigned) {}});
   std::shared_ptr<Channel> sending_;
