@@ -9,10 +9,10 @@
 #include "commands.hpp"
 #include "kvferry/detail/control.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/host_network.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/system.hpp"
 #include "kvferry/detail/text.hpp"
-#include "kvferry/detail/ucx_settings.hpp"
 #include "serve/placement.hpp"
 #include "serve/settings.hpp"
 

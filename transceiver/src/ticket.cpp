@@ -6,6 +6,7 @@
 #include "kvferry/detail/base64.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/system.hpp"
+#include "kvferry/detail/text.hpp"
 #include "kvferry/lookup.hpp"
 #include "protocol/messages.hpp"
 #include "protocol/ticket_codec.hpp"
@@ -36,9 +37,7 @@ std::vector<std::uint8_t> fromText(std::string_view prefix, std::string_view tex
 
 template <class Decode>
 auto parseText(std::string_view what, std::string_view prefix, std::string_view text, Decode decode) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
-  text = text.substr(0, text.find_last_not_of(kSpace) + 1);
+  text = detail::trim(text, " \t\r\n");
   try {
     auto value = decode(fromText(prefix, text));
     detail::check(value);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "bench/ceiling.hpp"
 #include "bench/fragments.hpp"
 #include "bench/ucx_link.hpp"
 #include "cli/table.hpp"
@@ -115,11 +116,7 @@ class Baselines {
 
   std::vector<Duration> stageThrough(std::vector<PeerBoxes> const& shares, Memory memory) {
     auto const& layout = bed_.layout();
-    auto const pinnedFor = memory.isCuda() ? Memory::host() : layout.memory;
-    auto const buffer =
-        link_.registerMemory(*buffers_.emplace_back(Allocation::plain(memory, endOf(shares), pinnedFor)));
-    // The first touch of each page is no part of a transfer, and on some virtual machines costs more than one.
-    detail::fillBytes(buffer.data, memory, std::byte{0}, endOf(shares));
+    auto const buffer = link_.registerMemory(*buffers_.emplace_back(touched(memory, endOf(shares), layout.memory)));
     auto const copier = detail::Copier::create(layout.memory);
     detail::Paged const paged{&layout, &bed_.request().blocks};
 

@@ -11,12 +11,6 @@ namespace {
 
 using detail::Allocation;
 
-std::shared_ptr<Allocation> touched(Memory memory, Bytes size, Memory pinnedFor = {}) {
-  auto buffer = Allocation::plain(memory, size, memory.isCuda() ? Memory::host() : pinnedFor);
-  detail::fillBytes(buffer->data(), memory, std::byte{1}, size);
-  return buffer;
-}
-
 /// The memory of this rank's partner, as this process numbers it.
 Memory partnerMemory(Testbed const& bed) {
   auto const mine = bed.layout().memory;
@@ -77,6 +71,12 @@ Timing measureUcxSend(Testbed& bed) {
 }
 
 }  // namespace
+
+std::shared_ptr<Allocation> touched(Memory memory, Bytes size, Memory pinnedFor) {
+  auto buffer = Allocation::plain(memory, size, memory.isCuda() ? Memory::host() : pinnedFor);
+  detail::fillBytes(buffer->data(), memory, std::byte{1}, size);
+  return buffer;
+}
 
 unsigned partnerOf(Testbed const& bed, unsigned receiver) {
   auto const senders = bed.senders();

@@ -12,6 +12,10 @@ namespace kvferry::benchmarks {
 /// `advertisedHost` is where peers reach this rank.
 Timing measureCeiling(Testbed& bed, TransferResult const& transfer, std::string const& advertisedHost);
 
+/// A buffer whose pages have all been written. The first touch of a page is no part of a transfer, and on some virtual
+/// machines costs more than one. `pinnedFor` counts only for host memory.
+std::shared_ptr<detail::Allocation> touched(Memory memory, Bytes size, Memory pinnedFor = {});
+
 /// For a ceiling, each receiver takes all its bytes from one sender.
 unsigned partnerOf(Testbed const& bed, unsigned receiver);
 

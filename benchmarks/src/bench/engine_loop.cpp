@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <thread>
 
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/cuda.hpp"

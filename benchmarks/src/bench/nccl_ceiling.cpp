@@ -26,15 +26,16 @@ class BlockingCommunicator {
   BlockingCommunicator& operator=(BlockingCommunicator const&) = delete;
   ~BlockingCommunicator() { function<int(void*)>("ncclCommAbort")(handle_); }
 
-  void beginGroup() { call("ncclGroupStart"); }
-  void endGroup() { call("ncclGroupEnd"); }
-
-  void send(void* data, std::size_t size, unsigned peer, CudaStream stream) {
-    call("ncclSend", data, size, kInt8, static_cast<int>(peer), handle_, stream);
-  }
-
-  void receive(void* data, std::size_t size, unsigned peer, CudaStream stream) {
-    call("ncclRecv", data, size, kInt8, static_cast<int>(peer), handle_, stream);
+  /// Queues this rank's part of the ceiling's transfer, as one group.
+  void exchange(Testbed const& bed, void* data, CudaStream stream) const {
+    auto const post = [&](char const* operation, std::size_t size, unsigned peer) {
+      call(operation, data, size, kInt8, static_cast<int>(peer), handle_, stream);
+    };
+    auto const rank = bed.world().rank();
+    call("ncclGroupStart");
+    if (bed.receives()) post("ncclRecv", bed.bytesInto(rank), partnerOf(bed, rank));
+    for (auto const peer : servedBy(bed)) post("ncclSend", bed.bytesInto(peer), peer);
+    call("ncclGroupEnd");
   }
 
  private:
@@ -66,7 +67,6 @@ class BlockingCommunicator {
 
 Timing measureNcclCeiling(Testbed& bed) {
   auto const gpu = bed.layout().memory;
-  auto const rank = bed.world().rank();
   detail::cuda::DeviceScope const scope(gpu);
   auto const buffer = ceilingBuffer(bed);
   detail::cuda::Stream const stream(gpu);
@@ -74,10 +74,7 @@ Timing measureNcclCeiling(Testbed& bed) {
   BlockingCommunicator communicator(bed.world());
 
   auto const move = [&] {
-    communicator.beginGroup();
-    if (bed.receives()) communicator.receive(buffer->data(), bed.bytesInto(rank), partnerOf(bed, rank), stream.get());
-    for (auto const peer : servedBy(bed)) communicator.send(buffer->data(), bed.bytesInto(peer), peer, stream.get());
-    communicator.endGroup();
+    communicator.exchange(bed, buffer->data(), stream.get());
     done.record(stream.get());
     auto const deadline = Clock::now() + bed.self().transceiver.timeout;
     for (; !done.isDone(); std::this_thread::yield()) {

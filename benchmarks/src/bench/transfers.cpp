@@ -15,8 +15,6 @@ using namespace std::chrono_literals;
 /// Stands in for decoding on the CPU: work whose speed is that of the memory.
 class HostLoad {
  public:
-  HostLoad() { std::memset(buffer_->data(), 1, buffer_->size()); }
-
   /// Runs for about a millisecond.
   void step() {
     std::memcpy(buffer_->data() + kHalf + offset_, buffer_->data() + offset_, kStep);
@@ -27,7 +25,7 @@ class HostLoad {
   static constexpr Bytes kHalf = 128_MiB;
   static constexpr Bytes kStep = 8_MiB;
 
-  std::shared_ptr<detail::Allocation> buffer_ = detail::Allocation::plain(Memory::host(), 2 * kHalf);
+  std::shared_ptr<detail::Allocation> buffer_ = touched(Memory::host(), 2 * kHalf);
   Bytes offset_ = 0;
 };
 
@@ -176,7 +174,7 @@ Duration TransferBench::produceLayers(TimedTransfer const& run, Duration layerTi
 
 StreamResult TransferBench::measureStream(Duration usual) {
   StreamResult result{.layerTime = std::max<Duration>(3 * usual / bed_.layout().spec.layers, 1ms)};
-  auto const once = [&] {
+  result.tails = bed_.sample([&] {
     auto run = offer(bed_.request(), {.streaming = true});
     fetch(run);
     auto const marked = bed_.sends() ? produceLayers(run, result.layerTime) : Duration::min();
@@ -184,8 +182,7 @@ StreamResult TransferBench::measureStream(Duration usual) {
     auto const tail = bed_.world().max(run.interval.end) - bed_.world().max(marked);
     check(run, "stream");
     return std::max(tail, Duration::zero());
-  };
-  result.tails = bed_.sample(once);
+  });
   return result;
 }
 

@@ -13,11 +13,7 @@ Timing measureWireCeiling(Testbed& bed, StandInWire& wire, Bytes chunkBytes) {
   auto const chunks = (bytes + chunkBytes - 1) / chunkBytes;
   auto const slots = std::min(chunks, std::max<Bytes>(128_MiB / chunkBytes, 1));
   auto const half = slots * chunkBytes;
-  std::shared_ptr<detail::Allocation> buffer;
-  if (chunks != 0) {
-    buffer = detail::Allocation::plain(wire.memory(), 2 * half);
-    detail::fillBytes(buffer->data(), wire.memory(), std::byte{1}, buffer->size());
-  }
+  auto const buffer = chunks != 0 ? touched(wire.memory(), 2 * half) : nullptr;
 
   auto const move = [&] {
     if (chunks == 0) return;

@@ -8,8 +8,8 @@
 
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/host_network.hpp"
 #include "kvferry/detail/socket.hpp"
-#include "kvferry/detail/ucx_settings.hpp"
 
 namespace kvferry::benchmarks {
 namespace {

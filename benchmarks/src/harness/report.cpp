@@ -12,8 +12,8 @@
 #include "harness/gpu.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/host_network.hpp"
 #include "kvferry/detail/system.hpp"
-#include "kvferry/detail/ucx_settings.hpp"
 #include "kvferry/version.hpp"
 
 namespace kvferry::benchmarks {

@@ -74,7 +74,10 @@ void KvStream::copyPiece(PieceCopier::Direction direction, Task then) {
   entry_->lastUsed = Clock::now();
   auto done = [self = shared_from_this(), then = std::move(then)](std::optional<Error> const& failure) {
     if (failure) self->service_.noteFailure(*failure);
-    self->exchange_->guard([&] { failure ? throw Error(*failure) : then(); });
+    self->exchange_->guard([&] {
+      if (failure) throw Error(*failure);
+      then();
+    });
   };
   copier_.add({direction, access_->blocks, runs_, piece_.data(), std::move(done)});
 }

@@ -183,7 +183,7 @@ void addServer(Exposition& out, Service const& service) {
 
 Response describeMetrics(Service& service) {
   Exposition out;
-  auto const status = service.status();
+  auto const status = service.transceiver().status();
   addServer(out, service);
   addTransfers(out, status);
   addLookups(out, status);

@@ -212,7 +212,7 @@ Response describeStatus(Service& service) {
               {"attachments", service.attachments()}};
   if (service.directory() != nullptr) object["directory_connected"] = service.directory()->isConnected();
   addCache(object, service.cache().stats());
-  addTransceiver(object, service.status());
+  addTransceiver(object, transceiver.status());
   object["spec"] = Json::parse(options.spec.toJson());
   return respondWith(object);
 }
@@ -228,7 +228,7 @@ Response describeHolders(Service& service, bool withTables) {
     if (entry != nullptr && withTables) object["block_tables"] = toJson(entry->tables());
     byAge.emplace(holder.age, std::move(object));
   };
-  for (auto const& transfer : service.status().transfers) {
+  for (auto const& transfer : service.transceiver().status().transfers) {
     add(transfer, toString(transfer.kind), service.ownerOf(transfer.tag).get());
   }
   for (auto const& [id, entry] : service.entries()) {

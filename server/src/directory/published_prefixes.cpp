@@ -1,6 +1,7 @@
 #include "directory/published_prefixes.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "kvferry/detail/plan.hpp"
 
@@ -65,10 +66,8 @@ std::vector<std::string> PublishedPrefixes::sweep() {
 }
 
 std::vector<std::string> PublishedPrefixes::all() const {
-  std::vector<std::string> keys;
-  keys.reserve(runs_.size());
-  for (auto const& [key, run] : runs_) keys.push_back(key);
-  return keys;
+  auto const keys = std::views::keys(runs_);
+  return {keys.begin(), keys.end()};
 }
 
 }  // namespace kvferry::server

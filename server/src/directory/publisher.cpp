@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 
 namespace kvferry::server {

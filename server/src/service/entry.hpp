@@ -22,11 +22,6 @@ struct TransferRecord {
 struct BodyAccess {
   std::shared_ptr<Blocks const> blocks;
   std::optional<Error> revoked;
-
-  void revoke(Error const& why) {
-    blocks.reset();
-    revoked = why;
-  }
 };
 
 /// One of the server's sequences.

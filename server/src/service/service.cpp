@@ -41,7 +41,7 @@ void answerWaiters(Entry& entry, bool all) {
 }
 
 void revoke(std::weak_ptr<BodyAccess> const& access, Error const& why) {
-  if (auto const held = access.lock()) held->revoke(why);
+  if (auto const held = access.lock()) *held = {.revoked = why};
 }
 
 std::shared_ptr<BodyAccess> accessTo(Entry const& entry) {

@@ -106,8 +106,6 @@ class Service {
   bool draining() const { return draining_; }
   Duration uptime() const { return Clock::now() - started_; }
 
-  Status status() const { return transceiver_.status(); }
-
   /// Gives the transfers that have ended to their sequences.
   void takeOutcomes();
 

@@ -1,6 +1,6 @@
 #include <fmt/core.h>
 
-#include "kvferry/detail/ucx_settings.hpp"
+#include "kvferry/detail/host_network.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
 #include "transport/channel/rig.hpp"

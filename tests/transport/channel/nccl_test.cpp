@@ -1,5 +1,5 @@
 #include "kvferry/detail/cuda.hpp"
-#include "kvferry/detail/ucx_settings.hpp"
+#include "kvferry/detail/host_network.hpp"
 #include "support/expect.hpp"
 #include "transport/channel/rig.hpp"
 #include "transport/channel/socket_nccl.hpp"

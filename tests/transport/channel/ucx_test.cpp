@@ -8,6 +8,7 @@
 #include <set>
 #include <sstream>
 
+#include "kvferry/detail/host_network.hpp"
 #include "kvferry/detail/ucx_settings.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kvferry/detail/cuda.hpp"
-#include "kvferry/detail/ucx_settings.hpp"
+#include "kvferry/detail/host_network.hpp"
 
 namespace kvferry::tools {
 

@@ -1,25 +1,22 @@
 #include "runtime/affinity.hpp"
 
-#include <charconv>
 #include <fstream>
 #include <string>
 
 #include "kvferry/detail/cuda.hpp"
+#include "kvferry/detail/text.hpp"
 
 namespace kvferry::detail::transceiver {
 
 cpu_set_t parseCpuList(std::string_view list) {
   cpu_set_t cores;
   CPU_ZERO(&cores);
-  for (auto const* next = list.begin(); next < list.end(); ++next) {
-    unsigned first = 0;
-    auto parsed = std::from_chars(next, list.end(), first);
-    if (parsed.ec != std::errc{}) break;
-    unsigned last = first;
-    if (parsed.ptr != list.end() && *parsed.ptr == '-') parsed = std::from_chars(parsed.ptr + 1, list.end(), last);
-    for (auto core = first; core <= last && core < CPU_SETSIZE; ++core) CPU_SET(core, &cores);
-    if (parsed.ptr == list.end()) break;
-    next = parsed.ptr;
+  for (auto const range : split(trim(list, " \n"), ',')) {
+    auto const dash = range.find('-');
+    auto const first = toNumber<unsigned>(range.substr(0, dash));
+    if (!first) break;
+    auto const last = dash == std::string_view::npos ? first : toNumber<unsigned>(range.substr(dash + 1));
+    for (auto core = *first; core <= last.value_or(*first) && core < CPU_SETSIZE; ++core) CPU_SET(core, &cores);
   }
   return cores;
 }

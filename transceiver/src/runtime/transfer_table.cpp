@@ -1,7 +1,6 @@
 #include "runtime/transfer_table.hpp"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "kvferry/detail/fail.hpp"

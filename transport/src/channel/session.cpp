@@ -20,8 +20,13 @@ Error errorOfGoodbye(ChannelSignal const& goodbye) {
 
 }  // namespace
 
-ChannelSession::ChannelSession(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events)
-    : backEnd_(backEnd), end_(end), lanes_(lanes), events_(std::move(events)) {}
+ChannelSession::ChannelSession(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events,
+                               std::function<void(unsigned)> wake)
+    : backEnd_(backEnd), end_(end), lanes_(lanes), events_(std::move(events)), wake_(std::move(wake)) {}
+
+void ChannelSession::wakeLanes() const {
+  for (unsigned lane = 0; lane < lanes_; ++lane) wake_(lane);
+}
 
 void ChannelSession::checkUse(Channel::End end, unsigned lane) const {
   if (end == end_ && lane < lanes_) return;

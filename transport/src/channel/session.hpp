@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -48,8 +49,12 @@ class ChannelSession {
   Error const& error() const { return *error_; }
 
  protected:
-  /// `backEnd` is a literal.
-  ChannelSession(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events);
+  /// `backEnd` is a literal. `wake` is the transport's, and only a session that wakes its lanes needs it.
+  ChannelSession(char const* backEnd, Channel::End end, unsigned lanes, Channel::Events events,
+                 std::function<void(unsigned)> wake = {});
+
+  void wakeLane(unsigned lane) const { wake_(lane); }
+  void wakeLanes() const;
 
   /// What handle() throws fails the channel.
   virtual void handle(ChannelSignal const& signal) KVFERRY_REQUIRES(mutex_) = 0;
@@ -84,6 +89,7 @@ class ChannelSession {
   Channel::End const end_;
   unsigned const lanes_;
   Channel::Events const events_;
+  std::function<void(unsigned)> const wake_;
   std::optional<Error> error_;  ///< Written once, before ended_ is set.
   std::atomic<bool> ended_ = false;
   bool silenced_ KVFERRY_GUARDED_BY(mutex_) = false;

@@ -6,9 +6,9 @@
 #include "control/socket_address.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/host_network.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/system.hpp"
-#include "kvferry/detail/ucx_settings.hpp"
 #include "nccl/issuer.hpp"
 
 namespace kvferry::detail {

@@ -27,8 +27,7 @@ FileDescriptor beginConnecting(Address const& peer) {
 }  // namespace
 
 TcpSession::TcpSession(Channel::End end, unsigned lanes, Channel::Events events, std::function<void(unsigned)> wake)
-    : ChannelSession("tcp", end, lanes, std::move(events)),
-      wake_(std::move(wake)),
+    : ChannelSession("tcp", end, lanes, std::move(events), std::move(wake)),
       awaited_(end == Channel::End::Sending ? Awaited::Welcome : Awaited::Hello),
       sockets_(lanes) {}
 
@@ -65,7 +64,7 @@ void TcpSession::attach(std::uint64_t lane, FileDescriptor socket) {
   SessionLock const lock(mutex_);
   if (ended() || lane >= lanes() || sockets_[lane].attached) return;
   sockets_[lane] = {true, std::move(socket)};
-  wake_(static_cast<unsigned>(lane));
+  wakeLane(static_cast<unsigned>(lane));
   if (end() == Channel::End::Sending) reportIfAttached();
 }
 
@@ -88,10 +87,6 @@ void TcpSession::laneWrotePreface() {
 void TcpSession::onEnded() {
   for (auto& lane : sockets_) lane.socket = {};
   wakeLanes();
-}
-
-void TcpSession::wakeLanes() const {
-  for (unsigned lane = 0; lane < lanes(); ++lane) wake_(lane);
 }
 
 }  // namespace kvferry::detail::transport::tcp

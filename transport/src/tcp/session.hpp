@@ -56,9 +56,7 @@ class TcpSession final : public ChannelSession {
   void becomeReady() {
     reportReady({.link = Link::Tcp, .reason = "this transport has only TCP", .holdsEarlyChunks = true});
   }
-  void wakeLanes() const;
 
-  std::function<void(unsigned)> const wake_;
   DataPreface::Token token_{};  ///< Written once, before hasToken_ is set.
   std::atomic<bool> hasToken_ = false;
   Awaited awaited_ KVFERRY_GUARDED_BY(mutex_);

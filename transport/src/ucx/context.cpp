@@ -5,6 +5,7 @@
 #include "kvferry/detail/allocation.hpp"
 #include "kvferry/detail/cuda.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/host_network.hpp"
 #include "kvferry/detail/log.hpp"
 
 namespace kvferry::detail {

@@ -3,7 +3,8 @@
 #include <functional>
 #include <string>
 #include <vector>
-#include "kvferry/detail/ucx_settings.hpp"
+#include "kvferry/detail/host_network.hpp"
+#include "kvferry/detail/transport.hpp"
 
 namespace kvferry::detail::transport::ucx {
 

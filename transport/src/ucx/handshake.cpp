@@ -24,9 +24,8 @@ void checkAddress(std::string const& address, Capabilities const& own, Capabilit
 
 Handshake::Handshake(Channel::End end, unsigned lanes, Channel::Events events, Capabilities own,
                      std::function<void(unsigned)> wake)
-    : ChannelSession("ucx", end, lanes, std::move(events)),
+    : ChannelSession("ucx", end, lanes, std::move(events), std::move(wake)),
       own_(std::move(own)),
-      wake_(std::move(wake)),
       awaited_(end == Channel::End::Sending ? Awaited::Welcome : Awaited::Hello),
       ownAddresses_(lanes) {}
 
@@ -258,10 +257,6 @@ std::string Handshake::whyNotFaster(Link link) const {
 void Handshake::laneReleased() {
   SessionLock const lock(mutex_);
   if (++released_ == lanes()) marker_.reset();
-}
-
-void Handshake::wakeLanes() const {
-  for (unsigned lane = 0; lane < lanes(); ++lane) wake_(lane);
 }
 
 }  // namespace kvferry::detail::transport::ucx

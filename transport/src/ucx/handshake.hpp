@@ -108,10 +108,8 @@ class Handshake final : public ChannelSession {
   Link chooseLink() const KVFERRY_REQUIRES(mutex_);
   std::string whyNotFaster(Link link) const KVFERRY_REQUIRES(mutex_);
   void becomeReady(Link link, std::string reason) KVFERRY_REQUIRES(mutex_);
-  void wakeLanes() const;
 
   Capabilities const own_;
-  std::function<void(unsigned)> const wake_;
   Capabilities peer_ KVFERRY_GUARDED_BY(mutex_);
   Terms terms_;  ///< Written under the lock until agreed_ is set, and constant afterwards.
   std::atomic<bool> agreed_ = false;

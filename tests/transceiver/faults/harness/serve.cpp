@@ -5,7 +5,7 @@
 
 #include <csignal>
 
-#include "kvferry/detail/ucx_settings.hpp"
+#include "kvferry/detail/host_network.hpp"
 #include "transceiver/faults/harness/self.hpp"
 #include "transceiver/faults/harness/worker.hpp"
 
