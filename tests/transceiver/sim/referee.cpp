@@ -178,6 +178,9 @@ void Referee::checkFailure(Transfer const& transfer, Error const& error) const {
   require(isExcused(transfer, error.code()), "{} failed though no fault touched it: {}", transfer.name(), error.what());
   require(!std::string_view(error.what()).ends_with(kExporterHasDied), "{} took a death for a misconfiguration: {}",
           transfer.name(), error.what());
+  // Nothing damages a direct read.
+  require(transfer.staged || std::string_view(error.what()).find("checksum is") == std::string_view::npos,
+          "{} took an offer's end for damage: {}", transfer.name(), error.what());
   bool const expired = transfer.access->kind == TransferKind::Offer && error.code() == ErrorCode::LeaseExpired;
   require(!expired || world_.now() >= transfer.deadline, "{} expired early", transfer.name());
 }

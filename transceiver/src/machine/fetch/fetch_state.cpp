@@ -88,8 +88,8 @@ bool FetchState::hasEverything() const {
 bool FetchState::beginRound() {
   if (round || request.gate) return false;
   bool const isLast = hasEverything();
-  if (!isLast && (!byLayer || unconfirmed_.empty())) return false;
-  round = Round{isLast, std::exchange(unconfirmed_, {})};
+  if (!isLast && !mismatch && (!byLayer || unconfirmed_.empty())) return false;
+  round = Round{isLast, std::exchange(unconfirmed_, {}), mismatch};
   for (auto& source : sources) {
     source.checking = source.state == SourceFetch::State::Granted && source.early != SourceFetch::Early::Served &&
                       !(source.posted && source.board.stillHas(*source.posted));

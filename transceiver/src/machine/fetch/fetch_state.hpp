@@ -129,6 +129,9 @@ struct FetchState {
   TimePoint progressed;  ///< When a piece last arrived, or it was made.
   TimePoint renewed;     ///< Likewise, when it last renewed its offers.
 
+  /// A direct read's checksum differed. That is damage only if the next round shows that the offer had not ended.
+  std::optional<Error> mismatch;
+
   bool holdsPrefetchesBack = false;  ///< It is no prefetch, and has started a piece.
 
   /// The caller waits for single layers, so each is confirmed as it completes.
@@ -137,6 +140,7 @@ struct FetchState {
   struct Round {
     bool isLast = false;
     std::vector<std::uint32_t> layers;
+    std::optional<Error> mismatch;  ///< What the fetch fails with if the round is confirmed.
   };
   std::optional<Round> round;
 

@@ -347,10 +347,11 @@ void Receiver::settle(SourceFetch& source, std::uint64_t tag) {
   auto const& checksum = source.checksums.at(tag);
   if (!checksum.ours || !checksum.theirs) return;
   if (checksum.ours != checksum.theirs) {
-    end(source.fetch,
+    source.fetch.mismatch =
         blame(source, makeError(ErrorCode::Corrupt, "a chunk's checksum is {:016x} here and {:016x} there",
-                                *checksum.ours, *checksum.theirs)));
-    return;
+                                *checksum.ours, *checksum.theirs));
+    bool const isDirect = source.segments.has_value();
+    return isDirect ? advance(source.fetch) : end(source.fetch, std::exchange(source.fetch.mismatch, std::nullopt));
   }
   --source.remote->checksums;
   onArrived(source.fetch, source.checksums.extract(tag).mapped().boxes);
@@ -377,11 +378,11 @@ void Receiver::advance(FetchState& fetch) {
       }
     }
     if (!fetch.isRoundAnswered()) return;
-    if (fetch.round->isLast) break;
+    if (fetch.round->isLast || fetch.round->mismatch) break;
     context_.actions.layersArrived(*fetch.request.access, fetch.round->layers);
     fetch.round.reset();
   }
-  end(fetch, std::nullopt);
+  end(fetch, std::exchange(fetch.round->mismatch, std::nullopt));
 }
 
 void Receiver::confirmByLayer(BlockAccess const& access) {
