@@ -323,6 +323,18 @@ class CheckedSender : public MockSender {
     sendChunks([](auto&) {});
     confirmAndExpectSuccess(retry);
   }
+
+  /// Up to the receiver's question whether the offer has lasted.
+  Transfer fetchOtherBytesDirectly() {
+    auto transfer = fetch();
+    serveDirect();
+    auto swapped = grant();
+    std::swap(swapped.tables[0].ids[0], swapped.tables[0].ids[1]);
+    peer.send(swapped);
+    answerAudit();
+    peer.expect<Check>();
+    return transfer;
+  }
 };
 
 TEST_F(CheckedSender, AFlippedBitIsCaught) {
@@ -337,13 +349,15 @@ TEST_F(CheckedSender, SwappedBlocksInAChunkAreCaught) {
   expectCaught([](auto& chunks) { std::swap_ranges(&chunks[0][0], &chunks[0][1_KiB], &chunks[0][1_KiB]); });
 }
 
+TEST_F(CheckedSender, ADirectReadOfAnOfferThatHadEndedIsNotCorrupt) {
+  auto const transfer = fetchOtherBytesDirectly();
+  peer.send(Refuse{attempt, "lease_expired", "too late"});
+  EXPECT_TRUE(failsWith(transfer, ErrorCode::LeaseExpired, "too late"));
+}
+
 TEST_F(CheckedSender, SwappedBlocksOnTheDirectPathAreCaught) {
-  auto const transfer = fetch();
-  serveDirect();
-  auto swapped = grant();
-  std::swap(swapped.tables[0].ids[0], swapped.tables[0].ids[1]);
-  peer.send(swapped);
-  answerAudit();
+  auto const transfer = fetchOtherBytesDirectly();
+  peer.send(Confirm{attempt, "token"});
   EXPECT_TRUE(failsWith(transfer, ErrorCode::Corrupt, "checksum"));
   EXPECT_FALSE(peer.expect<Finish>().succeeded);
 
