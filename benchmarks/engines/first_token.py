@@ -17,7 +17,9 @@ from pathlib import Path
 
 from engines import client, models
 from engines.servers import Router, Server, Vllm, free_port, kvferry_config
+from peers.cases import CONTEXT, GENERATION
 from peers.libraries import nixl
+from peers.libraries.base import Pairing
 
 # The prompts' length, how many arrive at once, and the rounds.
 _CASES = ((1024, 1, 21), (8192, 1, 21), (1024, 16, 7), (8192, 8, 5))
@@ -60,7 +62,8 @@ def start(stack: contextlib.ExitStack, folder: Path, small: bool) -> list[Conten
     flags = ["--max-model-len", "9216", *([] if small else ["--load-format", "dummy"])]
     os.environ.setdefault("KVFERRY_SECRET", secrets.token_hex(32))
     # The settings under which NIXL is fastest in benchmarks/peers.
-    (tuned,) = (setup.environment for setup in nixl.setups("local", True) if setup.name == "kvferry's UCX settings")
+    setups = nixl.setups(Pairing(same_host=True, gpu_sides=(CONTEXT, GENERATION)))
+    (tuned,) = (setup.environment for setup in setups if setup.name == "kvferry's UCX settings")
 
     def serve(name: str, transfer: dict[str, object], **variables: str) -> Vllm:
         size = (1 if small else 9) << 30
