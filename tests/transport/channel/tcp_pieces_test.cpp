@@ -4,6 +4,8 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
+#include <array>
 #include <deque>
 #include <random>
 #include <utility>
