@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy
 import pytest
 
+import kvferry
 from peers import cases, comparison, engine, links, namespace, report, rows
 from peers.libraries.base import READ, WRITE, ListNode, Setup
 from peers.memory import HostMemory
@@ -217,6 +218,15 @@ def test_a_whole_run_with_kvferry(tmp_path):
     assert numpy.sign(busy["engine_loss"]) == numpy.sign(busy["engine_ms_per_gb"]) != 0
     assert "Data: normal" in text
     assert "The engine loses" in text
+
+
+def test_the_command_can_stand_in_for_the_package(tmp_path):
+    program = Path(kvferry.__file__).parent / "bin" / "kvferry"
+    results, _ = compare(tmp_path, "--cases", "mla", "busy", "--links=tcp", f"--program={program}")
+    (mla,) = (row["libraries"]["kvferry"] for row in results["rows"])
+    assert mla["command"][:2] == [str(program), "bench"]
+    assert (mla["path"], mla["link"], mla["bytes"]) == ("tcp", "tcp", 3 * 16 * 61 * 1152)
+    assert list(results["skipped"]) == ["busy"]
 
 
 def test_the_links_are_as_slow_as_asked_and_further_data_gets_rows_of_its_own(tmp_path):
