@@ -3,9 +3,6 @@ include(GoogleTest)
 
 # Tests spend their time in the library, so they are compiled for a short build.
 add_compile_options($<$<AND:$<COMPILE_LANGUAGE:CXX>,$<CONFIG:Release>>:-Og>)
-if(NOT DEFINED CMAKE_UNITY_BUILD)
-  set(CMAKE_UNITY_BUILD ON)
-endif()
 
 # Makes the current folder the GoogleTest program test_<name>, linked with the given libraries.
 function(kvferry_test name)

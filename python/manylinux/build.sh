@@ -67,7 +67,7 @@ compile() (
   export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
   "build/wheel/python$1/bin/python" -m pip wheel --verbose --no-deps --no-build-isolation --no-index --wheel-dir "$2" \
     --config-settings={build-dir="build/wheel/cuda$cuda-python$1",wheel.py-api=cp312} \
-    --config-settings=cmake.define.{KVFERRY_CUDA=ON,CMAKE_CUDA_COMPILER="$toolchain/bin/nvcc",CMAKE_UNITY_BUILD=ON} \
+    --config-settings=cmake.define.{KVFERRY_CUDA=ON,CMAKE_CUDA_COMPILER="$toolchain/bin/nvcc"} \
     --config-settings=cmake.define.{CMAKE_{CXX,CUDA}_COMPILER_LAUNCHER=ccache,CMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF} .
 )
 
