@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,6 @@ from support import prompt_of
 pytest.importorskip("vllm")
 
 from vllm.config import CacheConfig, DeviceConfig, VllmConfig
-from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import vllm_pooled_model
 from kvferry.vllm import _vllm_cache
@@ -22,7 +22,8 @@ from test_vllm_turns import HELD, PROMPT, TURNS, reused, turn
 from vllm_engine import Engine, model_config, write_checkpoint
 from vllm_pair import BYTES_PER_TOKEN
 
-pytestmark = pytest.mark.skipif(not hasattr(KVCacheConfig, "pipeline_stages"), reason="needs vLLM 0.36")
+TOO_OLD = metadata.version("vllm").startswith("0.35.")
+needs_0_36 = pytest.mark.skipif(TOO_OLD, reason="on vLLM 0.35 these kinds are refused, which the last test checks")
 
 POOLED = {
     "block_size": 256,
@@ -65,6 +66,7 @@ def test_deepseek_v4_is_sized_as_vllm_sizes_it(folder, dtype, cache_dtype):
         assert size.bytes_for(tokens) == expected
 
 
+@needs_0_36
 @pytest.mark.parametrize(
     ("context", "generation"),
     [
@@ -85,6 +87,7 @@ def test_a_pooled_cache_moves_with_what_its_unfinished_cells_need(make_pair, tmp
     assert not pair.failures()
 
 
+@needs_0_36
 @pytest.mark.parametrize(
     ("layers", "context", "generation"),
     [
@@ -109,12 +112,14 @@ def test_the_generation_side_computes_only_the_last_prompt_token(make_pair, laye
     assert not pair.failures()
 
 
+@needs_0_36
 def test_only_the_last_chunk_of_a_chunked_layer_moves(make_pair):
     pair = make_pair("CF")
     pair.serve("request", prompt_of(140))
     assert pair.fetched_bytes() == [(139 + 139 % 64) * BYTES_PER_TOKEN // 2]
 
 
+@needs_0_36
 def test_each_dcp_rank_fetches_only_its_tokens_of_a_latent(make_pair, tmp_path):
     latent = {"model": model_config(write_checkpoint(tmp_path, num_key_value_heads=1)), "backend": "FLASHMLA"}
     pair = make_pair("LL", latent | {"pp": 2}, latent | {"tp": 4, "dcp": 4})
@@ -123,6 +128,7 @@ def test_each_dcp_rank_fetches_only_its_tokens_of_a_latent(make_pair, tmp_path):
     assert sorted(pair.fetched_bytes()) == [tokens * 2 * 16 for tokens in (25, 25, 26, 26)]
 
 
+@needs_0_36
 @pytest.mark.parametrize(
     ("layers", "context", "generation"),
     [
@@ -141,6 +147,7 @@ def test_push_mode(make_pair, layers, context, generation):
     assert not pair.failures()
 
 
+@needs_0_36
 @pytest.mark.parametrize(
     ("layers", "context", "generation"),
     [
@@ -155,11 +162,16 @@ def test_later_turns(make_pair, layers, context, generation):
     assert reused(pair, turn(pair, "first", PROMPT)) == HELD
 
 
+@pytest.mark.parametrize("role", ["kv_producer", "kv_both"])
+def test_only_the_generation_side_may_use_dcp(role):
+    with pytest.raises(errors.UnsupportedError, match="only the generation side"):
+        Engine(role, "FF", tp=8, dcp=2)
+
+
+@needs_0_36
 @pytest.mark.parametrize(
     ("role", "layers", "options", "reason"),
     [
-        ("kv_producer", "FF", {"tp": 8, "dcp": 2}, "only the generation side"),
-        ("kv_both", "FF", {"tp": 8, "dcp": 2}, "only the generation side"),
         ("kv_consumer", "FF", {"tp": 8, "dcp": 2} | TURNS, "remove bidirectional_kv_xfer"),
         ("kv_consumer", "FF", {"tp": 8, "dcp": 2} | CPU, "--cp-kv-cache-interleave-size 16"),
         ("kv_consumer", "FFD", {"tp": 8, "dcp": 2, "kv_heads": {"D": 16}}, "other heads"),
@@ -178,6 +190,7 @@ def test_what_cannot_be_moved_stops_start_up(role, layers, options, reason):
     ("layers", "options"), [("FF", {"tp": 8, "dcp": 2}), ("CF", {}), ("SH", POOLED), ("WFWF", {"pp": 2})], ids=named
 )
 def test_an_earlier_release_is_told_to_upgrade(monkeypatch, layers, options):
-    monkeypatch.setattr(_vllm_cache, "_shows_all_stages", lambda _: False)
+    if not TOO_OLD:
+        monkeypatch.setattr(_vllm_cache, "_shows_all_stages", lambda _: False)
     with pytest.raises(errors.UnsupportedError, match=r"needs vLLM 0\.36"):
         Engine("kv_consumer", layers, **options)
