@@ -80,6 +80,13 @@ TEST_F(Sim, NoTransferStarvesOnAFullLink) {
   EXPECT_GT(tally["short request went first"], tally["seeds"]);
 }
 
+/// In this seed a sender declines a chunk and is suspended before it can say why.
+TEST_F(Sim, TheWaitForARefusalEndsWithTheFetchsTimeout) {
+  EXPECT_NO_THROW(Simulation(740'980, tally, false).runLookups());
+  EXPECT_TRUE(tally.contains("copy failed") && tally.contains("process suspended") && tally.contains("fetch corrupt"))
+      << "this seed no longer reaches the case";
+}
+
 TEST_F(Sim, ASeedReplaysExactly) {
   std::uint64_t previous = 0;
   for (std::uint64_t seed = 1; seed <= 20; ++seed) {

@@ -123,7 +123,8 @@ struct FetchState {
   FetchRequest request;
   std::deque<SourceFetch> sources;
   std::multimap<TimePoint, FetchState*>::iterator deadline;
-  std::optional<Error> doom;  ///< What it fails with at its deadline, if not a timeout.
+  std::optional<Error> doom;                ///< What it fails with at its deadline, if not a timeout.
+  TimePoint refusalDue = TimePoint::max();  ///< With a doom, progress moves the deadline no later than this.
   Route route;
   std::optional<TimePoint> started;
   TimePoint progressed;  ///< When a piece last arrived, or it was made.

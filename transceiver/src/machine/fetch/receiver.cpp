@@ -339,8 +339,13 @@ void Receiver::awaitRefusal(SourceFetch& source) {
       !fetch.request.progressRestartsTimeout && fetch.deadline->first < context_.now + kWaitForRefusal;
   if (fetch.doom || endsSooner) return;
   fetch.doom = blame(source, {ErrorCode::Corrupt, "a chunk arrived empty, and the sender has not said why"});
+  fetch.refusalDue = context_.now + kWaitForRefusal;
+  moveDeadline(fetch, std::min(fetch.refusalDue, fetch.deadline->first));
+}
+
+void Receiver::moveDeadline(FetchState& fetch, TimePoint deadline) {
   deadlines_.erase(fetch.deadline);
-  fetch.deadline = deadlines_.emplace(context_.now + kWaitForRefusal, &fetch);
+  fetch.deadline = deadlines_.emplace(deadline, &fetch);
 }
 
 void Receiver::settle(SourceFetch& source, std::uint64_t tag) {
@@ -441,14 +446,13 @@ TimePoint Receiver::expire() {
   while (!deadlines_.empty() && deadlines_.begin()->first <= context_.now) {
     auto& fetch = *deadlines_.begin()->second;
     auto const& request = fetch.request;
-    if (fetch.doom) {
-      end(fetch, Error(*fetch.doom));
+    if (auto const later = std::min(deadlineAfter(fetch.progressed, request.timeout), fetch.refusalDue);
+        request.progressRestartsTimeout && later > context_.now) {
+      moveDeadline(fetch, later);
       continue;
     }
-    if (auto const later = deadlineAfter(fetch.progressed, request.timeout);
-        request.progressRestartsTimeout && later > context_.now) {
-      deadlines_.erase(fetch.deadline);
-      fetch.deadline = deadlines_.emplace(later, &fetch);
+    if (fetch.doom) {
+      end(fetch, Error(*fetch.doom));
       continue;
     }
     end(fetch,

@@ -74,6 +74,7 @@ class Receiver {
   void undoEarlyCredits(SourceFetch& source);
   void onDeclined(SourceFetch& source, std::uint64_t tag);
   void awaitRefusal(SourceFetch& source);
+  void moveDeadline(FetchState& fetch, TimePoint deadline);
   void onArrived(FetchState& fetch, std::span<Box const> boxes);
   void pollGate(FetchState& fetch);
   void settle(SourceFetch& source, std::uint64_t tag);
