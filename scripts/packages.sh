@@ -27,7 +27,7 @@ for set in "$@"; do
     test) wanted+=(libgtest-dev libgmock-dev openmpi-bin iproute2 nftables curl openssl jq python3 redis-server
                    prometheus) ;;
     lint) wanted+=(git clang-format-19 "$tidy" python3-venv) ;;
-    clang) wanted+=(clang-19 libclang-rt-19-dev) ;;
+    clang) wanted+=(clang-19 libclang-rt-19-dev llvm-19) ;;  # llvm-19 names the frames in a sanitizer's report.
     python) wanted+=(git python3-venv python3-dev patchelf iproute2) ;;
     engines) wanted+=(util-linux iproute2) ;;
     compare) wanted+=(util-linux iproute2 ibverbs-providers libnuma1 curl) ;;

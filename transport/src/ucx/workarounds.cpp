@@ -64,9 +64,11 @@ std::vector<int> socketsThatWaitForRoom(int workerFd) {
   return sockets;
 }
 
+/// Asks by name, because UCX may have closed the descriptor, and another thread may have been given its number.
 std::optional<ino_t> socketInode(int fd) {
   struct stat status{};
-  return ::fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? std::optional(status.st_ino) : std::nullopt;
+  if (::stat(fmt::format("/proc/self/fd/{}", fd).c_str(), &status) != 0) return std::nullopt;
+  return S_ISSOCK(status.st_mode) ? std::optional(status.st_ino) : std::nullopt;
 }
 
 }  // namespace
