@@ -11,13 +11,10 @@ import secrets
 import signal
 import sys
 from pathlib import Path
-from typing import TypeVar
 
 from engines.servers import Server, Vllm, has_gpu, kvferry_config
 from engines.sglang_servers import MixedProxy, Sglang, SglangRouter
 from vllm_pair import QUESTIONS, chat
-
-_Server = TypeVar("_Server", bound=Server)
 
 
 def main() -> int:
@@ -37,11 +34,7 @@ def main() -> int:
         os.environ["KVFERRY_SPLIT_KEYS"] = "1"
 
     with contextlib.ExitStack() as servers:
-
-        def started(server: _Server) -> _Server:
-            servers.enter_context(server)
-            return server
-
+        started = servers.enter_context
         context: Sglang | Vllm
         if mixed:
             transfer, flags = kvferry_config("kv_producer"), ["--max-model-len", "1024", "--dtype", "float32"]

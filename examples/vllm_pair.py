@@ -43,8 +43,7 @@ def main() -> int:
         def serve(name: str, role: str) -> Vllm:
             log, flags = arguments.logs / f"{name}.log", ["--max-model-len", "1024", "--max-num-seqs", "8"]
             server = Vllm(arguments.model, log, cache_bytes=256 << 20, transfer=kvferry_config(role), flags=flags)
-            servers.enter_context(server)
-            return server
+            return servers.enter_context(server)
 
         context, generation = serve("context", "kv_producer"), serve("generation", "kv_consumer")
         print(f"Starting two vLLM servers on the {'GPU' if has_gpu() else 'CPU'}. Their logs are in {arguments.logs}.")

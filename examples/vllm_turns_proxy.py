@@ -8,35 +8,22 @@ import argparse
 import hashlib
 import json
 from collections import OrderedDict
-from collections.abc import AsyncIterator
-from typing import Any
 
 import aiohttp
 from aiohttp import web
+from proxy_server import Json, ProxyServer, command_line, credentials
 
 PARAMS = "kv_transfer_params"
 MOST_CONVERSATIONS = 4096
-MOST_BODY_BYTES = 256 << 20
 
 
-class Proxy:
-    def __init__(self, context: str, generation: str) -> None:
-        self._context, self._generation = context, generation
-        self._held: OrderedDict[bytes, dict[str, Any]] = OrderedDict()
+class TurnsProxy(ProxyServer):
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        super().__init__(arguments)
+        self._held: OrderedDict[bytes, Json] = OrderedDict()
 
-    async def connect(self, _: web.Application) -> AsyncIterator[None]:
-        self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_connect=10)
-        )
-        async with self._http:
-            yield
-
-    async def handle(self, request: web.Request) -> web.StreamResponse:
-        try:
-            body = dict(await request.json())
-        except (TypeError, ValueError):
-            raise web.HTTPBadRequest(text="the body must be a JSON object") from None
-        headers = {name: request.headers[name] for name in ("Authorization",) if name in request.headers}
+    async def complete(self, request: web.Request, body: Json) -> web.StreamResponse:
+        headers = credentials(request)
         name = body.pop("conversation_id", None)
         conversation = b"" if name is None else hashlib.sha256(json.dumps([name, headers]).encode()).digest()
 
@@ -45,15 +32,12 @@ class Proxy:
             prefill.pop(limit, None)
         # What the generation side answered last time goes to the context side as it is. It serves one request.
         prefill[PARAMS] = self._held.pop(conversation, None) or {"do_remote_decode": True}
-        try:
-            async with self._http.post(self._context + request.path, json=prefill, headers=headers) as answer:
-                if not answer.ok:
-                    return await self._relay(answer, request, b"")
-                body[PARAMS] = (await answer.json()).get(PARAMS)
-            async with self._http.post(self._generation + request.path, json=body, headers=headers) as answer:
-                return await self._relay(answer, request, conversation)
-        except aiohttp.ClientConnectorError as error:
-            raise web.HTTPBadGateway(text=str(error)) from None
+        async with self.http.post(self.context + request.path, json=prefill, headers=headers) as answer:
+            if not answer.ok:
+                return await self._relay(answer, request, b"")
+            body[PARAMS] = (await answer.json()).get(PARAMS)
+        async with self.http.post(self.generation + request.path, json=body, headers=headers) as answer:
+            return await self._relay(answer, request, conversation)
 
     async def _relay(
         self, answer: aiohttp.ClientResponse, request: web.Request, conversation: bytes
@@ -84,27 +68,5 @@ class Proxy:
         return json.dumps(answer).encode()
 
 
-async def health(_: web.Request) -> web.Response:
-    return web.Response()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--context", required=True, help="the context server's URL")
-    parser.add_argument("--generation", required=True, help="the generation server's URL")
-    parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--port", type=int, default=8000)
-    arguments = parser.parse_args()
-
-    proxy = Proxy(arguments.context.rstrip("/"), arguments.generation.rstrip("/"))
-    application = web.Application(client_max_size=MOST_BODY_BYTES)
-    application.cleanup_ctx.append(proxy.connect)
-    application.router.add_get("/health", health)
-    for route in ("/v1/chat/completions", "/v1/completions"):
-        application.router.add_post(route, proxy.handle)
-    # A client that leaves then ends its request on the servers too.
-    web.run_app(application, host=arguments.host, port=arguments.port, handler_cancellation=True)
-
-
 if __name__ == "__main__":
-    main()
+    TurnsProxy(command_line(__doc__).parse_args()).run()

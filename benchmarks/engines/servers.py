@@ -14,8 +14,12 @@ import time
 import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from engines import cpu_kernels
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 MODEL_NAME = "model"
 CPU_BLOCK_TOKENS = 32
@@ -112,7 +116,7 @@ class Server:
                 self._process.wait(_STOP_SECONDS)
             self.kill()
 
-    def __enter__(self) -> "Server":
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, *exception: object) -> None:
