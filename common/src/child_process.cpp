@@ -29,12 +29,11 @@ ChildProcess::ChildProcess(Options options) : ownGroup_(options.ownGroup) {
   // The link still works after the file has been replaced, as by a rebuild.
   constexpr char const* kThisProgram = "/proc/self/exe";
   if (options.thisProgram) options.command.insert(options.command.begin(), std::filesystem::read_symlink(kThisProgram));
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    std::string_view const setting = *entry;
-    auto const name = setting.substr(0, setting.find('=') + 1);
-    auto const overrides = [&](std::string const& given) { return !name.empty() && given.starts_with(name); };
-    bool const hidden = !options.hidden.empty() && setting.starts_with(options.hidden);
-    if (!hidden && std::ranges::none_of(options.variables, overrides)) options.variables.emplace_back(setting);
+  for (auto const& [name, value] : detail::variables()) {
+    auto const overrides = [start = name + '='](std::string const& given) { return given.starts_with(start); };
+    bool const hidden = !options.hidden.empty() && name.starts_with(options.hidden);
+    if (!hidden && std::ranges::none_of(options.variables, overrides))
+      options.variables.push_back(fmt::format("{}={}", name, value));
   }
   auto const arguments = pointersTo(options.command);
   auto const variables = pointersTo(options.variables);

@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include <array>
-#include <cstdlib>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/system.hpp"
 #include "kvferry/detail/text.hpp"
 
 namespace kvferry::detail {
@@ -32,11 +32,6 @@ constexpr std::array<Variables, 4> kLaunchers{{
     {"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {}},
     {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", nullptr, {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
 }};
-
-std::string_view variable(char const* name) {
-  auto const* value = name != nullptr ? std::getenv(name) : nullptr;
-  return value != nullptr ? value : "";
-}
 
 std::optional<unsigned> number(char const* name) {
   auto const text = variable(name);

@@ -37,10 +37,7 @@ spdlog::logger& logger() {
 
 LogLevel parseLogLevel(std::string_view name) {
   constexpr std::array<std::string_view, 5> kNames{"debug", "info", "warning", "error", "off"};
-  for (std::size_t i = 0; i < kNames.size(); ++i) {
-    if (kNames[i] == name) return static_cast<LogLevel>(i);
-  }
-  fail(ErrorCode::InvalidArgument, "'{}' is not a log level: use debug, info, warning, error or off", printable(name));
+  return parseName<LogLevel>("a log level", name, kNames);
 }
 
 void setLogLevel(LogLevel level) { logger().set_level(convert(level)); }

@@ -12,6 +12,8 @@
 #include <poll.h>
 #include <sys/socket.h>
 #include <climits>
+#include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include "kvferry/detail/cgroups.hpp"
 #include "kvferry/detail/fail.hpp"
@@ -47,6 +49,19 @@ bool isThisUsers(FileDescriptor const& connection) {
   ucred peer{};
   socklen_t size = sizeof peer;
   return ::getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == ::geteuid();
+}
+
+std::string variable(char const* name) {
+  char const* const value = name != nullptr ? std::getenv(name) : nullptr;
+  return value != nullptr ? value : "";
+}
+
+std::map<std::string, std::string> variables() {
+  std::map<std::string, std::string> all;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (char* const equals = std::strchr(*entry, '=')) all.emplace(std::string(*entry, equals), equals + 1);
+  }
+  return all;
 }
 
 std::string bootId() {

@@ -15,6 +15,10 @@ namespace kvferry::python {
 /// Seconds, or a text such as "250ms".
 Duration toDuration(nb::handle value);
 
+inline std::optional<Duration> toOptionalDuration(nb::handle value) {
+  return value.is_none() ? std::nullopt : std::optional(toDuration(value));
+}
+
 /// Bytes, or a text such as "4GiB".
 Bytes toBytes(nb::handle value);
 
@@ -99,5 +103,15 @@ class OptionReader {
   nb::dict options_;
   std::vector<std::string> known_;
 };
+
+/// The options that `read(reader, options)` takes from `given`. Any other is refused.
+template <class Struct>
+Struct readOptions(nb::dict const& given, auto read) {
+  Struct options;
+  OptionReader reader(given);
+  read(reader, options);
+  reader.finish();
+  return options;
+}
 
 }  // namespace kvferry::python

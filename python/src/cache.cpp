@@ -11,38 +11,34 @@ namespace {
 using namespace nb::literals;
 
 KvCacheOptions toCacheOptions(nb::kwargs const& given) {
-  KvCacheOptions options;
-  OptionReader reader(given);
-  reader.read("memory", options.memory, toMemory);
-  reader.read("capacity", options.capacity, toBytes);
-  reader.read("free_fraction", options.freeFraction);
-  reader.read("tokens", options.tokens);
-  reader.read("blocks", options.blocks);
-  reader.read("staging_bytes", options.stagingBytes, toBytes);
-  reader.read("block_size", options.blockSize);
-  reader.read("topology", options.topology, toTopology);
-  reader.read("rank", options.rank);
-  reader.read("request_tokens", options.requestTokens);
-  reader.read("cross_tokens", options.crossTokens);
-  reader.read("step_tokens", options.stepTokens);
-  reader.read("prefix_reuse", options.prefixReuse);
-  reader.read("host_tier_bytes", options.hostTierBytes, toBytes);
-  reader.read("stream", options.stream, toStream);
-  reader.read("across_containers", options.acrossContainers);
-  reader.finish();
-  return options;
+  return readOptions<KvCacheOptions>(given, [](OptionReader& reader, auto& options) {
+    reader.read("memory", options.memory, toMemory);
+    reader.read("capacity", options.capacity, toBytes);
+    reader.read("free_fraction", options.freeFraction);
+    reader.read("tokens", options.tokens);
+    reader.read("blocks", options.blocks);
+    reader.read("staging_bytes", options.stagingBytes, toBytes);
+    reader.read("block_size", options.blockSize);
+    reader.read("topology", options.topology, toTopology);
+    reader.read("rank", options.rank);
+    reader.read("request_tokens", options.requestTokens);
+    reader.read("cross_tokens", options.crossTokens);
+    reader.read("step_tokens", options.stepTokens);
+    reader.read("prefix_reuse", options.prefixReuse);
+    reader.read("host_tier_bytes", options.hostTierBytes, toBytes);
+    reader.read("stream", options.stream, toStream);
+    reader.read("across_containers", options.acrossContainers);
+  });
 }
 
 SequenceOptions toSequenceOptions(nb::kwargs const& given) {
-  SequenceOptions options;
-  OptionReader reader(given);
-  reader.read("salt", options.salt);
-  reader.read("for_fetch", options.forFetch);
-  reader.read("first_chunk", options.firstChunk);
-  reader.read("cross_tokens", options.crossTokens);
-  reader.read("input_key", options.inputKey);
-  reader.finish();
-  return options;
+  return readOptions<SequenceOptions>(given, [](OptionReader& reader, auto& options) {
+    reader.read("salt", options.salt);
+    reader.read("for_fetch", options.forFetch);
+    reader.read("first_chunk", options.firstChunk);
+    reader.read("cross_tokens", options.crossTokens);
+    reader.read("input_key", options.inputKey);
+  });
 }
 
 struct Manager {
@@ -74,9 +70,7 @@ class SequenceHandle {
   /// Calls a method of the sequence without the GIL.
   template <class Method, class... Arguments>
   auto change(Method method, Arguments... arguments) const {
-    auto const sequence = ordered();
-    ReleasedGil const released;
-    return ((*sequence).*method)(arguments...);
+    return withoutGil(method, *ordered(), arguments...);
   }
 
   SequenceHandle fork() const { return {manager_, change(&Sequence::fork)}; }

@@ -21,75 +21,62 @@ void readAllocate(OptionReader& reader, Client::AllocateOptions& options) {
 }
 
 void connect(Connection* self, std::string_view url, Options const& given) {
-  ClientOptions options;
-  OptionReader reader(given);
-  reader.read("secret", options.secret);
-  reader.read("token", options.token);
-  reader.read("timeout", options.timeout, toDuration);
-  reader.read("ca_file", options.caFile, toFileName);
-  reader.read("insecure", options.insecure);
-  reader.read("socket_dir", options.socketDir, toFileName);
-  reader.finish();
+  auto const options = readOptions<ClientOptions>(given, [](OptionReader& reader, auto& into) {
+    reader.read("secret", into.secret);
+    reader.read("token", into.token);
+    reader.read("timeout", into.timeout, toDuration);
+    reader.read("ca_file", into.caFile, toFileName);
+    reader.read("insecure", into.insecure);
+    reader.read("socket_dir", into.socketDir, toFileName);
+  });
   new (self) Connection(Client(url, options));
 }
 
 SequenceInfo allocate(Connection const& self, nb::handle tokens, Options const& given) {
-  Client::AllocateOptions options;
-  OptionReader reader(given);
-  readAllocate(reader, options);
-  reader.finish();
+  auto const options = readOptions<Client::AllocateOptions>(given, readAllocate);
   return withTokens(tokens, [&](auto ids) { return self->allocate(ids, options); });
 }
 
 SequenceInfo markReady(Connection const& self, std::string const& id, Options const& given) {
-  Client::ReadyOptions options;
-  OptionReader reader(given);
-  reader.read("layers", options.layers, toLayers);
-  reader.read("tokens", options.tokens);
-  reader.read("payload", options.payload, toPayload);
-  reader.finish();
-  ReleasedGil const released;
-  return self->markReady(id, options);
+  auto const options = readOptions<Client::ReadyOptions>(given, [](OptionReader& reader, auto& into) {
+    reader.read("layers", into.layers, toLayers);
+    reader.read("tokens", into.tokens);
+    reader.read("payload", into.payload, toPayload);
+  });
+  return withoutGil([&] { return self->markReady(id, options); });
 }
 
 Ticket offer(Connection const& self, std::string const& id, Options const& given) {
-  Client::OfferOptions options;
-  OptionReader reader(given);
-  reader.read("transfer", options.transfer);
-  reader.read("lease", options.lease, toDuration);
-  reader.read("payload", options.payload, toPayload);
-  reader.read("streaming", options.streaming);
-  reader.read("delete_when_done", options.deleteWhenDone);
-  reader.read("hold", options.hold);
-  reader.finish();
-  ReleasedGil const released;
-  return self->offer(id, options);
+  auto const options = readOptions<Client::OfferOptions>(given, [](OptionReader& reader, auto& into) {
+    reader.read("transfer", into.transfer);
+    reader.read("lease", into.lease, toDuration);
+    reader.read("payload", into.payload, toPayload);
+    reader.read("streaming", into.streaming);
+    reader.read("delete_when_done", into.deleteWhenDone);
+    reader.read("hold", into.hold);
+  });
+  return withoutGil([&] { return self->offer(id, options); });
 }
 
 SequenceInfo fetch(Connection const& self, Ticket const& ticket, Options const& given) {
-  Client::FetchOptions options;
-  OptionReader reader(given);
-  reader.read("tokens", options.tokens, toTokens);
-  reader.read("timeout", options.timeout, toDuration);
-  reader.read("prefetch", options.prefetch);
-  readAllocate(reader, options.sequence);
-  reader.finish();
-  ReleasedGil const released;
-  return self->fetch(ticket, options);
+  auto const options = readOptions<Client::FetchOptions>(given, [](OptionReader& reader, auto& into) {
+    reader.read("tokens", into.tokens, toTokens);
+    reader.read("timeout", into.timeout, toDuration);
+    reader.read("prefetch", into.prefetch);
+    readAllocate(reader, into.sequence);
+  });
+  return withoutGil([&] { return self->fetch(ticket, options); });
 }
 
 Lookup lookup(Connection const& self, nb::handle tokens, Options const& given) {
-  Client::LookupOptions options;
-  OptionReader reader(given);
-  reader.read("ranks", options.ranks, toDescriptors);
-  reader.read("salt", options.salt);
-  reader.read("input_key", options.inputKey);
-  reader.read("only_longer", options.onlyLonger);
-  reader.read("timeout", options.timeout, toDuration);
-  reader.finish();
-  auto const ids = toTokens(tokens);
-  ReleasedGil const released;
-  return self->lookup(ids, options);
+  auto const options = readOptions<Client::LookupOptions>(given, [](OptionReader& reader, auto& into) {
+    reader.read("ranks", into.ranks, toDescriptors);
+    reader.read("salt", into.salt);
+    reader.read("input_key", into.inputKey);
+    reader.read("only_longer", into.onlyLonger);
+    reader.read("timeout", into.timeout, toDuration);
+  });
+  return withoutGil([&](auto const& ids) { return self->lookup(ids, options); }, toTokens(tokens));
 }
 
 SequenceInfo append(Connection const& self, std::string const& id, nb::handle tokens) {
@@ -97,9 +84,7 @@ SequenceInfo append(Connection const& self, std::string const& id, nb::handle to
 }
 
 SequenceInfo forkSequence(Connection const& self, std::string const& id, nb::handle ttl) {
-  auto const lifetime = ttl.is_none() ? std::nullopt : std::optional(toDuration(ttl));
-  ReleasedGil const released;
-  return self->fork(id, lifetime);
+  return withoutGil(&Client::fork, *self, id, toOptionalDuration(ttl));
 }
 
 SequenceInfo put(Connection const& self, std::string const& id, nb::handle data, Tokens startToken) {
@@ -107,22 +92,17 @@ SequenceInfo put(Connection const& self, std::string const& id, nb::handle data,
   if (!nb::try_cast(data, array, false)) {
     throw Error(ErrorCode::InvalidArgument, "the data must be bytes, or a contiguous array in host memory");
   }
-  ReleasedGil const released;
-  return self->put(id, {static_cast<std::byte const*>(array.data()), array.nbytes()}, startToken);
+  return withoutGil(&Client::put, *self, id, std::span(static_cast<std::byte const*>(array.data()), array.nbytes()),
+                    startToken);
 }
 
 nb::bytes get(Connection const& self, std::string const& id, Tokens startToken) {
-  auto const bytes = [&] {
-    ReleasedGil const released;
-    return self->get(id, startToken);
-  }();
+  auto const bytes = withoutGil(&Client::get, *self, id, startToken);
   return nb::bytes(bytes.data(), bytes.size());
 }
 
 SequenceInfo wait(Connection const& self, std::string const& id, nb::handle seconds, bool forOffer) {
-  auto const timeout = toDuration(seconds);
-  ReleasedGil const released;
-  return forOffer ? self->waitForOffer(id, timeout) : self->wait(id, timeout);
+  return withoutGil(forOffer ? &Client::waitForOffer : &Client::wait, *self, id, toDuration(seconds));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -21,6 +22,12 @@ class ReleasedGil {
  private:
   PyThreadState* thread_;
 };
+
+/// Calls a function without the GIL. The arguments have been converted by then.
+auto withoutGil(auto function, auto&&... arguments) {
+  ReleasedGil const released;
+  return std::invoke(function, std::forward<decltype(arguments)>(arguments)...);
+}
 
 /// Owns a Python object, and may be dropped on any thread. kvferry's threads never take the GIL, because close() and
 /// exit wait for them; what they drop is kept until releaseDropped().

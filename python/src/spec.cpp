@@ -11,14 +11,6 @@ namespace {
 
 using namespace nb::literals;
 
-Retention parseRetention(std::string_view name) {
-  for (auto const retention : {Retention::All, Retention::Window, Retention::State, Retention::Cross}) {
-    if (toString(retention) == name) return retention;
-  }
-  detail::fail(ErrorCode::InvalidArgument, "'{}' is not a retention: use all, window, state or cross",
-               detail::printable(name));
-}
-
 /// Also takes a torch.dtype or a numpy.dtype.
 KvDtype toDtype(nb::handle value) {
   return parseKvDtype(nb::str(nb::str(value).attr("removeprefix")("torch.")).c_str());
@@ -111,8 +103,7 @@ void bindIdentity(nb::module_& module) {
       "identify",
       [](std::optional<nb::bytes> const& folder, std::optional<std::string> const& config) {
         std::string const path = folder ? std::string(folder->c_str(), folder->size()) : "";
-        ReleasedGil const released;
-        return detail::identifyCheckpoint(path, config);
+        return withoutGil(detail::identifyCheckpoint, path, config);
       },
       "folder"_a.none(), "config"_a.none());
 }

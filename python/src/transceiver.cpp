@@ -39,11 +39,8 @@ class ClosableTransceiver {
   void close() {
     // A forked child shares the sockets with its parent, and must leave them alone.
     if (!isOpen() || !transceiver_.isInItsProcess()) return;
-    auto const status = [&] {
-      ReleasedGil const released;
-      transceiver_->close();
-      return transceiver_->status();
-    }();
+    withoutGil(&Transceiver::close, *transceiver_);
+    auto const status = withoutGil(&Transceiver::status, *transceiver_);
     // A wedged GPU may still write to the memory.
     bool const wedged =
         status.offers.failed.contains(ErrorCode::DeviceFault) || status.fetches.failed.contains(ErrorCode::DeviceFault);
@@ -103,37 +100,31 @@ std::vector<Link> toLinks(nb::handle value) {
 }
 
 TransceiverOptions toOptions(nb::dict const& given) {
-  TransceiverOptions options;
-  OptionReader reader(given);
-  reader.read("listen", options.listen);
-  reader.read("advertise", options.advertise);
-  reader.read("data_interface", options.dataInterface);
-  reader.read("data_ports", options.dataPorts);
-  reader.read("path", options.path, [](nb::handle value) { return parsePath(nb::cast<std::string>(value)); });
-  reader.read("require_links", options.requireLinks, toLinks);
-  reader.read("secrets", options.secrets);
-  reader.read("trusted_links", options.trustedLinks, toLinks);
-  reader.read("insecure", options.insecure);
-  reader.read("checksum", options.checksum);
-  reader.read("lease", options.lease, toDuration);
-  reader.read("max_lease", options.maxLease, toDuration);
-  reader.read("timeout", options.timeout, toDuration);
-  reader.read("peer_timeout", options.peerTimeout, toDuration);
-  reader.read("lanes", options.lanes);
-  reader.read("chunk_bytes", options.chunkBytes, toBytes);
-  reader.read("staging_bytes", options.stagingBytes, toBytes);
-  reader.read("fallback_bytes", options.fallbackBytes, toBytes);
-  reader.read("max_sms", options.maxSms);
-  reader.read("max_transfers", options.maxTransfers);
-  reader.read("compression", options.compression,
-              [](nb::handle value) { return parseCompression(nb::cast<std::string>(value)); });
-  reader.read("socket_dir", options.socketDir, toFileName);
-  reader.finish();
-  return options;
-}
-
-std::optional<Duration> toOptionalDuration(nb::handle value) {
-  return value.is_none() ? std::nullopt : std::optional(toDuration(value));
+  return readOptions<TransceiverOptions>(given, [](OptionReader& reader, auto& options) {
+    reader.read("listen", options.listen);
+    reader.read("advertise", options.advertise);
+    reader.read("data_interface", options.dataInterface);
+    reader.read("data_ports", options.dataPorts);
+    reader.read("path", options.path, [](nb::handle value) { return parsePath(nb::cast<std::string>(value)); });
+    reader.read("require_links", options.requireLinks, toLinks);
+    reader.read("secrets", options.secrets);
+    reader.read("trusted_links", options.trustedLinks, toLinks);
+    reader.read("insecure", options.insecure);
+    reader.read("checksum", options.checksum);
+    reader.read("lease", options.lease, toDuration);
+    reader.read("max_lease", options.maxLease, toDuration);
+    reader.read("timeout", options.timeout, toDuration);
+    reader.read("peer_timeout", options.peerTimeout, toDuration);
+    reader.read("lanes", options.lanes);
+    reader.read("chunk_bytes", options.chunkBytes, toBytes);
+    reader.read("staging_bytes", options.stagingBytes, toBytes);
+    reader.read("fallback_bytes", options.fallbackBytes, toBytes);
+    reader.read("max_sms", options.maxSms);
+    reader.read("max_transfers", options.maxTransfers);
+    reader.read("compression", options.compression,
+                [](nb::handle value) { return parseCompression(nb::cast<std::string>(value)); });
+    reader.read("socket_dir", options.socketDir, toFileName);
+  });
 }
 
 Handle startOffer(ClosableTransceiver const& node, std::string id, Blocks blocks, nb::handle after, nb::handle lease,
@@ -154,14 +145,13 @@ Handle startFetch(ClosableTransceiver const& node, Ticket ticket, Blocks blocks,
 }
 
 Lookup lookUp(ClosableTransceiver const& node, nb::handle tokens, nb::handle ranks, Options const& given) {
-  LookupOptions options;
-  OptionReader reader(given);
-  reader.read("salt", options.salt);
-  reader.read("input_key", options.inputKey);
-  reader.read("cached_tokens", options.cachedTokens);
-  reader.read("min_tokens", options.minTokens);
-  reader.read("timeout", options.timeout, toDuration);
-  reader.finish();
+  auto const options = readOptions<LookupOptions>(given, [](OptionReader& reader, auto& into) {
+    reader.read("salt", into.salt);
+    reader.read("input_key", into.inputKey);
+    reader.read("cached_tokens", into.cachedTokens);
+    reader.read("min_tokens", into.minTokens);
+    reader.read("timeout", into.timeout, toDuration);
+  });
   auto const ids = toTokens(tokens);
   auto descriptors = toDescriptors(ranks);
   ReleasedGil const released;
@@ -174,8 +164,7 @@ void markOfferReady(Handle const& self, nb::handle layers, std::optional<Tokens>
   if (!layers.is_none()) options.layers = toLayers(layers);
   if (!payload.is_none()) options.payload = toPayload(payload);
   for (auto const ids : blocks) options.blocks.push_back(toIds(ids, "a list of blocks"));
-  ReleasedGil const released;
-  self.transfer->markReady(std::move(options));
+  withoutGil(&Transfer::markReady, *self.transfer, std::move(options));
 }
 
 void bindHandle(nb::module_& module) {
@@ -192,16 +181,10 @@ void bindHandle(nb::module_& module) {
       .def("cancel", [](Handle const& self) { self.transfer->cancel(); })
       .def("mark_ready", &markOfferReady, "layers"_a.none(), "tokens"_a.none(), "after"_a.none(), "payload"_a.none(),
            "blocks"_a)
-      .def("wait",
-           [](Handle const& self, nb::handle seconds) {
-             auto const timeout = toDuration(seconds);
-             ReleasedGil const released;
-             return self.transfer->wait(timeout);
-           })
+      .def("wait", [](Handle const& self,
+                      nb::handle seconds) { return withoutGil(&Transfer::wait, *self.transfer, toDuration(seconds)); })
       .def("wait_for_layer", [](Handle const& self, std::uint32_t layer, nb::handle seconds) {
-        auto const timeout = toDuration(seconds);
-        ReleasedGil const released;
-        return self.transfer->waitForLayer(layer, timeout);
+        return withoutGil(&Transfer::waitForLayer, *self.transfer, layer, toDuration(seconds));
       });
 }
 
@@ -242,12 +225,7 @@ void bindNode(nb::module_& module) {
       .def("renew", [](ClosableTransceiver const& self, Ticket const& ticket) { self.open().renew(ticket); })
       .def("release", [](ClosableTransceiver const& self, Ticket const& ticket) { self.open().release(ticket); })
       .def("poll", [](ClosableTransceiver const& self) { return self.evenIfClosed().poll(); })
-      .def("status",
-           [](ClosableTransceiver const& self) {
-             auto const& transceiver = self.open();
-             ReleasedGil const released;
-             return transceiver.status();
-           })
+      .def("status", [](ClosableTransceiver const& self) { return withoutGil(&Transceiver::status, self.open()); })
       .def("check",
            [](ClosableTransceiver const& self) {
              if (auto const fault = self.open().fault()) throw Error(*fault);
@@ -255,14 +233,10 @@ void bindNode(nb::module_& module) {
       .def("close", &ClosableTransceiver::close)
       .def("probe",
            [](ClosableTransceiver const& self, std::string const& address, nb::handle seconds) {
-             auto const timeout = toDuration(seconds);
-             ReleasedGil const released;
-             return self.evenIfClosed().probe(address, timeout);
+             return withoutGil(&Transceiver::probe, self.evenIfClosed(), address, toDuration(seconds));
            })
       .def("drain", [](ClosableTransceiver const& self, nb::handle seconds) {
-        auto const timeout = toDuration(seconds);
-        ReleasedGil const released;
-        return self.evenIfClosed().drain(timeout);
+        return withoutGil(&Transceiver::drain, self.evenIfClosed(), toDuration(seconds));
       });
 }
 

@@ -13,17 +13,11 @@ std::string_view toString(SequenceState state) noexcept {
 
 namespace detail {
 
-std::string_view toString(Role role) noexcept {
-  constexpr std::array<std::string_view, 3> kNames{"context", "generation", "both"};
-  return kNames[static_cast<std::size_t>(role)];
-}
+constexpr std::array<std::string_view, 3> kRoles{"context", "generation", "both"};
 
-Role parseRole(std::string_view name) {
-  for (auto const role : {Role::Context, Role::Generation, Role::Both}) {
-    if (toString(role) == name) return role;
-  }
-  fail(ErrorCode::InvalidArgument, "'{}' is not a role: use context, generation or both", printable(name));
-}
+std::string_view toString(Role role) noexcept { return kRoles[static_cast<std::size_t>(role)]; }
+
+Role parseRole(std::string_view name) { return parseName<Role>("a role", name, kRoles); }
 
 }  // namespace detail
 }  // namespace kvferry

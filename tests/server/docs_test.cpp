@@ -3,6 +3,7 @@
 #include <set>
 #include <sstream>
 
+#include "api/routes.hpp"
 #include "kvferry/detail/server.hpp"
 #include "server/serve.hpp"
 
@@ -100,7 +101,8 @@ std::string joined(Words const& lines) {
 
 TEST(OpenApi, HasExactlyTheRoutesWithTheirFieldsAndParameters) {
   std::map<std::string, std::pair<Names, Names>> served;
-  for (auto const& route : detail::httpRoutes()) {
+  for (auto const& entry : server::routeTable()) {
+    auto const& route = entry.shape;
     std::string const path(route.path);
     served[lowered(std::string(route.method)) + " " + path] = {Names(route.fields.begin(), route.fields.end()),
                                                                Names(route.query.begin(), route.query.end())};

@@ -8,6 +8,7 @@
 #include "commands.hpp"
 #include "doctor/report.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/system.hpp"
 #include "serve/settings.hpp"
 
 namespace kvferry::tools {
@@ -40,14 +41,10 @@ void adoptServerSettings(Command& doctor) {
 
 /// In a server's container these configure that server, and would make the local pair clash with it.
 void dropServerVariables() {
-  std::vector<std::string> names;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    std::string_view const text = *entry;
-    if (text.starts_with("KVFERRY_") && !text.starts_with("KVFERRY_SECRET") && !text.starts_with("KVFERRY_LOG_")) {
-      names.emplace_back(text.substr(0, text.find('=')));
-    }
+  for (auto const& [name, value] : detail::variables()) {
+    bool const isShared = name.starts_with("KVFERRY_SECRET") || name.starts_with("KVFERRY_LOG_");
+    if (name.starts_with("KVFERRY_") && !isShared) ::unsetenv(name.c_str());
   }
-  for (auto const& name : names) ::unsetenv(name.c_str());
 }
 
 Diagnosis diagnose(DoctorArguments const& arguments) {

@@ -7,6 +7,7 @@
 #include "kvferry/detail/checked.hpp"
 #include "kvferry/detail/model.hpp"
 #include "kvferry/detail/pool_layout.hpp"
+#include "kvferry/detail/text.hpp"
 #include "kvferry/kv_cache_manager.hpp"
 #include "kvferry/sizing.hpp"
 #include "kvferry/transceiver_options.hpp"
@@ -162,11 +163,9 @@ std::string describeRetention(GroupSpec const& group) {
 }
 
 std::string describeParts(GroupSpec const& group) {
-  std::string text;
-  for (auto const& part : group.parts) {
-    text += fmt::format("{}{} {} x {}", text.empty() ? "" : ", ", part.name, part.heads, part.cellBytes);
-  }
-  return text;
+  return detail::joinEach(group.parts, ", ", [](PartSpec const& part) {
+    return fmt::format("{} {} x {}", part.name, part.heads, part.cellBytes);
+  });
 }
 
 void printModel(SizeReport const& report, SizeArguments const& arguments) {

@@ -14,23 +14,14 @@ constexpr std::array<std::string_view, 3> kCompressions{"auto", "on", "off"};
 
 std::string_view toString(Path path) noexcept { return kPaths[static_cast<std::size_t>(path)]; }
 
-Path parsePath(std::string_view name) {
-  for (std::size_t i = 0; i < kPaths.size(); ++i) {
-    if (kPaths[i] == name) return static_cast<Path>(i);
-  }
-  detail::fail(ErrorCode::InvalidArgument, "'{}' is not a path: use auto, direct, tcp, ucx, ucx-tcp or nccl",
-               detail::printable(name));
-}
+Path parsePath(std::string_view name) { return detail::parseName<Path>("a path", name, kPaths); }
 
 std::string_view toString(Compression compression) noexcept {
   return kCompressions[static_cast<std::size_t>(compression)];
 }
 
 Compression parseCompression(std::string_view name) {
-  for (std::size_t i = 0; i < kCompressions.size(); ++i) {
-    if (kCompressions[i] == name) return static_cast<Compression>(i);
-  }
-  detail::fail(ErrorCode::InvalidArgument, "compression is auto, on or off, not '{}'", detail::printable(name));
+  return detail::parseName<Compression>("a choice of compression", name, kCompressions);
 }
 
 std::string_view toString(TransferKind kind) noexcept { return kind == TransferKind::Offer ? "offer" : "fetch"; }

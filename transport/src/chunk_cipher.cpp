@@ -1,26 +1,21 @@
 #include "kvferry/detail/chunk_cipher.hpp"
 
 #include <openssl/crypto.h>
-#include <openssl/err.h>
 #include <openssl/evp.h>
-#include <openssl/hmac.h>
 
 #include <algorithm>
 #include <climits>
 
 #include "kvferry/detail/check.hpp"
-#include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/openssl.hpp"
+#include "kvferry/detail/sha256.hpp"
 
 namespace kvferry::detail {
 namespace {
 
 constexpr std::size_t kAesKeyBytes = 16;
 
-void requireOfOpenSsl(bool succeeded) {
-  if (succeeded) return;
-  char const* const reason = ERR_reason_error_string(ERR_get_error());
-  fail(ErrorCode::System, "OpenSSL cannot run AES-GCM: {}", reason != nullptr ? reason : "it gives no reason");
-}
+void requireOfOpenSsl(bool succeeded) { requireOpenSsl(succeeded, "run AES-GCM"); }
 
 }  // namespace
 
@@ -39,10 +34,8 @@ bool ChunkCipher::decrypt(std::uint64_t tag, std::span<std::byte> chunk) const {
 ChunkCipher::Pass::Pass(ChunkCipher const& cipher, Kind kind, std::uint64_t tag, Bytes chunkBytes)
     : context_(EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free), kind_(kind), textLeft_(chunkBytes - kOverhead) {
   KVFERRY_CHECK(chunkBytes >= kOverhead && chunkBytes <= INT_MAX);
-  std::array<unsigned char, 32> keyAndNonce{};
-  requireOfOpenSsl(HMAC(EVP_sha256(), cipher.secret_.data(), static_cast<int>(cipher.secret_.size()),
-                        reinterpret_cast<unsigned char const*>(&tag), sizeof tag, keyAndNonce.data(),
-                        nullptr) != nullptr);
+  auto keyAndNonce = hmac({reinterpret_cast<char const*>(cipher.secret_.data()), cipher.secret_.size()},
+                          {reinterpret_cast<char const*>(&tag), sizeof tag});
   requireOfOpenSsl(context_ && EVP_CipherInit_ex(context_.get(), EVP_aes_128_gcm(), nullptr, keyAndNonce.data(),
                                                  &keyAndNonce[kAesKeyBytes], kind == Kind::Encrypt ? 1 : 0) == 1);
   OPENSSL_cleanse(keyAndNonce.data(), keyAndNonce.size());

@@ -14,11 +14,8 @@ constexpr std::array<std::string_view, 6> kNames{"none", "cuda-ipc", "shared-mem
 std::string_view toString(Link link) noexcept { return kNames[static_cast<std::size_t>(link)]; }
 
 Link parseLink(std::string_view name) {
-  for (std::size_t i = 0; i < kNames.size(); ++i) {
-    if (kNames[i] == name) return static_cast<Link>(i);
-  }
-  detail::fail(ErrorCode::InvalidArgument, "'{}' is not a link: use cuda-ipc, shared-memory, rdma, nccl or tcp",
-               detail::printable(name));
+  if (name == toString(Link::None)) return Link::None;
+  return static_cast<Link>(1 + detail::parseName<int>("a link", name, std::span(kNames).subspan(1)));
 }
 
 }  // namespace kvferry

@@ -208,11 +208,8 @@ void runOnThreads(unsigned size, std::function<void(ProcessGroup&)> const& body)
   std::vector<std::jthread> threads;
   for (unsigned rank = 0; rank < size; ++rank) {
     threads.emplace_back([&, rank] {
-      detail::LauncherRank place{.rank = rank, .size = size};
-      place.launcher = "threads";
-      place.job = job;
       try {
-        RankProcess({.size = size}, place).run(body);
+        RankProcess({.size = size}, {.launcher = "threads", .rank = rank, .size = size, .job = job}).run(body);
       } catch (Error const& error) {
         exitWith(error);
       }

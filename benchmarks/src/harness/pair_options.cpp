@@ -25,12 +25,6 @@ tools::Syntax<std::string> memorySyntax() {
   return {"host|cuda|cuda:N", parse, std::identity{}};
 }
 
-std::string orderNames() {
-  std::string names;
-  for (auto const order : detail::memoryOrders()) names += (names.empty() ? "" : ", ") + std::string(toString(order));
-  return names;
-}
-
 }  // namespace
 
 std::string SideConfig::toString() const {
@@ -43,7 +37,8 @@ void PairOptions::declare(tools::Command& command) {
   command.option("--memory", memory_, "Where the caches lie. With 'cuda' the ranks spread over the GPUs",
                  memorySyntax());
   command.option("--block-size", blockSize_, "Tokens in a block", blockSizeSyntax());
-  command.option("--layout", order_, "The memory order: " + orderNames(), orderSyntax());
+  command.option("--layout", order_, fmt::format("The memory order: {}", fmt::join(detail::kMemoryOrders, ", ")),
+                 orderSyntax());
   command.option("--data", data, "What the caches hold. A FILE is a real cache from benchmarks/dump_cache.py",
                  tools::textSyntax("random|normal|FILE"));
   declareSide(command, "context", context_);

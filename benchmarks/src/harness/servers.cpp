@@ -33,11 +33,9 @@ std::vector<std::string> argumentsFor(BenchmarkRank const& self, tools::ModelOpt
   add("parallel", side.topology.toString());
   add("rank", self.rank);
   add("listen", options.listen);
-  add("http", "127.0.0.1:0");
   add("path", toString(options.path));
   add("lease", "10min");
   add("timeout", "5min");
-  add("log-level", "warning");
   if (!options.advertise.empty()) add("advertise", options.advertise);
   if (!options.dataInterface.empty()) add("data-interface", options.dataInterface);
   if (!options.requireLinks.empty()) add("require-links", tools::linksSyntax().show(options.requireLinks));

@@ -41,13 +41,8 @@ Tokens reusedBySharedCache(Workload const& workload, Tokens capacity) {
 }
 
 std::deque<FleetNode> startFleet(ReplayOptions const& options, tools::ModelOptions const& model, Tokens tokens) {
-  std::vector<std::string> flags{"--model=" + model.model,
-                                 fmt::format("--cache-tokens={}", tokens),
-                                 fmt::format("--path={}", toString(options.pair.transceiver.path)),
-                                 "--listen=127.0.0.1:0",
-                                 "--http=127.0.0.1:0",
-                                 "--lanes=1",
-                                 "--log-level=warning"};
+  std::vector<std::string> flags{"--model=" + model.model, fmt::format("--cache-tokens={}", tokens),
+                                 fmt::format("--path={}", toString(options.pair.transceiver.path)), "--lanes=1"};
   if (!options.directory.empty()) flags.push_back("--directory=" + options.directory);
   if (model.kvDtype) flags.push_back(fmt::format("--kv-dtype={}", toString(*model.kvDtype)));
   std::deque<FleetNode> nodes;

@@ -3,6 +3,7 @@
 #include <queue>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/text.hpp"
 #include "replay/replay.hpp"
 
 namespace kvferry::benchmarks {
@@ -98,12 +99,9 @@ void printAsTable(ReplayResult const& result, ReplayTotals const& totals) {
   table.add({"Throughput",
              fmt::format("{:.2f} GB/s while fetching, {:.2f} GB/s over the whole run",
                          gbPerSecond(totals.bytes, totals.fetching), gbPerSecond(totals.bytes, result.elapsed))});
-  std::string latency;
-  for (auto const& [name, share] : kPercentiles) {
-    latency +=
-        fmt::format("{}{} {}", latency.empty() ? "" : ", ", name, formatDuration(percentile(totals.latencies, share)));
-  }
-  table.add({"Latency", latency});
+  table.add({"Latency", detail::joinEach(kPercentiles, ", ", [&](auto const& each) {
+               return fmt::format("{} {}", each.first, formatDuration(percentile(totals.latencies, each.second)));
+             })});
   table.add({"Verified", totals.verified() ? "every byte" : "NO"});
   table.print();
 }

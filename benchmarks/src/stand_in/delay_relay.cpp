@@ -57,7 +57,6 @@ void acceptInto(std::list<RelayedConnection>& connections, detail::Listener cons
   auto socket = listener.accept().socket;
   if (!socket) return;
   try {
-    detail::tuneConnection(socket.get());
     auto onward = detail::connectTo(target, 5s);
     auto& added = connections.emplace_back();
     added[0].socket = std::move(socket);

@@ -140,8 +140,8 @@ using PrefixSource = std::function<std::optional<CachedPrefix>(std::span<TokenId
 class Sequence {
  public:
   /// Holds nothing, as after release() or a move. Using it throws InvalidArgument.
-  Sequence() noexcept;
-  Sequence(Sequence&&) noexcept;
+  Sequence() noexcept = default;
+  Sequence(Sequence&&) noexcept = default;
   Sequence& operator=(Sequence&&) noexcept;
   ~Sequence();
 
@@ -200,9 +200,9 @@ class KvCacheManager {
   /// Allocates the pool. Throws InvalidArgument if the budget does not hold one block of each group, and OutOfMemory.
   KvCacheManager(CacheSpec const& spec, KvCacheOptions const& options);
 
-  KvCacheManager(KvCacheManager&&) noexcept;
-  KvCacheManager& operator=(KvCacheManager&&) noexcept;
-  ~KvCacheManager();
+  KvCacheManager(KvCacheManager&&) noexcept = default;
+  KvCacheManager& operator=(KvCacheManager&&) noexcept = default;
+  ~KvCacheManager() = default;
 
   /// What capacity() would be. Allocates nothing, and needs a GPU only for `freeFraction`.
   static CacheCapacity capacityFor(CacheSpec const& spec, KvCacheOptions const& options);

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 #include <numeric>
 #include <string>
 
@@ -10,13 +9,6 @@
 
 namespace kvferry::detail {
 namespace {
-
-constexpr std::array kOrders{
-    MemoryOrder::TokenMajor,  MemoryOrder::HeadMajor,     MemoryOrder::PartsInBlock, MemoryOrder::PartsInBlockHeadMajor,
-    MemoryOrder::PartsInCell, MemoryOrder::LayersInBlock, MemoryOrder::Padded};
-constexpr std::array<std::string_view, kOrders.size()> kOrderNames{
-    "token-major",   "head-major",      "parts-in-block", "parts-in-block-head-major",
-    "parts-in-cell", "layers-in-block", "padded"};
 
 constexpr Bytes kArrayAlignment = 256;
 constexpr Bytes kMaxPoolBytes = Bytes{1} << 56U;
@@ -130,18 +122,9 @@ Arrangement arrange(CacheSpec const& spec, Topology const& topology, Rank rank, 
 
 }  // namespace
 
-std::span<MemoryOrder const> memoryOrders() noexcept { return kOrders; }
+std::string_view toString(MemoryOrder order) noexcept { return kMemoryOrders[static_cast<std::size_t>(order)]; }
 
-std::string_view toString(MemoryOrder order) noexcept { return kOrderNames[static_cast<std::size_t>(order)]; }
-
-MemoryOrder parseMemoryOrder(std::string_view name) {
-  std::string names;
-  for (auto const order : kOrders) {
-    if (toString(order) == name) return order;
-    names += fmt::format("{}{}", names.empty() ? "" : ", ", toString(order));
-  }
-  fail(ErrorCode::InvalidArgument, "'{}' is not a layout: use one of {}", printable(name), names);
-}
+MemoryOrder parseMemoryOrder(std::string_view name) { return parseName<MemoryOrder>("a layout", name, kMemoryOrders); }
 
 std::uint32_t blockSizeFrom(CacheSpec const& spec, std::uint32_t tokens) {
   Tokens unit = 1;

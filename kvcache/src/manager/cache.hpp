@@ -168,11 +168,4 @@ class Cache : public std::enable_shared_from_this<Cache> {
   std::vector<NodeId> path_ KVFERRY_GUARDED_BY(accounts_);  ///< Scratch for publish().
 };
 
-struct ManagerAccess {
-  /// A manager with another hash of blocks, so that a test can force collisions.
-  static KvCacheManager withHash(CacheSpec const& spec, KvCacheOptions const& options, BlockHash hash) {
-    return KvCacheManager(std::make_shared<Cache>(spec, options, hash));
-  }
-};
-
 }  // namespace kvferry::detail::kvcache

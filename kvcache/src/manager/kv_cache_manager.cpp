@@ -19,10 +19,6 @@ Cache& use(std::shared_ptr<Cache> const& cache) {
 KvCacheManager::KvCacheManager(CacheSpec const& spec, KvCacheOptions const& options)
     : KvCacheManager(std::make_shared<Cache>(spec, options)) {}
 
-KvCacheManager::KvCacheManager(KvCacheManager&&) noexcept = default;
-KvCacheManager& KvCacheManager::operator=(KvCacheManager&&) noexcept = default;
-KvCacheManager::~KvCacheManager() = default;
-
 CacheCapacity KvCacheManager::capacityFor(CacheSpec const& spec, KvCacheOptions const& options) {
   return detail::kvcache::planCapacity(spec, options);
 }

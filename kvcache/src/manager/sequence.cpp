@@ -60,9 +60,6 @@ TokenDigest digestTokens(std::span<TokenId const> tokens) {
   return detail::Sha256().add(std::as_bytes(tokens)).finish();
 }
 
-Sequence::Sequence() noexcept = default;
-Sequence::Sequence(Sequence&&) noexcept = default;
-
 Sequence& Sequence::operator=(Sequence&& other) noexcept {
   Sequence taken(std::move(other));
   state_.swap(taken.state_);

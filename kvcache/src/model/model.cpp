@@ -7,7 +7,6 @@
 
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/identity.hpp"
-#include "kvferry/detail/text_file.hpp"
 #include "model/readers.hpp"
 
 namespace kvferry {
@@ -28,10 +27,6 @@ ModelReading readModel(std::string_view model, std::optional<KvDtype> dtype) {
   fail(ErrorCode::InvalidArgument,
        "the model '{}' is not a file, a folder, a geometry such as {}, or one of the built-in names: {}",
        printable(model), kGeometryExample, fmt::join(builtInModels(), ", "));
-}
-
-CacheSpec specFromConfigText(std::string_view text, std::optional<KvDtype> dtype) {
-  return readModelText(decodeText(text), dtype).spec;
 }
 
 std::string const& kvFormatOf(CacheSpec const& spec) {

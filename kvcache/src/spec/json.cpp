@@ -87,15 +87,6 @@ json const& readList(json const& object, char const* key) {
   return value;
 }
 
-Retention readRetention(json const& group) {
-  if (!group.contains("retention")) return Retention::All;
-  auto const name = readField<std::string>(group, "retention");
-  for (auto const retention : {Retention::All, Retention::Window, Retention::State, Retention::Cross}) {
-    if (toString(retention) == name) return retention;
-  }
-  failType("retention", "all, window, state or cross", member(group, "retention"));
-}
-
 GroupSpec readGroup(json const& object) {
   GroupSpec group{.name = readField<std::string>(object, "name")};
   for (auto const& layer : readList(object, "layers")) group.layers.push_back(valueAs<std::uint32_t>(layer, "layers"));
@@ -103,7 +94,7 @@ GroupSpec readGroup(json const& object) {
     group.parts.push_back({readField<std::string>(part, "name"), readField<std::uint32_t>(part, "heads"),
                            readField<std::uint32_t>(part, "cell_bytes"), readField<std::string>(part, "format")});
   }
-  group.retention = readRetention(object);
+  if (object.contains("retention")) group.retention = parseRetention(readField<std::string>(object, "retention"));
   group.window = readOptional<Tokens>(object, "window");
   group.sinkTokens = readOptional<Tokens>(object, "sink_tokens");
   group.tiled = readOptional<bool>(object, "tiled");

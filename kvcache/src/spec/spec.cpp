@@ -122,10 +122,15 @@ void requireSameGroup(std::size_t index, GroupSpec const& context, GroupSpec con
 
 }  // namespace
 
+constexpr std::array<std::string_view, 4> kRetentions{"all", "window", "state", "cross"};
+
 std::string_view toString(Retention retention) noexcept {
-  constexpr std::array<std::string_view, 4> kNames{"all", "window", "state", "cross"};
   auto const index = static_cast<std::size_t>(retention);
-  return index < kNames.size() ? kNames[index] : "unknown";
+  return index < kRetentions.size() ? kRetentions[index] : "unknown";
+}
+
+Retention parseRetention(std::string_view name) {
+  return detail::parseName<Retention>("a retention", name, kRetentions);
 }
 
 CacheSpec CacheSpec::attention(std::uint32_t layers, std::uint32_t kvHeads, std::uint32_t headSize, KvDtype dtype) {

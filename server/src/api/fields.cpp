@@ -1,7 +1,6 @@
 #include "api/fields.hpp"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "kvferry/detail/base64.hpp"
@@ -110,9 +109,8 @@ void requireKnown(std::string_view what, std::string_view name, std::span<std::s
        known.empty() ? "this route takes none" : fmt::format("did you mean '{}'?", detail::nearestName(name, known)));
 }
 
-Fields::Fields(std::string_view body, std::span<std::string_view const> known)
-    : object_(std::make_unique<json>(parseObject(body, tokenIds_))) {
-  for (auto const& item : object_->items()) requireKnown("field", item.key(), known);
+Fields::Fields(std::string_view body, std::span<std::string_view const> known) : object_(parseObject(body, tokenIds_)) {
+  for (auto const& item : object_.items()) requireKnown("field", item.key(), known);
   if (auto const given = texts("tickets")) {
     std::vector<Ticket> tickets;
     for (auto const& text : *given) tickets.push_back(Ticket::parse(text));
@@ -124,11 +122,9 @@ Fields::Fields(std::string_view body, std::span<std::string_view const> known)
   }
 }
 
-Fields::~Fields() = default;
-
 json const* Fields::find(char const* name, std::string_view expected, bool (*fits)(json const&)) const {
-  auto const found = object_->find(name);
-  if (found == object_->end() || found->is_null()) return nullptr;
+  auto const found = object_.find(name);
+  if (found == object_.end() || found->is_null()) return nullptr;
   if (!fits(*found)) fail(ErrorCode::InvalidArgument, "`{}` must be {}", name, expected);
   return &*found;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <span>
 #include <string>
@@ -19,7 +19,6 @@ class Fields {
  public:
   /// An empty body has no fields. The long lists are decoded here, so that this is the only call that can take long.
   Fields(std::string_view body, std::span<std::string_view const> known);
-  ~Fields();
 
   std::optional<std::string> text(char const* name) const;
 
@@ -46,7 +45,7 @@ class Fields {
   nlohmann::json const* find(char const* name, std::string_view expected, bool (*fits)(nlohmann::json const&)) const;
 
   std::vector<TokenId> tokenIds_;
-  std::unique_ptr<nlohmann::json> object_;
+  nlohmann::json object_;
   std::optional<Ticket> ticket_;
   std::optional<std::vector<Descriptor>> descriptors_;
 };

@@ -266,13 +266,3 @@ std::vector<HttpRoute> const& routeTable() {
 }
 
 }  // namespace kvferry::server
-
-namespace kvferry::detail {
-
-std::vector<RouteShape> httpRoutes() {
-  std::vector<RouteShape> shapes;
-  for (auto const& route : server::routeTable()) shapes.push_back(route.shape);
-  return shapes;
-}
-
-}  // namespace kvferry::detail

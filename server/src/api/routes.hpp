@@ -30,8 +30,16 @@ struct Answer {
   bool respondsLater = false;
 };
 
+/// What a route accepts.
+struct RouteShape {
+  std::string_view method;
+  std::string_view path;                 ///< "{id}" stands for one segment.
+  std::vector<std::string_view> fields;  ///< Of its JSON body.
+  std::vector<std::string_view> query;
+};
+
 struct HttpRoute {
-  detail::RouteShape shape;
+  RouteShape shape;
 
   /// Exactly one is set. `post` gets the JSON body and is done when it returns; `handle` responds for itself.
   Answer (*post)(Call const&, Fields const&) = nullptr;

@@ -1,7 +1,5 @@
 #include "client/channel.hpp"
 
-#include <cstdlib>
-
 #include "kvferry/detail/control.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/server.hpp"
@@ -32,24 +30,19 @@ detail::Address addressOf(std::string_view url) {
 }
 
 bool insecureByEnvironment() {
-  auto const value = detail::lowerCase(variableOrEmpty("KVFERRY_INSECURE"));
+  auto const value = detail::lowerCase(detail::variable("KVFERRY_INSECURE"));
   return value == "true" || value == "1" || value == "yes" || value == "on";
 }
 
 ClientTls::Trust trustOf(std::string_view url, ClientOptions const& options) {
   ClientTls::Trust trust{
       .secrets = options.secret.empty() ? detail::secretsFromEnvironment() : std::vector{options.secret},
-      .caFile = options.caFile.empty() ? variableOrEmpty("KVFERRY_CA_FILE") : options.caFile};
+      .caFile = options.caFile.empty() ? detail::variable("KVFERRY_CA_FILE") : options.caFile};
   trust.systemAuthorities = url.starts_with(kTlsScheme) && trust.caFile.empty();
   return trust;
 }
 
 }  // namespace
-
-std::string variableOrEmpty(char const* name) {
-  char const* const value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 ServerConnections::ServerConnections(std::string_view url, ClientOptions const& options)
     : server_(addressOf(url)),

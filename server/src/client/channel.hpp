@@ -9,9 +9,6 @@
 
 namespace kvferry::server {
 
-/// From the environment.
-std::string variableOrEmpty(char const* name);
-
 /// The way to one server for any number of threads: kept connections, TLS, tokens, and one safe retry.
 class ServerConnections {
  public:

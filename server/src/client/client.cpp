@@ -117,7 +117,7 @@ class Client::Impl {
  public:
   Impl(std::string_view url, ClientOptions const& options)
       : channel_(url, options),
-        socketDir_(options.socketDir.empty() ? server::variableOrEmpty("KVFERRY_SOCKET_DIR") : options.socketDir) {}
+        socketDir_(options.socketDir.empty() ? detail::variable("KVFERRY_SOCKET_DIR") : options.socketDir) {}
 
   std::string const& socketDir() const { return socketDir_; }
 

@@ -12,7 +12,6 @@
 #include <limits>
 #include <sstream>
 
-#include "http/hosts.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/socket.hpp"
 
@@ -53,7 +52,7 @@ HttpConnection::HttpConnection(detail::Address const& server, Duration timeout)
       socket_(detail::connectTo(server, timeout)),
       stream_(socket_.get()) {}
 
-bool HttpConnection::toLoopback() const { return detail::isLoopback(remoteHostOf(socket_.get())); }
+bool HttpConnection::toLoopback() const { return detail::isLoopback(detail::remoteHostOf(socket_.get())); }
 
 void HttpConnection::startTls(ClientTls const& tls, Duration silence) {
   stream_.startTls(tls.connect(host_));

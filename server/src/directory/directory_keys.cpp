@@ -1,9 +1,7 @@
 #include "directory/directory_keys.hpp"
 
 #include <openssl/crypto.h>
-#include <openssl/hmac.h>
 
-#include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/identity.hpp"
 #include "kvferry/detail/sha256.hpp"
 #include "kvferry/detail/text.hpp"
@@ -17,12 +15,7 @@ constexpr std::size_t kMostTeamRanks = 4096;
 detail::Sha256::Value keyedHash(std::string_view key, std::initializer_list<std::string_view> parts) {
   std::string text;
   for (auto const part : parts) text += fmt::format("{}:{}", part.size(), part);
-  detail::Sha256::Value value{};
-  if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), reinterpret_cast<unsigned char const*>(text.data()),
-           text.size(), value.data(), nullptr) == nullptr) {
-    detail::fail(ErrorCode::System, "OpenSSL cannot compute an HMAC");
-  }
-  return value;
+  return detail::hmac(key, text);
 }
 
 /// Half of it, so that whoever reads a prefix's key cannot go on from there and test guesses at the next run.

@@ -12,9 +12,4 @@ std::optional<std::string> hostIn(std::string_view address);
 /// Whether `host` is an IPv4 or IPv6 address, and not a name.
 bool isNumericHost(std::string const& host);
 
-/// The numeric address of each end of a connected socket. One that is IPv4 mapped into IPv6 is given as IPv4.
-/// Empty if the connection has gone.
-std::string localHostOf(int socket);
-std::string remoteHostOf(int socket);
-
 }  // namespace kvferry::server

@@ -13,9 +13,9 @@
 #include <list>
 #include <sstream>
 
-#include "http/hosts.hpp"
 #include "http/request_header.hpp"
 #include "http/stream.hpp"
+#include "kvferry/detail/socket.hpp"
 #include "tls/server_tls.hpp"
 
 namespace kvferry::server {
@@ -60,7 +60,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
         shared_(std::move(shared)),
         socket_(reactor.context().get_executor()),
         stream_(socket.get()),
-        fromLoopback_(detail::isLoopback(remoteHostOf(socket.get()))) {
+        fromLoopback_(detail::isLoopback(detail::remoteHostOf(socket.get()))) {
     socket_.assign({AF_UNSPEC, IPPROTO_TCP}, socket.get());
     socket.release();
     ++shared_->connections;

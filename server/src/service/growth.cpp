@@ -18,6 +18,11 @@ void Service::requireNotLent(Entry const& entry) {
   if (entry.lent) refuse(409, ErrorCode::Busy, "sequence {} is still being appended to, truncated or forked", entry.id);
 }
 
+void Service::requireReady(Entry const& entry) {
+  if (entry.state != SequenceState::Ready)
+    refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, not ready", entry.id, toString(entry.state));
+}
+
 Service::BlockWork Service::lend(EntryPtr const& entry, Task check, std::function<void(Sequence&)> action) {
   auto const sequence = std::make_shared<Sequence>();
   auto const begin = [this, entry, sequence, check = std::move(check)] {
@@ -105,9 +110,7 @@ Service::BlockWork Service::truncate(EntryPtr const& entry, Tokens tokens) {
 Service::BlockWork Service::fork(EntryPtr const& entry, NewSequence request) {
   auto const check = [this, entry, request] {
     requireRoomFor(request);
-    if (entry->state != SequenceState::Ready) {
-      refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, not ready", entry->id, toString(entry->state));
-    }
+    requireReady(*entry);
   };
   auto const copy = std::make_shared<Sequence>();
   auto work = lend(entry, check, [copy](Sequence& sequence) { *copy = sequence.fork(); });

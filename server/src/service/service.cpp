@@ -214,9 +214,7 @@ void Service::finishUpload(EntryPtr const& entry) {
 
 std::shared_ptr<BodyAccess> Service::beginDownload(EntryPtr const& entry) {
   requireNotLent(*entry);
-  if (entry->state != SequenceState::Ready) {
-    refuse(409, ErrorCode::InvalidArgument, "sequence {} is {}, not ready", entry->id, toString(entry->state));
-  }
+  requireReady(*entry);
   auto access = accessTo(*entry);
   std::erase_if(entry->downloads, [](auto const& other) { return other.expired(); });
   entry->downloads.push_back(access);

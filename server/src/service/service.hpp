@@ -117,6 +117,7 @@ class Service {
   void requireRoleFor(Ticket const& ticket) const;
   void requireRoomFor(NewSequence const& request) const;
   static void requireNotLent(Entry const& entry);
+  static void requireReady(Entry const& entry);
   static void requireNoUpload(Entry const& entry);
   bool mayBeWrittenByEngine(Entry const& entry) const;
 

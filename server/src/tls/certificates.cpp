@@ -1,7 +1,6 @@
 #include "tls/certificates.hpp"
 
 #include <openssl/err.h>
-#include <openssl/hmac.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 
@@ -22,10 +21,7 @@ constexpr Bytes kLargestPemFile = 4_MiB;
 
 /// Ed25519, since any 32 bytes are a key and its signatures are deterministic.
 Owned<EVP_PKEY> deriveKey(std::string_view secret) {
-  std::array<unsigned char, 32> seed{};
-  requireOpenSsl(HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()),
-                      reinterpret_cast<unsigned char const*>(kAuthorityLabel.data()), kAuthorityLabel.size(),
-                      seed.data(), nullptr) != nullptr);
+  auto const seed = detail::hmac(secret, kAuthorityLabel);
   Owned<EVP_PKEY> key(EVP_PKEY_new_raw_private_key(EVP_PKEY_ED25519, nullptr, seed.data(), seed.size()));
   requireOpenSsl(key != nullptr);
   return key;

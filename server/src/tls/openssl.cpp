@@ -1,27 +1,6 @@
 #include "tls/openssl.hpp"
 
-#include <openssl/err.h>
-#include <openssl/ssl.h>
-
-#include "kvferry/detail/fail.hpp"
-
 namespace kvferry::server {
-
-void OpenSslFree::operator()(BIO* bio) const { BIO_free(bio); }
-void OpenSslFree::operator()(EVP_PKEY* key) const { EVP_PKEY_free(key); }
-void OpenSslFree::operator()(SSL* session) const { SSL_free(session); }
-void OpenSslFree::operator()(SSL_CTX* context) const { SSL_CTX_free(context); }
-void OpenSslFree::operator()(X509* certificate) const { X509_free(certificate); }
-
-std::string takeOpenSslReason() {
-  char const* const reason = ERR_reason_error_string(ERR_peek_error());
-  ERR_clear_error();
-  return reason != nullptr ? reason : "";
-}
-
-void requireOpenSsl(bool succeeded) {
-  if (!succeeded) detail::fail(ErrorCode::System, "cannot set up HTTPS: {}", takeOpenSslReason());
-}
 
 Owned<SSL_CTX> newTlsContext() {
   Owned<SSL_CTX> context(SSL_CTX_new(TLS_method()));

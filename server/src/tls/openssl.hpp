@@ -1,28 +1,27 @@
 #pragma once
 
-#include <openssl/types.h>
+#include <openssl/ssl.h>
 
 #include <memory>
-#include <string>
+
+#include "kvferry/detail/openssl.hpp"
 
 namespace kvferry::server {
 
 struct OpenSslFree {
-  void operator()(BIO* bio) const;
-  void operator()(EVP_PKEY* key) const;
-  void operator()(SSL* session) const;
-  void operator()(SSL_CTX* context) const;
-  void operator()(X509* certificate) const;
+  void operator()(BIO* bio) const { BIO_free(bio); }
+  void operator()(EVP_PKEY* key) const { EVP_PKEY_free(key); }
+  void operator()(SSL* session) const { SSL_free(session); }
+  void operator()(SSL_CTX* context) const { SSL_CTX_free(context); }
+  void operator()(X509* certificate) const { X509_free(certificate); }
 };
 
 template <class Object>
 using Owned = std::unique_ptr<Object, OpenSslFree>;
 
-/// Why this thread's last OpenSSL call failed. It empties the thread's queue of errors.
-std::string takeOpenSslReason();
+using detail::takeOpenSslReason;
 
-/// Throws System, with that reason.
-void requireOpenSsl(bool succeeded);
+inline void requireOpenSsl(bool succeeded) { detail::requireOpenSsl(succeeded, "set up HTTPS"); }
 
 /// With the protocol versions and modes that both the server and its client use.
 Owned<SSL_CTX> newTlsContext();

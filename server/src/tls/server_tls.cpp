@@ -5,6 +5,7 @@
 #include "http/hosts.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
+#include "kvferry/detail/socket.hpp"
 
 namespace kvferry::server {
 namespace {
@@ -82,7 +83,7 @@ void ServerTls::chooseCertificate(SSL* session) {
   if (authority == nullptr) return;
 
   auto hosts = hosts_;
-  if (auto local = localHostOf(SSL_get_fd(session)); !local.empty()) hosts.push_back(std::move(local));
+  if (auto local = detail::localHostOf(SSL_get_fd(session)); !local.empty()) hosts.push_back(std::move(local));
   if (char const* const asked = SSL_get_servername(session, TLSEXT_NAMETYPE_host_name)) {
     if (auto host = hostIn(asked)) hosts.push_back(std::move(*host));
   }

@@ -1,5 +1,5 @@
+#include "kvcache/manager/other_hash.hpp"
 #include "kvcache/manager/toy_model.hpp"
-#include "manager/cache.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
 

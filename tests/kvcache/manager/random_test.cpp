@@ -4,8 +4,8 @@
 #include <set>
 #include <thread>
 
+#include "kvcache/manager/other_hash.hpp"
 #include "kvcache/manager/toy_model.hpp"
-#include "manager/cache.hpp"
 #include "support/expect.hpp"
 #include "support/gpu.hpp"
 

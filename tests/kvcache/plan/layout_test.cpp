@@ -78,7 +78,7 @@ TEST(MemoryOrder, HasTheStridesOfEnginesTensors) {
       {"parts-in-block", {1024, 2048, 16, 64}}, {"parts-in-block-head-major", {1024, 2048, 256, 16}},
       {"parts-in-cell", {16, 2048, 512, 32}},   {"layers-in-block", {1024, 4096, 256, 16}},
       {"padded", {1024, 2304, 16, 64}}};
-  ASSERT_EQ(orders.size(), memoryOrders().size());
+  ASSERT_EQ(orders.size(), kMemoryOrders.size());
   for (auto const& [name, expected] : orders) {
     PoolShape const shape{parseMemoryOrder(name), 16, {8}};
     std::vector<std::byte> pool(poolBytes(model(), {}, 0, shape));

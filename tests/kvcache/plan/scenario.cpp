@@ -39,7 +39,7 @@ PoolOptions randomSide(Dice& dice, std::uint32_t layers) {
     for (std::uint32_t layer = 0; layer < layers; ++layer) ++topology.stageLayers[dice.between(0, topology.pp - 1)];
   }
   side.blockSize = dice.oneIn(12) ? dice.between(1, 256) : dice.among({1, 1, 2, 3, 4, 5, 8, 16});
-  side.order = memoryOrders()[dice.between(0, memoryOrders().size() - 1)];
+  side.order = static_cast<MemoryOrder>(dice.between(0, kMemoryOrders.size() - 1));
   side.misalignment = dice.among({0, 0, 0, 0, 1, 2, 4, 8, 16});
   side.seed = dice.between(0, 1000);
   return side;

@@ -5,12 +5,13 @@
 
 #include "kvferry/detail/model.hpp"
 #include "kvferry/sizing.hpp"
+#include "support/config_text.hpp"
 #include "support/expect.hpp"
 
 namespace kvferry {
 namespace {
 
-using detail::specFromConfigText;
+using test::specFromConfigText;
 using test::throws;
 
 /// Four layers with four query heads of 16.

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "kvferry/detail/model.hpp"
+#include "support/config_text.hpp"
 #include "support/nodes.hpp"
 
 namespace kvferry::test {
@@ -10,7 +10,7 @@ namespace {
 
 /// Five layers of DeepSeek-V4, with the published sizes.
 CacheSpec deepSeekV4() {
-  return detail::specFromConfigText(R"({"model_type":"deepseek_v4", "num_hidden_layers":5, "head_dim":512,
+  return specFromConfigText(R"({"model_type":"deepseek_v4", "num_hidden_layers":5, "head_dim":512,
       "qk_rope_head_dim":64, "index_head_dim":128, "sliding_window":128, "compress_ratios":[0,4,128,4,128]})");
 }
 

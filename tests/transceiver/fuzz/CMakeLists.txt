@@ -1,6 +1,6 @@
 # Runs each target once on each of its seeds, which keeps them working in every build.
 kvferry_test(fuzz kvferry_transceiver)
-set(private_sources ${PROJECT_SOURCE_DIR}/transceiver/src ${PROJECT_SOURCE_DIR}/transport/src)
+set(private_sources ${PROJECT_SOURCE_DIR}/kvcache/src ${PROJECT_SOURCE_DIR}/transceiver/src ${PROJECT_SOURCE_DIR}/transport/src)
 target_include_directories(test_fuzz PRIVATE ${private_sources})
 
 if(KVFERRY_SANITIZE MATCHES "fuzzer")

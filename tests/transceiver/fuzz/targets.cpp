@@ -4,8 +4,8 @@
 #include <array>
 #include <optional>
 
-#include "kvferry/detail/model.hpp"
 #include "protocol/ticket_codec.hpp"
+#include "support/config_text.hpp"
 #include "transceiver/protocol/samples.hpp"
 
 namespace kvferry::fuzz {
@@ -60,7 +60,7 @@ std::vector<std::string> ticketSeeds() {
 
 bool runConfig(std::string_view input) {
   auto const spec =
-      tryTo({ErrorCode::InvalidArgument, ErrorCode::Unsupported}, [&] { return detail::specFromConfigText(input); });
+      tryTo({ErrorCode::InvalidArgument, ErrorCode::Unsupported}, [&] { return test::specFromConfigText(input); });
   if (!spec) return false;
   spec->validate();
   require(CacheSpec::fromJson(spec->toJson()) == *spec, "a spec changed on its way through JSON");

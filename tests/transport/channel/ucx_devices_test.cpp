@@ -26,9 +26,8 @@ std::vector<RdmaPort> mlx5Ports(unsigned count) {
 Surroundings machineWith(std::string const& topology, std::vector<RdmaPort> ports, std::string const& gpu) {
   auto const xml = readFile(fmt::format("{}/{}.xml", KVFERRY_TEST_TOPOLOGIES, topology));
   EXPECT_FALSE(xml.empty());
-  return {.ports = std::move(ports), .nearGpu = [machine = PciTopology::fromXml(xml), gpu](auto const& names) {
-            return machine.nearest(names, gpu);
-          }};
+  return {.ports = std::move(ports),
+          .nearGpu = [machine = PciTopology(xml), gpu](auto const& names) { return machine.nearest(names, gpu); }};
 }
 
 std::string portsChosen(Surroundings const& machine, std::string const& dataInterface = {}) {
@@ -72,7 +71,7 @@ TEST(UcxDevices, EveryPortIsUsedWhereNothingIsKnownOrTheCacheIsOnTheHost) {
   EXPECT_EQ(portsChosen({}), "none");
 
   std::vector<std::string> const absent{"absent_0:1", "absent_1:1"};
-  EXPECT_EQ(PciTopology::fromXml("<topology").nearest(absent, "0000:12:00.0"), absent);
+  EXPECT_EQ(PciTopology("<topology").nearest(absent, "0000:12:00.0"), absent);
   EXPECT_EQ(PciTopology::ofThisMachine().nearest(absent, "0000:00:00.0"), absent);
 }
 

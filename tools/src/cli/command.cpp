@@ -67,9 +67,7 @@ Syntax<std::vector<Link>> linksSyntax() {
     return links;
   };
   auto const show = [](std::vector<Link> const& links) {
-    std::string text;
-    for (auto const link : links) text += (text.empty() ? "" : ",") + std::string(toString(link));
-    return text;
+    return detail::joinEach(links, ",", [](Link link) { return toString(link); });
   };
   return {"LINKS", parse, show};
 }

@@ -54,13 +54,10 @@ Limits findLimits() {
 
 std::vector<std::string> findVariables() {
   std::vector<std::string> found;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    std::string_view const text = *entry;
-    if (text.starts_with("UCX_") || text.starts_with("NCCL_") || text.starts_with("CUDA_VISIBLE_DEVICES=")) {
-      found.push_back(detail::printable(text));
-    }
+  for (auto const& [name, value] : detail::variables()) {
+    if (!name.starts_with("UCX_") && !name.starts_with("NCCL_") && name != "CUDA_VISIBLE_DEVICES") continue;
+    found.push_back(detail::printable(fmt::format("{}={}", name, value)));
   }
-  std::ranges::sort(found);
   return found;
 }
 

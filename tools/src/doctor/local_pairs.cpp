@@ -1,3 +1,5 @@
+#include <random>
+
 #include "doctor/trials.hpp"
 #include "kvferry/client.hpp"
 #include "kvferry/detail/fail.hpp"
@@ -13,40 +15,23 @@ constexpr char const* kModel = "layers=4,kv_heads=4,head_size=64";
 constexpr Tokens kTokens = 512;
 
 /// A server on loopback. It starts in the background, so that two can start at once.
-class LocalServer {
- public:
-  LocalServer(char const* role, Memory memory, Path path, Duration timeout)
-      : timeout_(timeout), process_("a local server", flagsFor(role, memory, path)) {}
-  ~LocalServer() { process_.stop(std::chrono::seconds(2)); }
+struct LocalServer : ServerProcess {
+  LocalServer(std::string const& role, Memory memory, Path path)
+      : ServerProcess("a local server",
+                      {"--role=" + role, fmt::format("--model={}", kModel), "--memory=" + memory.toString(),
+                       fmt::format("--path={}", toString(path)), fmt::format("--cache-tokens={}", kTokens), "--rank=0",
+                       "--drain-timeout=0", "--log-level=error"}) {}
 
-  Client connect() { return Client(process_.awaitUrl(timeout_), {.timeout = timeout_}); }
+  ~LocalServer() { stop(std::chrono::seconds(2)); }
 
- private:
-  static std::vector<std::string> flagsFor(std::string const& role, Memory memory, Path path) {
-    return {"--role=" + role,
-            fmt::format("--model={}", kModel),
-            "--memory=" + memory.toString(),
-            fmt::format("--path={}", toString(path)),
-            fmt::format("--cache-tokens={}", kTokens),
-            "--rank=0",
-            "--listen=127.0.0.1:0",
-            "--http=127.0.0.1:0",
-            "--drain-timeout=0",
-            "--log-level=error"};
-  }
-
-  Duration timeout_;
-  ServerProcess process_;
+  Client connect(Duration timeout) { return Client(awaitUrl(timeout), {.timeout = timeout}); }
 };
 
 /// Has no short period, so that a misplaced block shows.
 std::vector<std::byte> patternOf(Bytes size) {
   std::vector<std::byte> bytes(size);
-  std::uint64_t state = detail::randomWord();
-  for (auto& byte : bytes) {
-    state = state * 6364136223846793005U + 1442695040888963407U;
-    byte = static_cast<std::byte>(state >> 56U);
-  }
+  std::mt19937_64 random(detail::randomWord());
+  for (auto& byte : bytes) byte = static_cast<std::byte>(random());
   return bytes;
 }
 
@@ -65,10 +50,10 @@ Route moveOneRequest(Client context, Client generation, Duration timeout) {
 Trial tryPair(Path path, Memory from, Memory to, Duration timeout) {
   Trial trial{.asked = path, .memory = to};
   try {
-    LocalServer context("context", from, path, timeout);
-    LocalServer generation("generation", to, path, timeout);
-    auto sender = context.connect();
-    trial.route = moveOneRequest(std::move(sender), generation.connect(), timeout);
+    LocalServer context("context", from, path);
+    LocalServer generation("generation", to, path);
+    auto sender = context.connect(timeout);
+    trial.route = moveOneRequest(std::move(sender), generation.connect(timeout), timeout);
   } catch (Error const& error) {
     trial.error = error;
   }

@@ -6,6 +6,7 @@
 #include "doctor/report.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/identity.hpp"
+#include "kvferry/detail/text.hpp"
 #include "kvferry/version.hpp"
 
 namespace kvferry::tools {
@@ -42,10 +43,8 @@ void addGpus(LabelledLines& lines, Inventory const& inventory) {
   lines.label("Peer access");
   if (inventory.gpus.size() == 1) return lines.line("there is only one GPU");
   for (auto const& gpu : inventory.gpus) {
-    std::vector<std::string> names;
-    for (auto const peer : gpu.peers) names.push_back(peer.toString());
-    if (names.empty()) names.emplace_back("none");
-    lines.line("{} to {}", gpu.memory.toString(), fmt::join(names, ", "));
+    lines.line("{} to {}", gpu.memory.toString(),
+               gpu.peers.empty() ? "none" : detail::joinEach(gpu.peers, ", ", &Memory::toString));
   }
 }
 

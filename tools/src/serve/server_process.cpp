@@ -16,7 +16,7 @@ ServerProcess::ServerProcess(std::string name, std::vector<std::string> flags) :
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) detail::failSystem("cannot create a pipe");
   output_ = detail::FileDescriptor(ends[0]);
   detail::FileDescriptor const writeEnd(ends[1]);
-  flags.insert(flags.begin(), "serve");
+  flags.insert(flags.begin(), {"serve", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--log-level=warning"});
   process_.emplace(detail::ChildProcess::Options{.command = flags, .output = writeEnd.get(), .thisProgram = true});
 }
 

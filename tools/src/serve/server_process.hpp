@@ -13,6 +13,7 @@ namespace kvferry::tools {
 class ServerProcess {
  public:
   /// Returns at once, so that several can start together. `name` is for messages, as in "a local server".
+  /// Unless `flags` say otherwise, it takes free ports on loopback, and logs only warnings and errors.
   ServerProcess(std::string name, std::vector<std::string> flags);
 
   /// Waits until the server is ready, and returns the address of its HTTP API. Call it once.

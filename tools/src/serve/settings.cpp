@@ -10,6 +10,7 @@
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/log.hpp"
 #include "kvferry/detail/suggest.hpp"
+#include "kvferry/detail/system.hpp"
 #include "serve/config_file.hpp"
 
 namespace kvferry::tools {
@@ -74,13 +75,11 @@ std::string flatten(YAML::Node const& value, std::string_view source) {
 }  // namespace
 
 void applyEnvironment(Command& command) {
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    std::string_view const text = *entry;
-    auto const name = text.substr(0, text.find('='));
-    if (!name.starts_with(kPrefix) || text.size() <= name.size() + 1) continue;
+  for (auto const& [name, value] : detail::variables()) {
+    if (!name.starts_with(kPrefix) || value.empty()) continue;
     auto const key = toKey(name.substr(kPrefix.size()));
     if (auto* const option = command.find("--" + key)) {
-      setUnlessGiven(*option, text.substr(name.size() + 1), name);
+      setUnlessGiven(*option, value, name);
     } else if (key != "secret" && key != "ca-file" && !key.starts_with("test-")) {
       detail::log(detail::LogLevel::Warning, "ignoring the unknown variable {}; the nearest is {}", name,
                   toVariable(nearestKey(command, key)));

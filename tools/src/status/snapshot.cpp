@@ -3,11 +3,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "cli/table.hpp"
 #include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/identity.hpp"
+#include "kvferry/detail/text.hpp"
 #include "kvferry/units.hpp"
 
 namespace kvferry::tools {
@@ -150,11 +150,9 @@ std::string holdersOf(Json const& list, std::size_t most) {
   table.add({"Holders", "kind", "phase", "blocks", "age", "peers"});
   for (std::size_t i = 0; i < std::min(most, list.size()); ++i) {
     auto const& holder = list.at(i);
-    std::vector<std::string> names;
-    for (auto const& peer : holder.at("peers")) names.push_back(textOf(peer));
     table.add({"  " + textOf(holder.at("id")), textOf(holder.at("kind")), textOf(holder.at("phase")),
                countOf(holder.at("blocks")), timeOf(holder.at("age_seconds")),
-               fmt::format("{}", fmt::join(names, " "))});
+               detail::joinEach(holder.at("peers"), " ", textOf)});
   }
   if (list.size() <= most) return table.toString();
   return table.toString() + fmt::format("  and {} younger\n", withCommas(list.size() - most));
@@ -162,32 +160,26 @@ std::string holdersOf(Json const& list, std::size_t most) {
 
 }  // namespace
 
-struct StatusSnapshot::Document {
-  Json status;
-  Json holders;
-};
-
 StatusSnapshot::StatusSnapshot(std::string const& status, std::string const& holders) {
   asAnswer([&] {
-    document_ = std::make_shared<Document const>(
-        Document{withWireBytes(Json::parse(status)), Json::parse(holders).at("holders")});
-    ratesOf(document_->status, nullptr);
+    status_ = withWireBytes(Json::parse(status));
+    holders_ = Json::parse(holders).at("holders");
+    ratesOf(status_, nullptr);
   });
 }
 
 std::string StatusSnapshot::toText(std::optional<StatusSnapshot> const& earlier, std::size_t holders) const {
   return asAnswer([&] {
-    auto const& status = document_->status;
-    auto const rates = ratesOf(status, earlier ? &earlier->document_->status : nullptr);
-    return fmt::format("{}\n{}\n{}\n{}", summary(status, rates), transfers(status, rates), peers(status.at("peers")),
-                       holdersOf(document_->holders, holders));
+    auto const rates = ratesOf(status_, earlier ? &earlier->status_ : nullptr);
+    return fmt::format("{}\n{}\n{}\n{}", summary(status_, rates), transfers(status_, rates), peers(status_.at("peers")),
+                       holdersOf(holders_, holders));
   });
 }
 
 std::string StatusSnapshot::toJson(std::optional<StatusSnapshot> const& earlier) const {
-  auto object = document_->status;
-  object["rates"] = ratesOf(document_->status, earlier ? &earlier->document_->status : nullptr);
-  object["holders"] = document_->holders;
+  auto object = status_;
+  object["rates"] = ratesOf(status_, earlier ? &earlier->status_ : nullptr);
+  object["holders"] = holders_;
   return object.dump() + '\n';
 }
 

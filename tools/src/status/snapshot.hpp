@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 
@@ -23,8 +23,8 @@ class StatusSnapshot {
   std::string toJson(std::optional<StatusSnapshot> const& earlier) const;
 
  private:
-  struct Document;
-  std::shared_ptr<Document const> document_;
+  nlohmann::ordered_json status_;
+  nlohmann::ordered_json holders_;
 };
 
 /// One line, in the form of the errors of the HTTP API.

@@ -244,6 +244,8 @@ struct Confirm {
 
 /// Ends an attempt from the sender's side.
 struct Refuse {
+  static Refuse of(Attempt at, Error const& error) { return {at, std::string(toString(error.code())), error.what()}; }
+
   Attempt attempt = 0;
   std::string code;
   std::string message;

@@ -13,17 +13,17 @@ namespace {
 
 constexpr Bytes kLargestSignal = 1_MiB;
 
-std::uint32_t checksum(std::string_view bytes) {
-  boost::crc_32_type crc;
-  crc.process_bytes(bytes.data(), bytes.size());
-  return crc.checksum();
-}
-
 [[noreturn]] void failMalformed(std::string_view name) {
   fail(ErrorCode::Protocol, "the peer's channel signal has a malformed '{}'", name);
 }
 
 }  // namespace
+
+std::uint32_t crc32Of(std::string_view bytes) {
+  boost::crc_32_type crc;
+  crc.process_bytes(bytes.data(), bytes.size());
+  return crc.checksum();
+}
 
 ChannelSignal::ChannelSignal(std::string type) { fields_["type"] = std::move(type); }
 
@@ -53,7 +53,7 @@ ChannelSignal& ChannelSignal::setNumber(std::string const& name, std::uint64_t v
 }
 
 ChannelSignal& ChannelSignal::setBlob(std::string const& name, std::string_view value) {
-  return setText(name, boost::algorithm::hex_lower(std::string(value))).setNumber(name + "_crc", checksum(value));
+  return setText(name, boost::algorithm::hex_lower(std::string(value))).setNumber(name + "_crc", crc32Of(value));
 }
 
 std::string const& ChannelSignal::text(std::string_view name) const {
@@ -69,7 +69,7 @@ std::uint64_t ChannelSignal::number(std::string_view name) const {
 
 std::string ChannelSignal::blob(std::string const& name) const try {
   auto bytes = boost::algorithm::unhex(text(name));
-  if (checksum(bytes) != number(name + "_crc")) fail(ErrorCode::Protocol, "the peer's '{}' fails its checksum", name);
+  if (crc32Of(bytes) != number(name + "_crc")) fail(ErrorCode::Protocol, "the peer's '{}' fails its checksum", name);
   return bytes;
 } catch (boost::algorithm::hex_decode_error const&) {
   failMalformed(name);

@@ -8,6 +8,9 @@
 
 namespace kvferry::detail::transport {
 
+/// What guards a signal's blobs and a chunk's header against damage.
+std::uint32_t crc32Of(std::string_view bytes);
+
 /// What the two ends of a channel tell each other: a flat JSON object of strings with a "type". A reader ignores the
 /// fields and types that it does not know. Whatever is malformed or missing throws Protocol.
 class ChannelSignal {

@@ -1,7 +1,5 @@
 #include "kvferry/detail/address.hpp"
 
-#include <netdb.h>
-
 #include <algorithm>
 #include <cctype>
 
@@ -12,7 +10,7 @@
 namespace kvferry::detail {
 namespace {
 
-using transport::SocketAddress;
+using transport::numericAddress;
 
 constexpr std::size_t kLongestHost = 255;
 
@@ -25,8 +23,8 @@ bool isIpv6(std::string_view host) {
     auto const zone = host.substr(percent + 1);
     if (zone.empty() || !std::ranges::all_of(zone, isNameCharacter)) return false;
   }
-  auto const endpoint = SocketAddress::numeric({std::string(host.substr(0, percent))});
-  return endpoint && endpoint->family() == AF_INET6;
+  auto const endpoint = numericAddress({std::string(host.substr(0, percent))});
+  return endpoint && endpoint->address().is_v6();
 }
 
 }  // namespace
@@ -70,13 +68,13 @@ std::string Address::toString() const {
 }
 
 bool isLoopback(std::string const& host) {
-  auto const endpoint = SocketAddress::numeric({host});
-  return endpoint ? endpoint->isLoopback() : host == "localhost";
+  auto const endpoint = numericAddress({host});
+  return endpoint ? transport::ipOf(*endpoint).is_loopback() : host == "localhost";
 }
 
 bool isWildcard(std::string const& host) {
-  auto const endpoint = SocketAddress::numeric({host});
-  return endpoint && endpoint->isWildcard();
+  auto const endpoint = numericAddress({host});
+  return endpoint && endpoint->address().is_unspecified();
 }
 
 }  // namespace kvferry::detail

@@ -96,7 +96,7 @@ class AsioControlPlane final : public ControlPlane {
     auto const c = add(newConnectionId(), address.toString(),
                        ControlConnection::Dial{deadlineAfter(Clock::now(), options_.connectTimeout)});
     attempt(c, [&] {
-      if (auto const endpoint = SocketAddress::numeric(address)) {
+      if (auto const endpoint = numericAddress(address)) {
         c->dial->endpoints = {*endpoint};
         return connect(c);
       }
@@ -112,7 +112,7 @@ class AsioControlPlane final : public ControlPlane {
       fail(ErrorCode::PeerLost, "the control connection has closed");
     }
     auto const& c = *found->second;
-    return {c.dial ? c.dial->endpoints.front().address() : Address{}, c.codec.chunkCipher()};
+    return {c.dial ? addressOf(c.dial->endpoints.front()) : Address{}, c.codec.chunkCipher()};
   }
 
   void send(ConnectionId id, std::span<std::uint8_t const> frame) override {
@@ -251,14 +251,10 @@ class AsioControlPlane final : public ControlPlane {
   void connect(ConnectionPtr const& c) {
     setState(*c, State::Connecting);
     auto const& endpoints = c->dial->endpoints;
-    FileDescriptor socket(::socket(endpoints.front().family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    auto socket = beginConnecting(endpoints.front());
     if (!socket && errno == EMFILE)
       return lose(c, ErrorCode::System, "this process has no descriptor left: raise ulimit -n");
-    if (!socket ||
-        (::connect(socket.get(), endpoints.front().data(), endpoints.front().size) != 0 && errno != EINPROGRESS)) {
-      return connectFailed(c, errno);
-    }
-    tuneConnection(socket.get());
+    if (!socket) return connectFailed(c, errno);
     c->adopt(std::move(socket));
 
     // An address that drops packets must leave time for the name's other addresses.

@@ -38,7 +38,7 @@ void Resolver::lookUp(Address const& address) {
     nameThread("kvferry-dns");
     Result result{address.toString()};
     try {
-      result.endpoints = SocketAddress::resolve(address);
+      result.endpoints = resolve(address);
     } catch (std::exception const& error) {
       result.failure = error.what();
     }

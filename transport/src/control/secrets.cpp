@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "control/tls.hpp"
 #include "kvferry/detail/control.hpp"
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/system.hpp"
 #include "kvferry/detail/text.hpp"
 #include "kvferry/detail/text_file.hpp"
 
@@ -39,11 +39,6 @@ std::vector<std::string> parseSecrets(std::string_view bytes, std::string const&
   return secrets;
 }
 
-char const* nonEmptyVariable(char const* name) {
-  char const* value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : nullptr;
-}
-
 }  // namespace
 
 void checkSecrets(std::vector<std::string> const& secrets) {
@@ -65,8 +60,8 @@ std::vector<std::string> readSecretFile(std::string const& path) {
 }
 
 std::vector<std::string> secretsFromEnvironment() {
-  if (char const* text = nonEmptyVariable("KVFERRY_SECRET")) return parseSecrets(text, "KVFERRY_SECRET");
-  if (char const* path = nonEmptyVariable("KVFERRY_SECRET_FILE")) return readSecretFile(path);
+  if (auto const text = variable("KVFERRY_SECRET"); !text.empty()) return parseSecrets(text, "KVFERRY_SECRET");
+  if (auto const path = variable("KVFERRY_SECRET_FILE"); !path.empty()) return readSecretFile(path);
   return {};
 }
 

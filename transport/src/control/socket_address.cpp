@@ -1,61 +1,49 @@
 #include "control/socket_address.hpp"
 
+#include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
-#include <netinet/in.h>
 
-#include <array>
 #include <cstring>
 #include <memory>
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/socket.hpp"
 
 namespace kvferry::detail::transport {
 namespace {
 
 int lookUp(Address const& address, int flags, std::vector<SocketAddress>& found) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  hints.ai_flags = flags | AI_NUMERICSERV;
+  addrinfo const hints{.ai_flags = flags | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
   if (int const status = ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &list)) {
     return status;
   }
   std::unique_ptr<addrinfo, void (*)(addrinfo*)> const owner(list, ::freeaddrinfo);
   for (auto const* entry = list; entry != nullptr; entry = entry->ai_next) {
-    auto& endpoint = found.emplace_back();
-    endpoint.size = entry->ai_addrlen;
-    std::memcpy(&endpoint.storage, entry->ai_addr, entry->ai_addrlen);
+    std::memcpy(found.emplace_back().data(), entry->ai_addr, entry->ai_addrlen);
   }
   return 0;
-}
-
-template <class Raw>
-Raw as(SocketAddress const& endpoint) {
-  Raw address{};
-  std::memcpy(&address, &endpoint.storage, sizeof address);
-  return address;
 }
 
 /// The address as text, without its zone. Empty for a family other than IPv4 and IPv6.
 std::string hostOf(sockaddr const* raw) {
   if (raw == nullptr || (raw->sa_family != AF_INET && raw->sa_family != AF_INET6)) return {};
   SocketAddress copy;
-  std::memcpy(&copy.storage, raw, raw->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
-  auto const host = copy.address().host;
+  std::memcpy(copy.data(), raw, raw->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+  auto const host = addressOf(copy).host;
   return host.substr(0, host.find('%'));
 }
 
 }  // namespace
 
-std::optional<SocketAddress> SocketAddress::numeric(Address const& address) {
+std::optional<SocketAddress> numericAddress(Address const& address) {
   std::vector<SocketAddress> found;
   if (lookUp(address, AI_NUMERICHOST, found) != 0) return std::nullopt;
   return found.front();
 }
 
-std::vector<SocketAddress> SocketAddress::resolve(Address const& address) {
+std::vector<SocketAddress> resolve(Address const& address) {
   std::vector<SocketAddress> found;
   if (int const status = lookUp(address, 0, found)) {
     fail(ErrorCode::Unreachable, "cannot resolve '{}': {}", printable(address.host), ::gai_strerror(status));
@@ -63,23 +51,17 @@ std::vector<SocketAddress> SocketAddress::resolve(Address const& address) {
   return found;
 }
 
-bool SocketAddress::isLoopback() const {
-  if (family() == AF_INET) return ntohl(as<sockaddr_in>(*this).sin_addr.s_addr) >> 24U == IN_LOOPBACKNET;
-  auto const ip = as<sockaddr_in6>(*this).sin6_addr;
-  return IN6_IS_ADDR_LOOPBACK(&ip) || (IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == IN_LOOPBACKNET);
+boost::asio::ip::address ipOf(SocketAddress const& endpoint) {
+  auto const ip = endpoint.address();
+  return ip.is_v6() && ip.to_v6().is_v4_mapped() ? make_address_v4(boost::asio::ip::v4_mapped, ip.to_v6()) : ip;
 }
 
-bool SocketAddress::isWildcard() const {
-  if (family() == AF_INET) return as<sockaddr_in>(*this).sin_addr.s_addr == INADDR_ANY;
-  auto const ip = as<sockaddr_in6>(*this).sin6_addr;
-  return IN6_IS_ADDR_UNSPECIFIED(&ip);
-}
-
-Address SocketAddress::address() const {
-  std::array<char, NI_MAXHOST> host{};
-  ::getnameinfo(data(), size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
-  return {host.data(),
-          ntohs(family() == AF_INET ? as<sockaddr_in>(*this).sin_port : as<sockaddr_in6>(*this).sin6_port)};
+FileDescriptor beginConnecting(SocketAddress const& endpoint) {
+  FileDescriptor socket(::socket(endpoint.protocol().family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!socket) return {};
+  tuneConnection(socket.get());
+  if (::connect(socket.get(), endpoint.data(), endpoint.size()) != 0 && errno != EINPROGRESS) return {};
+  return socket;
 }
 
 std::optional<std::string> interfaceOf(std::string const& host) {

@@ -1,33 +1,30 @@
 #pragma once
 
-#include <sys/socket.h>
-
+#include <boost/asio/ip/tcp.hpp>
 #include <optional>
 #include <vector>
 
 #include "kvferry/detail/address.hpp"
+#include "kvferry/detail/system.hpp"
 
 namespace kvferry::detail::transport {
 
 /// A numeric address and port, as the socket calls take it.
-struct SocketAddress {
-  sockaddr_storage storage{};
-  socklen_t size = sizeof storage;
+using SocketAddress = boost::asio::ip::tcp::endpoint;
 
-  /// Empty if the host is a name.
-  static std::optional<SocketAddress> numeric(Address const& address);
+/// Empty if the host is a name.
+std::optional<SocketAddress> numericAddress(Address const& address);
 
-  /// May block on DNS. Gives at least one, or throws Unreachable.
-  static std::vector<SocketAddress> resolve(Address const& address);
+/// May block on DNS. Gives at least one, or throws Unreachable.
+std::vector<SocketAddress> resolve(Address const& address);
 
-  sockaddr* data() { return reinterpret_cast<sockaddr*>(&storage); }
-  sockaddr const* data() const { return reinterpret_cast<sockaddr const*>(&storage); }
-  int family() const { return storage.ss_family; }
+inline Address addressOf(SocketAddress const& endpoint) { return {endpoint.address().to_string(), endpoint.port()}; }
 
-  bool isLoopback() const;
-  bool isWildcard() const;
-  Address address() const;
-};
+/// An IPv4 address that is mapped into IPv6 is given as IPv4.
+boost::asio::ip::address ipOf(SocketAddress const& endpoint);
+
+/// A tuned, non-blocking socket whose connect() is under way. Empty, with errno set, if it could not begin.
+FileDescriptor beginConnecting(SocketAddress const& endpoint);
 
 /// The label of the network interface that has `host`, a name or a numeric address. Empty for a wildcard or a foreign
 /// address.

@@ -1,10 +1,11 @@
 #include "control/tls.hpp"
 
 #include <openssl/err.h>
-#include <openssl/hmac.h>
 #include <openssl/ssl.h>
 
 #include "kvferry/detail/fail.hpp"
+#include "kvferry/detail/openssl.hpp"
+#include "kvferry/detail/sha256.hpp"
 
 namespace kvferry::detail::transport {
 namespace {
@@ -17,15 +18,9 @@ constexpr std::size_t kRecordBytes = 16_KiB;
 
 std::string identityOf(unsigned secret) { return fmt::format("kvferry-{}", secret); }
 
-std::string takeReason() {
-  char const* reason = ERR_reason_error_string(ERR_peek_error());
-  ERR_clear_error();
-  return reason != nullptr ? reason : "the peer ended the TLS session";
-}
+std::string takeReason() { return takeOpenSslReason("the peer ended the TLS session"); }
 
-void require(bool succeeded) {
-  if (!succeeded) fail(ErrorCode::System, "cannot set up TLS: {}", takeReason());
-}
+void require(bool succeeded) { requireOpenSsl(succeeded, "set up TLS"); }
 
 SSL_SESSION* sessionWithKey(SSL* ssl, std::span<std::uint8_t const> key) {
   SSL_SESSION* session = SSL_SESSION_new();
@@ -48,11 +43,7 @@ TlsContext::TlsContext(std::vector<std::string> const& secrets) : context_(SSL_C
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
   SSL_CTX_clear_options(context, SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
 
-  for (auto const& secret : secrets) {
-    require(HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()),
-                 reinterpret_cast<unsigned char const*>(kKeyLabel.data()), kKeyLabel.size(),
-                 keys_.emplace_back().data(), nullptr) != nullptr);
-  }
+  for (auto const& secret : secrets) keys_.push_back(hmac(secret, kKeyLabel));
 }
 
 struct TlsStream::Callbacks {

@@ -1,8 +1,8 @@
 #include "tcp/framing.hpp"
 
 #include <algorithm>
-#include <boost/crc.hpp>
 
+#include "channel/signal.hpp"
 #include "kvferry/detail/check.hpp"
 #include "kvferry/detail/fail.hpp"
 
@@ -17,9 +17,7 @@ constexpr std::size_t kMostEarlyDeclines = 4096;
 ChunkHeader ChunkHeader::of(std::uint64_t tag, Bytes bytes) {
   KVFERRY_CHECK(bytes <= UINT32_MAX);
   ChunkHeader header{tag, static_cast<std::uint32_t>(bytes)};
-  boost::crc_32_type crc;
-  crc.process_bytes(&header, offsetof(ChunkHeader, crc));
-  header.crc = crc.checksum();
+  header.crc = crc32Of({reinterpret_cast<char const*>(&header), offsetof(ChunkHeader, crc)});
   return header;
 }
 

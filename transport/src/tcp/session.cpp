@@ -11,17 +11,16 @@
 namespace kvferry::detail::transport::tcp {
 namespace {
 
-FileDescriptor beginConnecting(Address const& peer) {
-  auto const endpoint = SocketAddress::numeric(peer);
+FileDescriptor openDataConnection(Address const& peer) {
+  auto const endpoint = numericAddress(peer);
   KVFERRY_CHECK(endpoint.has_value());
-  FileDescriptor socket(::socket(endpoint->family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (!socket) failSystem("cannot open a data connection: raise the limit on open files (ulimit -n), or lower lanes");
-  tuneConnection(socket.get());
-  if (::connect(socket.get(), endpoint->data(), endpoint->size) != 0 && errno != EINPROGRESS) {
-    fail(ErrorCode::Unreachable, "cannot open a data connection to {}: {}", peer.toString(),
-         std::generic_category().message(errno));
+  if (auto socket = beginConnecting(*endpoint)) return socket;
+  int const error = errno;
+  if (error == EMFILE || error == ENFILE) {
+    failSystem("cannot open a data connection: raise the limit on open files (ulimit -n), or lower lanes");
   }
-  return socket;
+  fail(ErrorCode::Unreachable, "cannot open a data connection to {}: {}", peer.toString(),
+       std::generic_category().message(error));
 }
 
 }  // namespace
@@ -54,7 +53,7 @@ void TcpSession::handle(ChannelSignal const& signal) {
 
 void TcpSession::dial(Address const& peer) {
   try {
-    for (unsigned lane = 0; lane < lanes(); ++lane) attach(lane, beginConnecting(peer));
+    for (unsigned lane = 0; lane < lanes(); ++lane) attach(lane, openDataConnection(peer));
   } catch (Error const& error) {
     fail(error);
   }

@@ -24,7 +24,7 @@ namespace fs = std::filesystem;
 namespace {
 
 std::string canonical(std::string const& host) {
-  if (auto const numeric = SocketAddress::numeric({host.substr(0, host.find('%'))})) return numeric->address().host;
+  if (auto const numeric = numericAddress({host.substr(0, host.find('%'))})) return addressOf(*numeric).host;
   fail(ErrorCode::InvalidArgument, "the listen address '{}' is not a numeric IPv4 or IPv6 address", printable(host));
 }
 

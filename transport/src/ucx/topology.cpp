@@ -24,7 +24,7 @@ bool liesBelow(hwloc_obj_t object, hwloc_obj_t ancestor) {
 
 }  // namespace
 
-PciTopology::PciTopology(std::string const* xml) {
+PciTopology::PciTopology(std::string const& xml) {
   hwloc_topology_t topology = nullptr;
   if (hwloc_topology_init(&topology) != 0) return;
   topology_.reset(topology, hwloc_topology_destroy);
@@ -35,8 +35,7 @@ PciTopology::PciTopology(std::string const* xml) {
   // A container's GPU can lie on a socket whose cores it may not use.
   hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
   hwloc_topology_set_io_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
-  if ((xml != nullptr &&
-       hwloc_topology_set_xmlbuffer(topology, xml->c_str(), static_cast<int>(xml->size() + 1)) != 0) ||
+  if ((!xml.empty() && hwloc_topology_set_xmlbuffer(topology, xml.c_str(), static_cast<int>(xml.size() + 1)) != 0) ||
       hwloc_topology_load(topology) != 0) {
     log(LogLevel::Warning, "hwloc cannot read the machine's topology, so every RDMA port is used");
     topology_.reset();
@@ -45,7 +44,7 @@ PciTopology::PciTopology(std::string const* xml) {
 
 PciTopology const& PciTopology::ofThisMachine() {
   // Never destroyed, because hwloc's plug-ins may be gone by then.
-  static auto const* const machine = new PciTopology(nullptr);
+  static auto const* const machine = new PciTopology("");
   return *machine;
 }
 

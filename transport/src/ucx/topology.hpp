@@ -14,16 +14,14 @@ class PciTopology {
   /// Read on first use, and kept.
   static PciTopology const& ofThisMachine();
 
-  /// From what `lstopo --of xml` writes.
-  static PciTopology fromXml(std::string const& xml) { return PciTopology(&xml); }
+  /// From what `lstopo --of xml` writes, or from the machine if `xml` is empty.
+  explicit PciTopology(std::string const& xml);
 
   /// Those of `ports`, such as "mlx5_0:1", that share the lowest PCIe switch, host bridge or socket with the GPU.
   /// All of them if it shares none of these with any, or if its place is unknown.
   std::vector<std::string> nearest(std::vector<std::string> const& ports, std::string const& gpuBusId) const;
 
  private:
-  explicit PciTopology(std::string const* xml);
-
   std::shared_ptr<hwloc_topology> topology_;
 };
 

@@ -29,6 +29,9 @@ class Sha256 {
   std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
 };
 
+/// HMAC with SHA-256.
+Sha256::Value hmac(std::string_view key, std::string_view text);
+
 /// Two lower-case digits for each byte.
 std::string toHex(std::span<std::uint8_t const> bytes);
 

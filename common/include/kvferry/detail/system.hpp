@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <utility>
 
@@ -48,6 +49,12 @@ int awaitSocket(int socket, short events, Duration timeout);
 
 /// Whether the kernel says that the other end of a Unix socket is a process of this user.
 bool isThisUsers(FileDescriptor const& connection);
+
+/// From the environment. Empty if it is not set, or `name` is null.
+std::string variable(char const* name);
+
+/// All of the environment's values, by their names.
+std::map<std::string, std::string> variables();
 
 /// Equal in all processes under one running kernel. Empty if the kernel does not tell it.
 std::string bootId();

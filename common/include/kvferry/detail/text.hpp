@@ -1,8 +1,11 @@
 #pragma once
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <charconv>
 #include <optional>
+#include <ranges>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,6 +35,11 @@ inline std::vector<std::string_view> split(std::string_view text, char separator
     text.remove_prefix(std::min(text.size(), pieces.back().size() + 1));
   }
   return pieces;
+}
+
+/// What `describe` gives for each item, with `separator` in between.
+std::string joinEach(auto const& items, std::string_view separator, auto describe) {
+  return fmt::format("{}", fmt::join(items | std::views::transform(describe), separator));
 }
 
 /// ASCII only, so that the host program's locale changes nothing.

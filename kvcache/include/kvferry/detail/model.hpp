@@ -23,9 +23,6 @@ struct ModelReading {
 /// CacheSpec::fromModel(), with where the KV type came from. It reads no weights, so only a spec file has an identity.
 ModelReading readModel(std::string_view model, std::optional<KvDtype> dtype);
 
-/// From the bytes of a config.json, or of a file written from CacheSpec::toJson(). Safe on any input.
-CacheSpec specFromConfigText(std::string_view text, std::optional<KvDtype> dtype = std::nullopt);
-
 /// The format of the spec's keys and values, or of its state if it has nothing else.
 std::string const& kvFormatOf(CacheSpec const& spec);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -22,7 +23,11 @@ enum class MemoryOrder {
   Padded,                 ///< "padded": as PartsInBlock, with unused bytes after each block.
 };
 
-std::span<MemoryOrder const> memoryOrders() noexcept;
+/// The names of the orders above.
+inline constexpr std::array<std::string_view, 7> kMemoryOrders{
+    "token-major",   "head-major",      "parts-in-block", "parts-in-block-head-major",
+    "parts-in-cell", "layers-in-block", "padded"};
+
 std::string_view toString(MemoryOrder order) noexcept;
 
 /// Throws InvalidArgument, listing the names.

@@ -79,16 +79,6 @@ class Server {
   std::unique_ptr<Impl> impl_;
 };
 
-/// What a route accepts.
-struct RouteShape {
-  std::string_view method;
-  std::string_view path;                 ///< "{id}" stands for one segment.
-  std::vector<std::string_view> fields;  ///< Of its JSON body.
-  std::vector<std::string_view> query;
-};
-
-std::vector<RouteShape> httpRoutes();
-
 /// What an HTTP client shows in place of the secret, which it cannot be turned back into.
 std::string bearerToken(std::string_view secret);
 

@@ -159,8 +159,7 @@ bool Offers::sendSegments() {
 }
 
 void Offers::refuse(Read& read, Error const& error) {
-  context_.actions.send(read.connection,
-                        wire::Refuse{read.request.attempt, std::string(toString(error.code())), error.what()});
+  context_.actions.send(read.connection, wire::Refuse::of(read.request.attempt, error));
   onRefused_(read);
 }
 

@@ -99,8 +99,7 @@ void Sender::handle(Inbound& session, wire::Fetch& fetch) {
   session.route = fetch.route;
 
   if (auto const error = whyNotServed(session, fetch)) {
-    context_.actions.send(session.connection,
-                          wire::Refuse{attempt, std::string(toString(error->code())), error->what()});
+    context_.actions.send(session.connection, wire::Refuse::of(attempt, *error));
     return;
   }
   ++reads_;

@@ -36,6 +36,11 @@ FileDescriptor connectTo(Address const& address, Duration timeout);
 /// This host's numeric address on the route to `host`. Sends nothing, but may block on DNS.
 std::string addressTowards(std::string const& host);
 
+/// The numeric address of each end of a connected socket. One that is IPv4 mapped into IPv6 is given as IPv4.
+/// Empty if the connection has gone.
+std::string localHostOf(int socket);
+std::string remoteHostOf(int socket);
+
 /// How a non-blocking connect() ended: 0, or a value of errno.
 int pendingError(int socket);
 
