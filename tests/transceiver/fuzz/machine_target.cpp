@@ -117,7 +117,7 @@ class Harness final : private Actions {
   void openChannel(ConnectionId id, Carrier /*carrier*/, Channel::End /*end*/, unsigned /*lanes*/) override {
     answers_.emplace_back([this, id] { machine_.onChannelReady(id, {Link::Tcp}); });
   }
-  void findPrefix(wire::Lookup lookup) override {
+  void findPrefix(wire::Find lookup) override {
     answers_.emplace_back([this, lookup = std::move(lookup)] {
       if (lookup.tokens.size() < kTokens) return machine_.onPrefixFound(lookup.id, std::nullopt);
       ++transfers_;
@@ -217,7 +217,7 @@ std::vector<std::string> machineSeeds() {
                           step(FinishJobs) + steps(FromSender, {ChecksumReply{1, 2}, ChecksumReply{1, 3}});
 
   auto const lookUp = [&](std::string id) {
-    return wire::Lookup{std::move(id), self.identity.descriptor, std::vector(kTokens, 1)};
+    return wire::Find{std::move(id), self.identity.descriptor, std::vector(kTokens, 1)};
   };
   auto const servePrefixes =
       steps(FromReceiver, {lookUp("kvferry-prefix-a"), lookUp("kvferry-prefix-b"), Drop{"kvferry-prefix-a"},

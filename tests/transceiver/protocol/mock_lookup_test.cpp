@@ -29,7 +29,7 @@ class MockLookup : public WithBystander {
   }
 
   Tokens answerTo(std::string const& name, std::string const& salt = {}) {
-    peer.send(wire::Lookup{"kvferry-prefix-" + name, context.descriptor(), prompt, salt});
+    peer.send(wire::Find{"kvferry-prefix-" + name, context.descriptor(), prompt, salt});
     return peer.expect<wire::Found>().tokens;
   }
 
@@ -54,11 +54,11 @@ TEST_F(MockLookup, Release010IsAMissWithoutWaiting) {
 TEST_F(MockLookup, ASilentPeerIsAMissAndIsToldToDropItsOffer) {
   auto first = ask();
   welcome();
-  peer.send(wire::Found{peer.expect<wire::Lookup>().id, 0});
+  peer.send(wire::Found{peer.expect<wire::Find>().id, 0});
   EXPECT_EQ(first.get().tokens, 0U);
 
   auto second = ask(50ms);
-  auto const id = peer.expect<wire::Lookup>().id;
+  auto const id = peer.expect<wire::Find>().id;
   EXPECT_NE(second.get().reason.find("did not answer in time"), std::string::npos);
   EXPECT_EQ(peer.expect<wire::Drop>().id, id);
 }
@@ -66,7 +66,7 @@ TEST_F(MockLookup, ASilentPeerIsAMissAndIsToldToDropItsOffer) {
 TEST_F(MockLookup, OnlySoManyTokensWaitForAPeersAnswer) {
   auto first = ask();
   welcome();
-  peer.send(wire::Found{peer.expect<wire::Lookup>().id, 0});
+  peer.send(wire::Found{peer.expect<wire::Find>().id, 0});
   first.get();
 
   std::vector<TokenId> const longest(kMaxLookupTokens, 7);
@@ -74,7 +74,7 @@ TEST_F(MockLookup, OnlySoManyTokensWaitForAPeersAnswer) {
   for (int i = 0; i < 2; ++i) {
     auto silence = std::async(std::launch::async,
                               [&] { return generation.lookup(longest, {peer.identity.descriptor}, {.timeout = 1ms}); });
-    unanswered = peer.expect<wire::Lookup>().id;
+    unanswered = peer.expect<wire::Find>().id;
     peer.expect<wire::Drop>();
   }
   EXPECT_NE(ask().get().reason.find("too many earlier look-ups"), std::string::npos);
@@ -86,7 +86,7 @@ TEST_F(MockLookup, OnlySoManyTokensWaitForAPeersAnswer) {
 TEST_F(MockLookup, MoreTokensThanWereAskedForAreRefused) {
   auto answer = ask();
   welcome();
-  peer.send(wire::Found{peer.expect<wire::Lookup>().id, kTokens + 1});
+  peer.send(wire::Found{peer.expect<wire::Find>().id, kTokens + 1});
   EXPECT_TRUE(isError(peer.farewell(), ErrorCode::Protocol, {"33 tokens"}));
   EXPECT_FALSE(answer.get().ticket);
 }
@@ -95,7 +95,7 @@ TEST_F(MockLookup, CannotTakeOrDropAnIdOfTheCallers) {
   serveThePrompt();
   greet();
   peer.send(wire::Drop{"bystander"});
-  peer.send(wire::Lookup{"request", context.descriptor(), prompt});
+  peer.send(wire::Find{"request", context.descriptor(), prompt});
   EXPECT_TRUE(isError(peer.farewell(), ErrorCode::Protocol, {"not a look-up's id"}));
 }
 

@@ -44,7 +44,7 @@ void Scheduler::watchLookup(Prompt const& prompt, TimePoint deadline) {
 }
 
 /// An offer's blocks are overwritten and reused as soon as it ends, which is when its prefix can be evicted.
-void Scheduler::findPrefix(Process& process, detail::wire::Lookup const& lookup) {
+void Scheduler::findPrefix(Process& process, detail::wire::Find const& lookup) {
   process.after(dice_.upTo(dice_.oneIn(4) ? 2ms : 100us), [this, &process, lookup] {
     auto& prompt = prompts_.at(lookup.tokens.front());
     auto const tokens = std::min<Tokens>(lookup.tokens.size(), prompt.cached.at(&process.host()));

@@ -28,7 +28,7 @@ class Caller {
   virtual void onMessage(Process const& process, detail::wire::Message const& message) = 0;
 
   /// The process must later be told what was found.
-  virtual void onLookup(Process& process, detail::wire::Lookup const& lookup) = 0;
+  virtual void onLookup(Process& process, detail::wire::Find const& lookup) = 0;
 
   virtual void onLayers(BlockAccess const& fetch, std::span<std::uint32_t const> layers) = 0;
   virtual void onOutcome(BlockAccess const& transfer, Outcome const& outcome) = 0;
@@ -108,7 +108,7 @@ class Process final : private detail::transceiver::Actions {
   std::optional<detail::transceiver::SlotId> takeSlot(Direction direction, bool gpu) override;
   void returnSlot(detail::transceiver::SlotId id) override;
   void start(Job job) override;
-  void findPrefix(detail::wire::Lookup lookup) override { caller_.onLookup(*this, lookup); }
+  void findPrefix(detail::wire::Find lookup) override { caller_.onLookup(*this, lookup); }
   void layersArrived(BlockAccess const& fetch, std::span<std::uint32_t const> layers) override {
     caller_.onLayers(fetch, layers);
   }

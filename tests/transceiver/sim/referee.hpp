@@ -105,14 +105,14 @@ class Referee final : public Caller {
   /// Told of an offer that a fetch has just asked for.
   std::function<void(Transfer&)> onAsked;
 
-  std::function<void(Process&, detail::wire::Lookup const&)> findPrefix;
+  std::function<void(Process&, detail::wire::Find const&)> findPrefix;
 
  private:
   void onCopyLaunched(Job const& job, bool wedges) override;
   void onCopyDone(Job const& job) override;
   void onJobDone(Job const& job) override;
   void onMessage(Process const& process, detail::wire::Message const& message) override;
-  void onLookup(Process& process, detail::wire::Lookup const& lookup) override { findPrefix(process, lookup); }
+  void onLookup(Process& process, detail::wire::Find const& lookup) override { findPrefix(process, lookup); }
   void onLayers(BlockAccess const& fetch, std::span<std::uint32_t const> layers) override;
   void onOutcome(BlockAccess const& access, Outcome const& outcome) override;
 

@@ -22,7 +22,7 @@ class Scheduler {
   /// Looks a new prompt up in the context node, whose ranks have cached some of it, and fetches a hit. While the world
   /// is stormy they also evict it, and otherwise the look-up must find all that they share. These are in lookups.cpp.
   void lookUp(std::vector<Host*> const& node);
-  void findPrefix(Process& process, detail::wire::Lookup const& lookup);
+  void findPrefix(Process& process, detail::wire::Find const& lookup);
 
   void cancelOne();
 

@@ -55,7 +55,7 @@ class Actions {
   virtual void start(Job job) = 0;
 
   /// Answered by onPrefixFound.
-  virtual void findPrefix(wire::Lookup lookup) = 0;
+  virtual void findPrefix(wire::Find lookup) = 0;
 
   virtual void layersArrived(BlockAccess const& fetch, std::span<std::uint32_t const> layers) = 0;
   virtual void finish(BlockAccess const& transfer, Outcome outcome) = 0;

@@ -93,7 +93,7 @@ KVFERRY_SCHEMA(Finish, "finish",
 KVFERRY_SCHEMA(Release, "release",
   field("after_fetch", m.afterFetch); field("id", m.id); field("incarnation", m.incarnation); field.type(kName));
 KVFERRY_SCHEMA(Renew, "renew", field("id", m.id); field("incarnation", m.incarnation); field.type(kName));
-KVFERRY_SCHEMA(Lookup, "lookup",
+KVFERRY_SCHEMA(Find, "lookup",
   field("id", m.id); field.binary("input_key", m.inputKey); field.binary("salt", m.salt); field("sender", m.sender);
   field.bulk("tokens", m.tokens); field.type(kName));
 KVFERRY_SCHEMA(Drop, "drop", field("id", m.id); field.type(kName));

@@ -172,7 +172,7 @@ struct Renew {
 };
 
 /// Asks the sender to offer its longest cached prefix of `tokens` as `id`. It is answered by one Found.
-struct Lookup {
+struct Find {
   std::string id;
   Descriptor sender;
   std::vector<std::int32_t> tokens;
@@ -180,7 +180,7 @@ struct Lookup {
   std::string inputKey;
 };
 
-/// No rank will fetch what that Lookup has offered, or is about to.
+/// No rank will fetch what that Find has offered, or is about to.
 struct Drop {
   std::string id;
 };
@@ -193,7 +193,7 @@ struct Welcome {
   std::string pool;                  ///< Export::reference, or empty if the pool cannot be mapped.
   std::string poolProblem;           ///< Why not.
   std::optional<std::string> board;  ///< Export::reference of its OfferBoard.
-  std::optional<bool> lookups;       ///< It answers Lookup, which release 0.1.0 ignores.
+  std::optional<bool> lookups;       ///< It answers Find, which release 0.1.0 ignores.
 };
 
 struct Found {
@@ -273,7 +273,7 @@ Posting decodePosting(std::span<std::uint8_t const> bytes);
 
 using Message = std::variant<Unknown, Ping, Pong, Goodbye, Signal, Hello, Open, Probe, Fetch, Credit, Go,
                              ChecksumRequest, Check, Finish, Release, Renew, Welcome, Grant, Segment, Ready,
-                             ChecksumReply, Confirm, Refuse, Lookup, Drop, Found>;
+                             ChecksumReply, Confirm, Refuse, Find, Drop, Found>;
 
 std::vector<std::uint8_t> encode(Message const& message);
 

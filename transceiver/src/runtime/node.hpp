@@ -39,7 +39,7 @@ class Node : public std::enable_shared_from_this<Node> {
   void close() noexcept;
 
  private:
-  OfferRequest offerOf(wire::Lookup const& lookup, CachedPrefix prefix);
+  OfferRequest offerOf(wire::Find const& lookup, CachedPrefix prefix);
   void checkRequest(Blocks const& blocks) const;
   std::shared_ptr<TransferState> newTransfer(TransferKind kind, Ticket ticket, Blocks blocks, std::string tag);
 

@@ -93,24 +93,22 @@ void Node::lookup(std::span<TokenId const> tokens, std::vector<Descriptor> ranks
 
 void Node::servePrefixes(PrefixSource source) {
   if (!source || layout_->topology.cp != 1) return runtime().servePrefixes({});
-  runtime().servePrefixes(
-      [this, source = std::move(source)](wire::Lookup const& lookup) -> std::optional<OfferRequest> {
-        try {
-          table_->requireOpen();
-          if (auto prefix = source(lookup.tokens, lookup.salt, lookup.inputKey))
-            return offerOf(lookup, std::move(*prefix));
-        } catch (Error const& error) {
-          bool const isUsual = error.code() == ErrorCode::Closed || error.code() == ErrorCode::Busy;
-          log(isUsual ? LogLevel::Debug : LogLevel::Warning, "a look-up is answered as a miss: {}", error.what());
-        } catch (...) {
-          log(LogLevel::Error, "the caller's source of prefixes threw");
-        }
-        return std::nullopt;
-      });
+  runtime().servePrefixes([this, source = std::move(source)](wire::Find const& lookup) -> std::optional<OfferRequest> {
+    try {
+      table_->requireOpen();
+      if (auto prefix = source(lookup.tokens, lookup.salt, lookup.inputKey)) return offerOf(lookup, std::move(*prefix));
+    } catch (Error const& error) {
+      bool const isUsual = error.code() == ErrorCode::Closed || error.code() == ErrorCode::Busy;
+      log(isUsual ? LogLevel::Debug : LogLevel::Warning, "a look-up is answered as a miss: {}", error.what());
+    } catch (...) {
+      log(LogLevel::Error, "the caller's source of prefixes threw");
+    }
+    return std::nullopt;
+  });
 }
 
 /// The fetch is compared with these blocks' digest, so a source that gave other tokens fails it.
-OfferRequest Node::offerOf(wire::Lookup const& lookup, CachedPrefix prefix) {
+OfferRequest Node::offerOf(wire::Find const& lookup, CachedPrefix prefix) {
   auto& blocks = prefix.blocks;
   if (blocks.tokens == 0 || blocks.tokens > lookup.tokens.size() || blocks.salt != lookup.salt ||
       blocks.inputKey != lookup.inputKey || !blocks.tokenDigest || (blocks.pin && !blocks.pin->mayVouch())) {

@@ -272,7 +272,7 @@ void Runtime::servePrefixes(PrefixFinder finder) {
   finder_.swap(shared);
 }
 
-void Runtime::findPrefix(wire::Lookup lookup) {
+void Runtime::findPrefix(wire::Find lookup) {
   Lock const lock(findingMutex_);
   if (!finder_) return post([id = lookup.id](Machine& machine) { machine.onPrefixFound(id, std::nullopt); });
   finding_->post([this, finder = finder_, lookup = std::move(lookup)] {

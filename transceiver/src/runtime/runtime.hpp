@@ -49,7 +49,7 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   void release(std::string id, FetchPlan plan);
 
   /// Gives an offer of the prefix that the table has admitted, or nothing. It runs on a thread of its own.
-  using PrefixFinder = std::function<std::optional<OfferRequest>(wire::Lookup const&)>;
+  using PrefixFinder = std::function<std::optional<OfferRequest>(wire::Find const&)>;
   void servePrefixes(PrefixFinder finder);
 
   /// Runs the caller's code on the thread for that, or here once that has stopped.
@@ -124,7 +124,7 @@ class Runtime final : private Actions, private ControlPlane::Handler {
   std::optional<SlotId> takeSlot(Direction way, bool gpu) override { return data().staging().take(way, gpu); }
   void returnSlot(SlotId slot) override { data().staging().giveBack(slot); }
   void start(Job job) override;
-  void findPrefix(wire::Lookup lookup) override;
+  void findPrefix(wire::Find lookup) override;
   void layersArrived(BlockAccess const& fetch, std::span<std::uint32_t const> layers) override {
     table_.layersArrived(fetch, layers);
   }

@@ -16,7 +16,7 @@ struct LookupResult {
 };
 
 struct LookupRequest {
-  wire::Lookup question;  ///< Each round adds to its id, and each rank's has its own `sender`.
+  wire::Find question;  ///< Each round adds to its id, and each rank's has its own `sender`.
   std::vector<Descriptor> ranks;
   Tokens minTokens = 0;
   TimePoint deadline;

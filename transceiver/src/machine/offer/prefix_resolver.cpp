@@ -14,7 +14,7 @@ constexpr std::size_t kMostPrefixOffers = 1024;
 
 }  // namespace
 
-void PrefixResolver::onLookup(ConnectionId connection, wire::Lookup lookup, bool isMeant) {
+void PrefixResolver::onLookup(ConnectionId connection, wire::Find lookup, bool isMeant) {
   wire::checkTransferId(lookup.id);
   Tokens const tokens = lookup.tokens.size();
   if (!lookup.id.starts_with(wire::kPrefixIdStart)) fail(ErrorCode::Protocol, "'{}' is not a look-up's id", lookup.id);

@@ -14,7 +14,7 @@ class PrefixResolver {
   PrefixResolver(MachineContext& context, Offers& offers) : context_(context), offers_(offers) {}
 
   /// `isMeant` says whether it names this run of this rank. Throws Protocol.
-  void onLookup(ConnectionId connection, wire::Lookup lookup, bool isMeant);
+  void onLookup(ConnectionId connection, wire::Find lookup, bool isMeant);
   void onDrop(std::string const& id);
   void onClosed(ConnectionId connection);
 

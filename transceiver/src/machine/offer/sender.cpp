@@ -235,7 +235,7 @@ void Sender::handle(Inbound&, wire::Renew& renew) {
   if (isMeant(renew.incarnation)) offers_.renew(renew.id);
 }
 
-void Sender::handle(Inbound& session, wire::Lookup& lookup) {
+void Sender::handle(Inbound& session, wire::Find& lookup) {
   bool const isForMe =
       isMeant(lookup.sender.incarnation) && wire::isSameRank(lookup.sender, context_.settings.self.identity.descriptor);
   prefixes_.onLookup(session.connection, std::move(lookup), isForMe);

@@ -69,7 +69,7 @@ class Sender {
   void handle(Inbound& session, wire::Finish& finish);
   void handle(Inbound& session, wire::Release& release);
   void handle(Inbound& session, wire::Renew& renew);
-  void handle(Inbound& session, wire::Lookup& lookup);
+  void handle(Inbound& session, wire::Find& lookup);
   void handle(Inbound& session, wire::Drop& drop);
   void onRefused(Read& read);
 
