@@ -4,12 +4,11 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
-#include <array>
 #include <atomic>
 #include <optional>
 #include <thread>
 
-#include "kvferry/detail/system.hpp"
+#include "support/child.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -167,18 +166,7 @@ TEST(UcxText, AMissingTransportIsToldFromADeadPeer) {
   EXPECT_FALSE(ucx::saysNoCommonTransport("connect(fd=21, dest_addr=127.0.0.1:40000) failed: Connection refused"));
 }
 
-struct SocketPair {
-  SocketPair() {
-    std::array<int, 2> ends{};
-    EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
-    near = detail::FileDescriptor(ends[0]);
-    far = detail::FileDescriptor(ends[1]);
-  }
-
-  bool isShutDown() const { return ::send(near.get(), "x", 1, MSG_NOSIGNAL) < 0; }
-
-  detail::FileDescriptor near, far;
-};
+bool isShutDown(SocketPair const& pair) { return ::send(pair.ours.get(), "x", 1, MSG_NOSIGNAL) < 0; }
 
 TEST(DialledSockets, ShutsDownOnlyWhatWasDialledAndNeverUsesANumberThatAnotherThreadHasTaken) {
   auto const watch = [](detail::FileDescriptor const& epoll, detail::FileDescriptor const& fd, std::uint32_t events) {
@@ -186,32 +174,32 @@ TEST(DialledSockets, ShutsDownOnlyWhatWasDialledAndNeverUsesANumberThatAnotherTh
     EXPECT_EQ(epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd.get(), &interest), 0);
   };
   detail::FileDescriptor const worker(epoll_create1(0)), interface(epoll_create1(0));
-  SocketPair earlier, dialled, closedByUcx;
+  SocketPair earlier(SOCK_STREAM), dialled(SOCK_STREAM), closedByUcx(SOCK_STREAM);
   watch(worker, interface, EPOLLIN);
-  watch(interface, earlier.near, EPOLLOUT);
+  watch(interface, earlier.ours, EPOLLOUT);
   ucx::DialledSockets sockets;
   sockets.beforeDialling(worker.get());
-  watch(interface, dialled.near, EPOLLOUT);
-  watch(interface, closedByUcx.near, EPOLLOUT);
+  watch(interface, dialled.ours, EPOLLOUT);
+  watch(interface, closedByUcx.ours, EPOLLOUT);
   sockets.afterDialling(worker.get());
 
-  int const number = closedByUcx.near.get();
-  closedByUcx.near = {};
+  int const number = closedByUcx.ours.get();
+  closedByUcx.ours = {};
   // Relaxed, so that ThreadSanitizer sees no order between the threads, as between two lanes.
   std::atomic<bool> taken = false;
   std::optional<SocketPair> another;
   std::thread otherLane([&] {
-    another.emplace();
+    another.emplace(SOCK_STREAM);
     taken.store(true, std::memory_order_relaxed);
   });
   while (!taken.load(std::memory_order_relaxed)) std::this_thread::yield();
   sockets.shutDown();
   otherLane.join();
 
-  ASSERT_EQ(another->near.get(), number);
-  EXPECT_FALSE(another->isShutDown());
-  EXPECT_FALSE(earlier.isShutDown());
-  EXPECT_TRUE(dialled.isShutDown());
+  ASSERT_EQ(another->ours.get(), number);
+  EXPECT_FALSE(isShutDown(*another));
+  EXPECT_FALSE(isShutDown(earlier));
+  EXPECT_TRUE(isShutDown(dialled));
 }
 
 }  // namespace

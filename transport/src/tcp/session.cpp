@@ -16,7 +16,7 @@ FileDescriptor openDataConnection(Address const& peer) {
   KVFERRY_CHECK(endpoint.has_value());
   if (auto socket = beginConnecting(*endpoint)) return socket;
   int const error = errno;
-  if (error == EMFILE || error == ENFILE) {
+  if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS || error == EAFNOSUPPORT) {
     failSystem("cannot open a data connection: raise the limit on open files (ulimit -n), or lower lanes");
   }
   fail(ErrorCode::Unreachable, "cannot open a data connection to {}: {}", peer.toString(),
