@@ -2,8 +2,8 @@
 #include <nanobind/stl/map.h>
 
 #include "arguments.hpp"
-#include "kvferry/detail/fail.hpp"
 #include "kvferry/detail/identity.hpp"
+#include "kvferry/detail/model.hpp"
 #include "kvferry/sizing.hpp"
 
 namespace kvferry::python {
@@ -34,9 +34,9 @@ void bindGroups(nb::module_& module) {
           [](GroupSpec* self, std::string name, std::vector<std::uint32_t> layers, std::vector<PartSpec> parts,
              std::string_view retention, Tokens window, Tokens sinkTokens, bool tiled, std::uint32_t tokensPerCell,
              bool chunked) {
-            new (self) GroupSpec{
-                std::move(name), std::move(layers), std::move(parts), parseRetention(retention), window, sinkTokens,
-                tiled,           tokensPerCell,     chunked};
+            auto const kept = detail::parseRetention(retention);
+            new (self) GroupSpec{std::move(name), std::move(layers), std::move(parts), kept, window, sinkTokens,
+                                 tiled,           tokensPerCell,     chunked};
           },
           "name"_a, "layers"_a, "parts"_a, nb::kw_only(), "retention"_a = "all", "window"_a = 0, "sink_tokens"_a = 0,
           "tiled"_a = false, "tokens_per_cell"_a = 1, "chunked"_a = false)

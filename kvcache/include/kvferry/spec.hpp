@@ -40,7 +40,6 @@ enum class Retention {
 
 /// "all", "window", "state" or "cross".
 std::string_view toString(Retention retention) noexcept;
-Retention parseRetention(std::string_view name);  ///< Throws InvalidArgument.
 
 /// Layers that keep the same parts in the same way, and share a block table.
 struct GroupSpec {

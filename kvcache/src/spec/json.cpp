@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "kvferry/detail/fail.hpp"
-#include "kvferry/spec.hpp"
+#include "kvferry/detail/model.hpp"
 #include "spec/limits.hpp"
 
 namespace kvferry {
@@ -94,7 +94,8 @@ GroupSpec readGroup(json const& object) {
     group.parts.push_back({readField<std::string>(part, "name"), readField<std::uint32_t>(part, "heads"),
                            readField<std::uint32_t>(part, "cell_bytes"), readField<std::string>(part, "format")});
   }
-  if (object.contains("retention")) group.retention = parseRetention(readField<std::string>(object, "retention"));
+  if (object.contains("retention"))
+    group.retention = detail::parseRetention(readField<std::string>(object, "retention"));
   group.window = readOptional<Tokens>(object, "window");
   group.sinkTokens = readOptional<Tokens>(object, "sink_tokens");
   group.tiled = readOptional<bool>(object, "tiled");

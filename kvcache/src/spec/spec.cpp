@@ -9,6 +9,7 @@
 
 #include "kvferry/detail/checked.hpp"
 #include "kvferry/detail/identity.hpp"
+#include "kvferry/detail/model.hpp"
 #include "spec/limits.hpp"
 #include "spec/parts.hpp"
 
@@ -129,8 +130,8 @@ std::string_view toString(Retention retention) noexcept {
   return index < kRetentions.size() ? kRetentions[index] : "unknown";
 }
 
-Retention parseRetention(std::string_view name) {
-  return detail::parseName<Retention>("a retention", name, kRetentions);
+Retention detail::parseRetention(std::string_view name) {
+  return parseName<Retention>("a retention", name, kRetentions);
 }
 
 CacheSpec CacheSpec::attention(std::uint32_t layers, std::uint32_t kvHeads, std::uint32_t headSize, KvDtype dtype) {

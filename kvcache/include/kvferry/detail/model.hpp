@@ -26,6 +26,9 @@ ModelReading readModel(std::string_view model, std::optional<KvDtype> dtype);
 /// The format of the spec's keys and values, or of its state if it has nothing else.
 std::string const& kvFormatOf(CacheSpec const& spec);
 
+/// Throws InvalidArgument.
+Retention parseRetention(std::string_view name);
+
 std::vector<std::string_view> builtInModels();
 
 }  // namespace kvferry::detail
