@@ -4,6 +4,7 @@
 #include <deque>
 #include <future>
 
+#include "kvferry/detail/chunk_cipher.hpp"
 #include "machine/fetch/path_window.hpp"
 #include "machine/turn_queue.hpp"
 #include "transceiver/api/relayed_pair.hpp"
@@ -27,6 +28,32 @@ TEST_F(SlowLink, AWarmFetchTakesOneRoundTrip) {
   EXPECT_TRUE(arrives(fetched));
   EXPECT_EQ(outcomeOf(fetched).payload, "first token");
 }
+
+/// Four lanes whose test chunks take 10 ms. A request has 128 KiB, which is half a chunk.
+class LongLink : public RelayedPair {
+ protected:
+  /// The sizes of the chunks in which a request arrives, within one round trip.
+  std::vector<Bytes> chunksWithSlots(Bytes slots) {
+    contextOptions.lanes = generationOptions.lanes = 4;
+    contextOptions.chunkBytes = generationOptions.chunkBytes = 256_KiB;
+    generationOptions.stagingBytes = slots * 256_KiB;
+    generationOptions.fallbackBytes = 0;
+    generationOptions.compression = Compression::Off;
+    relay.onChunk([](Relay::Chunk&) { std::this_thread::sleep_for(10ms); });
+    start();
+    auto const offered = offer(64);
+    std::vector<Bytes> sizes;
+    relay.onChunk([&](Relay::Chunk& chunk) { sizes.push_back(chunk.bytes.size() - detail::ChunkCipher::kOverhead); });
+    relay.allowOneRoundTrip();
+    EXPECT_TRUE(arrives(fetch(offered)));
+    relay.onChunk({});
+    return sizes;
+  }
+};
+
+TEST_F(LongLink, SpreadsAShortFetchOverTheLanes) { EXPECT_EQ(chunksWithSlots(32), std::vector(4, 32_KiB)); }
+
+TEST_F(LongLink, KeepsAShortFetchWholeWhenSlotsAreFew) { EXPECT_EQ(chunksWithSlots(4), std::vector{128_KiB}); }
 
 TEST_F(SlowLink, FetchesThatWaitForTheirOffersHoldUpNoOther) {
   generationOptions.checksum = true;

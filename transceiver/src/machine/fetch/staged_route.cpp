@@ -12,6 +12,9 @@ namespace {
 /// A kernel of ours starts only when one of the engine's ends. This is twice a long one, since chunks leave in batches.
 constexpr Duration kWaitForAGpu = std::chrono::milliseconds(6);
 
+/// A transfer that is spread over the lanes has chunks of at least a sixteenth of the usual size.
+constexpr Bytes kFinestSpread = 16;
+
 }  // namespace
 
 StagedRoute::StagedRoute(MachineContext& context, ConnectionId connection, Options const& options)
@@ -80,12 +83,24 @@ bool StagedRoute::reserve(Job& job) {
   return canGoAhead && !job.isEarly && hasSlotToKeep && jobs_ < kMostCredits && isWithinPath;
 }
 
+/// TCP grows a window and keeps a pace for each connection, so on a long link a short transfer ends sooner if it is
+/// spread over the lanes. A chunk without a slot costs a round trip, so half of those left stay for the next fetch.
+Bytes StagedRoute::spreadBytes(SourceFetch const& source, Job const& job) const {
+  bool const isLong = options_.terms.link == Link::Tcp && window_.takesAtLeast(context_.settings.longTrip);
+  if (!isLong || !job.slot || jobs_ >= options_.lanes) return options_.pieceBytes;
+  auto const slotsLeft = context_.slotsLeftFor(slots_ + 1, Direction::Recv, options_.terms.gpuSlots);
+  auto const parts = std::min<Bytes>(options_.lanes - jobs_, 1 + slotsLeft / 2);
+  return std::max({divideUp(source.uncut, parts), options_.pieceBytes / kFinestSpread,
+                   largestCell(context_.settings.layout->spec)});
+}
+
 Bytes StagedRoute::cut(SourceFetch& source, Job& job) {
   auto const& spec = context_.settings.layout->spec;
   // This leaves room for the directory of a chunk that does not shrink, unless its rows are very short.
   auto const encodable = options_.pieceBytes - divideUp(options_.pieceBytes, Bytes{256});
   bool const encodes = codec_.encodes() && encodable >= largestCell(spec);
-  auto const bytes = source.cutter.next(encodes ? encodable : options_.pieceBytes, source.ready, job.boxes);
+  auto const most = std::min(encodes ? encodable : options_.pieceBytes, spreadBytes(source, job));
+  auto const bytes = source.cutter.next(most, source.ready, job.boxes);
   if (!encodes) return bytes;
   auto const shape = EncodedShape::of(spec, job.boxes);
   bool const isWanted = options_.terms.compression == Compression::On || 2 * shape.wholeTileBytes >= bytes;

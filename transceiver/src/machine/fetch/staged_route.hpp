@@ -55,6 +55,7 @@ class StagedRoute final : public PeerRoute {
   };
 
   bool wantsProbe() const;
+  Bytes spreadBytes(SourceFetch const& source, Job const& job) const;
   bool reserve(Job& job) override;
   Bytes cut(SourceFetch& source, Job& job) override;
   void launch(Job job) override;
