@@ -33,23 +33,23 @@ HttpStream::Progress tlsProgress(SSL* session, Call call) {
 }
 
 int sendForTls(BIO* bio, char const* bytes, int size) {
-  auto const socket = static_cast<int>(BIO_get_fd(bio, nullptr));
+  auto const socket = static_cast<int>(BIO_get_fd(static_cast<BIO*>(BIO_get_data(bio)), nullptr));
   auto const count = ::send(socket, bytes, static_cast<std::size_t>(size), MSG_NOSIGNAL);
   BIO_clear_retry_flags(bio);
   if (socketProgress(count, POLLOUT).awaits != 0) BIO_set_retry_write(bio);
   return static_cast<int>(count);
 }
 
-/// OpenSSL's socket, except that a write raises no SIGPIPE, which would end a client's process.
-BIO_METHOD const* quietSocket() {
+long controlWriter(BIO* /*bio*/, int command, long /*number*/, void* /*pointer*/) {
+  return command == BIO_CTRL_FLUSH ? 1 : 0;
+}
+
+/// Writes to the socket of the BIO that is its data. OpenSSL's own write raises SIGPIPE, which ends a client's process.
+BIO_METHOD const* quietWriter() {
   static BIO_METHOD const* const kMethod = [] {
-    auto const* const usual = BIO_s_socket();
-    auto* const method = BIO_meth_new(BIO_TYPE_SOCKET, "socket without SIGPIPE");
+    auto* const method = BIO_meth_new(BIO_TYPE_SOURCE_SINK, "socket without SIGPIPE");
     requireOpenSsl(method != nullptr && BIO_meth_set_write(method, sendForTls) == 1 &&
-                   BIO_meth_set_read(method, BIO_meth_get_read(usual)) == 1 &&
-                   BIO_meth_set_ctrl(method, BIO_meth_get_ctrl(usual)) == 1 &&
-                   BIO_meth_set_create(method, BIO_meth_get_create(usual)) == 1 &&
-                   BIO_meth_set_destroy(method, BIO_meth_get_destroy(usual)) == 1);
+                   BIO_meth_set_ctrl(method, controlWriter) == 1);
     return method;
   }();
   return kMethod;
@@ -63,10 +63,11 @@ bool HttpStream::opensWithTls() const {
 }
 
 void HttpStream::startTls(Owned<SSL> session) {
-  auto* const bio = BIO_new(quietSocket());
-  requireOpenSsl(bio != nullptr);
-  BIO_set_fd(bio, socket_, BIO_NOCLOSE);
-  SSL_set_bio(session.get(), bio, bio);
+  requireOpenSsl(SSL_set_rfd(session.get(), socket_) == 1);
+  auto* const writer = BIO_new(quietWriter());
+  requireOpenSsl(writer != nullptr);
+  BIO_set_data(writer, SSL_get_rbio(session.get()));
+  SSL_set0_wbio(session.get(), writer);
   // HTTP states its lengths, so a cut shows. This way a client that has closed its side can still be answered.
   SSL_set_options(session.get(), SSL_OP_IGNORE_UNEXPECTED_EOF);
   session_ = std::move(session);
