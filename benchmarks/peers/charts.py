@@ -59,10 +59,11 @@ def verdict(ratio: float | None) -> str:
 def lines_of(results: dict[str, Any]) -> list[str | dict[str, Any]]:
     """Each link's title, and then its rows."""
     lines: list[str | dict[str, Any]] = []
-    for link in links():
-        rows = [row for row in results["rows"] if row["link"] == link]
+    for name, link in links().items():
+        rows = [row for row in results["rows"] if row["link"] == name]
         if rows:
-            lines += [rows[0]["link_title"], *sorted(rows, key=lambda row: list(CASES).index(row["case"]))]
+            title = rows[0].get("link_title", link.title)
+            lines += [title, *sorted(rows, key=lambda row: list(CASES).index(row["case"]))]
     if not lines:
         raise ValueError("it has no rows")
     return lines

@@ -288,3 +288,13 @@ def test_the_chart_gives_each_wait_and_says_where_kvferry_is_slower():
     texts = {text.get_text() for text in figure.axes[0].texts}
     assert {"Far", "Llama", "256 B", "2,048"} <= texts
     assert {"250 ms", "*200 ms", "failed", "1.25\N{MULTIPLICATION SIGN} slower"} <= texts
+
+
+def test_the_chart_draws_results_of_release_0_1_0():
+    pytest.importorskip("matplotlib")
+    from peers import charts
+
+    row = {"case": "llama", "title": "Llama", "link": "same-host", "fragment_bytes": 256, "tokens": 16, "bytes": 2e6}
+    row |= {"libraries": {"kvferry": {"gb_per_s": 1, "shortened": False}}, "ratio_to_faster_peer": None}
+    figure = charts.draw({"memory": "host", "hardware": {"cores": 2, "cpu": "some CPU"}, "rows": [row]})
+    assert {"Same host", "Llama", "2.00 ms"} <= {text.get_text() for text in figure.axes[0].texts}
