@@ -4,7 +4,6 @@
 #include <deque>
 #include <future>
 
-#include "kvferry/detail/chunk_cipher.hpp"
 #include "machine/fetch/path_window.hpp"
 #include "machine/turn_queue.hpp"
 #include "transceiver/api/relayed_pair.hpp"
@@ -27,62 +26,6 @@ TEST_F(SlowLink, AWarmFetchTakesOneRoundTrip) {
   auto const fetched = fetch(offered);
   EXPECT_TRUE(arrives(fetched));
   EXPECT_EQ(outcomeOf(fetched).payload, "first token");
-}
-
-/// Four lanes whose test chunks take 10 ms. A request has 128 KiB, which is half a chunk.
-class LongLink : public RelayedPair {
- protected:
-  static constexpr Tokens kTokens = 64;
-
-  void startWithSlots(Bytes slots) {
-    contextOptions.lanes = generationOptions.lanes = 4;
-    contextOptions.chunkBytes = generationOptions.chunkBytes = 256_KiB;
-    generationOptions.stagingBytes = slots * 256_KiB;
-    generationOptions.fallbackBytes = 0;
-    generationOptions.compression = Compression::Off;
-    relay.onChunk([](Relay::Chunk&) { std::this_thread::sleep_for(10ms); });
-    start();
-  }
-
-  /// The sizes of the chunks in which a request arrives, within one round trip.
-  std::vector<Bytes> chunksOf(FetchOptions const& options = {}) {
-    auto const offered = offer(kTokens);
-    std::vector<Bytes> sizes;
-    relay.onChunk([&](Relay::Chunk& chunk) { sizes.push_back(chunk.bytes.size() - detail::ChunkCipher::kOverhead); });
-    relay.allowOneRoundTrip();
-    EXPECT_TRUE(arrives(fetch(offered, options)));
-    relay.onChunk({});
-    return sizes;
-  }
-};
-
-TEST_F(LongLink, SpreadsAShortFetchOverTheLanes) {
-  startWithSlots(32);
-  EXPECT_EQ(chunksOf(), std::vector(4, 32_KiB));
-}
-
-TEST_F(LongLink, SpreadsAFetchOverNoMoreThanAQuarterOfItsSlots) {
-  startWithSlots(14);
-  EXPECT_EQ(chunksOf(), std::vector(2, 64_KiB));
-}
-
-TEST_F(LongLink, KeepsAPrefetchWhole) {
-  startWithSlots(32);
-  EXPECT_EQ(chunksOf({.prefetch = true}), std::vector{128_KiB});
-}
-
-TEST_F(LongLink, AFetchThatIsSpreadLeavesTheWindowToTheRestOfABurst) {
-  constexpr int kLeastWindow = 8;
-  startWithSlots(32);
-  std::vector<Transfer> offers;
-  for (int i = 0; i < kLeastWindow; ++i) offers.push_back(offer(kTokens));
-  std::promise<void> release;
-  relay.onChunk([released = release.get_future().share()](Relay::Chunk&) { released.wait(); });
-  for (auto const& offered : offers) fetch(offered);
-  auto const slotsInUse = [&] { return generation->node.status().staging.usedBytes / 256_KiB; };
-  EXPECT_TRUE(eventually([&] { return slotsInUse() == 4 + kLeastWindow - 1; })) << slotsInUse();
-  release.set_value();
-  for (auto const& offered : offers) EXPECT_TRUE(succeeds(offered));
 }
 
 TEST_F(SlowLink, FetchesThatWaitForTheirOffersHoldUpNoOther) {

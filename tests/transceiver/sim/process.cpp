@@ -34,9 +34,7 @@ detail::transceiver::Settings settingsFor(Deployment const& deployment, Host con
           .window = host.slots,
           .leastWindow = host.leastWindow,
           .board = board,
-          .segmentEntries = host.segmentEntries,
-          // No link here is long, so some hosts take them all to be.
-          .longTrip = host.lanes == 3 ? Duration::zero() : Duration::max()};
+          .segmentEntries = host.segmentEntries};
 }
 
 /// For the trace only: the short string that follows the key "type".

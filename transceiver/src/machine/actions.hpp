@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <memory>
@@ -80,9 +79,6 @@ struct Settings {
 
   /// The block-table entries in a direct transfer's first segment.
   std::size_t segmentEntries = 4096;
-
-  /// From this round trip on, TCP's pace costs a short transfer more than further chunks do.
-  Duration longTrip = std::chrono::milliseconds(5);
 };
 
 /// Shared by the parts of one Machine.
@@ -91,17 +87,13 @@ struct MachineContext {
   Actions& actions;
   TimePoint now;
 
-  /// How many more slots a peer that holds `held` can get. It gets one only while it holds less than twice what is
-  /// free: a lone peer can use two thirds of the slots, and however many peers stall, each leaves a third of the rest.
-  /// The last slot is only for a peer that has none.
-  std::size_t slotsLeftFor(std::size_t held, Direction direction, bool gpu) const {
-    auto const free = actions.freeSlots(direction, gpu);
-    if (held >= settings.window || held >= 2 * free) return 0;
-    return std::min({settings.window - held, (2 * free - held + 2) / 3, free == 1 && held == 0 ? 1 : free - 1});
-  }
-
+  /// A slot for a peer that holds `held`. It gets one only while it holds less than twice what is free: a lone peer can
+  /// use two thirds of the slots, and however many peers stall, each leaves a third of the rest. The last slot is
+  /// only for a peer that has none.
   std::optional<SlotId> slotFor(unsigned held, Direction direction, bool gpu) const {
-    return slotsLeftFor(held, direction, gpu) != 0 ? actions.takeSlot(direction, gpu) : std::nullopt;
+    auto const free = actions.freeSlots(direction, gpu);
+    if (held >= settings.window || held >= 2 * free || (free == 1 && held != 0)) return std::nullopt;
+    return actions.takeSlot(direction, gpu);
   }
 };
 

@@ -34,9 +34,6 @@ class PathWindow {
                               (2 * static_cast<double>(shortestTrip_.count()) + static_cast<double>(stall_.count())));
   }
 
-  /// False until a chunk has arrived.
-  bool takesAtLeast(Duration trip) const { return arrived_ != 0 && shortestTrip_ >= trip; }
-
  private:
   struct Asked {
     TimePoint time;

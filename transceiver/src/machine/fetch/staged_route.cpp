@@ -12,9 +12,6 @@ namespace {
 /// A kernel of ours starts only when one of the engine's ends. This is twice a long one, since chunks leave in batches.
 constexpr Duration kWaitForAGpu = std::chrono::milliseconds(6);
 
-/// A transfer that is spread over the lanes has chunks of at least a sixteenth of the usual size.
-constexpr Bytes kFinestSpread = 16;
-
 }  // namespace
 
 StagedRoute::StagedRoute(MachineContext& context, ConnectionId connection, Options const& options)
@@ -71,7 +68,7 @@ bool StagedRoute::reserve(Job& job) {
   job.stages = job.isProbe ? kProbeReceivingStages : kReceivingStages;
   job.encrypted = options_.terms.encrypted;
   bool const isWithinPath = jobBytes_ < window_.bytes();
-  if (!isWithinPath && jobs_ >= context_.settings.leastWindow + spread_.cut) return false;
+  if (!isWithinPath && jobs_ >= context_.settings.leastWindow) return false;
   if (withoutSlot_.empty()) job.slot = context_.slotFor(slots_, Direction::Recv, options_.terms.gpuSlots);
   if (job.slot) return true;
   // A job without a slot is dropped with its connection, and the source of an early one waits for it to come back.
@@ -83,31 +80,12 @@ bool StagedRoute::reserve(Job& job) {
   return canGoAhead && !job.isEarly && hasSlotToKeep && jobs_ < kMostCredits && isWithinPath;
 }
 
-/// TCP grows a window and keeps a pace for each connection, so on a long link a short transfer ends sooner if it is
-/// spread over the lanes. A chunk without a slot costs a round trip, so a fetch takes at most a quarter of them for
-/// that. A prefetch has too few chunks in flight to gain.
-unsigned StagedRoute::chunksToSpread(SourceFetch const& source) const {
-  bool const isLong = options_.terms.link == Link::Tcp && window_.takesAtLeast(context_.settings.longTrip);
-  if (!isLong || source.fetch.request.prefetch) return 1;
-  auto const slots = 1 + context_.slotsLeftFor(1, Direction::Recv, options_.terms.gpuSlots);
-  auto const chunks = std::clamp<Bytes>(slots / 4 / source.fetch.sources.size(), 1, options_.lanes);
-  return source.uncut < chunks * options_.pieceBytes ? static_cast<unsigned>(chunks) : 1;
-}
-
-Bytes StagedRoute::nextChunkBytes(SourceFetch const& source) {
-  if (jobs_ == 0) spread_ = {source.attempt, chunksToSpread(source)};
-  if (source.attempt != spread_.attempt || spread_.cut + 1 == spread_.chunks) return options_.pieceBytes;
-  auto const share = divideUp(source.uncut, Bytes{spread_.chunks - spread_.cut++});
-  return std::max({share, options_.pieceBytes / kFinestSpread, largestCell(context_.settings.layout->spec)});
-}
-
 Bytes StagedRoute::cut(SourceFetch& source, Job& job) {
   auto const& spec = context_.settings.layout->spec;
   // This leaves room for the directory of a chunk that does not shrink, unless its rows are very short.
   auto const encodable = options_.pieceBytes - divideUp(options_.pieceBytes, Bytes{256});
   bool const encodes = codec_.encodes() && encodable >= largestCell(spec);
-  auto const most = std::min(encodes ? encodable : options_.pieceBytes, nextChunkBytes(source));
-  auto const bytes = source.cutter.next(most, source.ready, job.boxes);
+  auto const bytes = source.cutter.next(encodes ? encodable : options_.pieceBytes, source.ready, job.boxes);
   if (!encodes) return bytes;
   auto const shape = EncodedShape::of(spec, job.boxes);
   bool const isWanted = options_.terms.compression == Compression::On || 2 * shape.wholeTileBytes >= bytes;

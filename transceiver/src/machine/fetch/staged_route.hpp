@@ -54,16 +54,7 @@ class StagedRoute final : public PeerRoute {
     unsigned running = 0;
   };
 
-  /// How the transfer that last found the route idle is cut, if it is short.
-  struct Spread {
-    wire::Attempt attempt = 0;
-    unsigned chunks = 1;
-    unsigned cut = 0;
-  };
-
   bool wantsProbe() const;
-  unsigned chunksToSpread(SourceFetch const& source) const;
-  Bytes nextChunkBytes(SourceFetch const& source);
   bool reserve(Job& job) override;
   Bytes cut(SourceFetch& source, Job& job) override;
   void launch(Job job) override;
@@ -76,7 +67,6 @@ class StagedRoute final : public PeerRoute {
   std::deque<Job> withoutSlot_;
   unsigned slots_ = 0;
   Test test_;
-  Spread spread_;
 };
 
 }  // namespace kvferry::detail::transceiver
