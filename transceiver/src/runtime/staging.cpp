@@ -100,7 +100,9 @@ std::optional<SlotId> Staging::take(Direction direction, bool gpu) {
 std::optional<SlotId> Staging::takeFrom(Supply& supply, Direction direction) {
   Lock const lock(mutex_);
   if (freeIn(supply, direction) == 0) return std::nullopt;
-  if (supply.free.empty()) {
+  // The fallback may never come, so the other direction's last chunk must be one that exists.
+  bool const keepsOne = supply.held[indexOf(direction)] != 0 && supply.held[1 - indexOf(direction)] == 0;
+  if (supply.free.size() <= (keepsOne ? 1U : 0U)) {
     // The fallback doubles, but after a failure it tries for a single chunk.
     auto const half = supply.fromFallback[0] <= supply.fromFallback[1] ? Direction::Send : Direction::Recv;
     auto const wanted = supply.retryAt == TimePoint() ? supply.fromFallback[0] + supply.fromFallback[1] : 1;
