@@ -3,6 +3,8 @@
 #include "runtime/staging.hpp"
 
 #include <atomic>
+#include <utility>
+#include <vector>
 
 #include "kvferry/detail/fail.hpp"
 #include "support/nodes.hpp"
@@ -38,12 +40,17 @@ class StagingThatCannotGrow : public testing::TestWithParam<Direction> {
   }
 
   std::size_t takeAll(Direction direction) {
-    std::size_t taken = 0;
-    while (staging.take(direction, false)) ++taken;
-    return taken;
+    auto const before = held.size();
+    while (auto const slot = staging.take(direction, false)) held.push_back(*slot);
+    return held.size() - before;
+  }
+
+  void giveAllBack() {
+    for (auto const slot : std::exchange(held, {})) staging.giveBack(slot);
   }
 
   Direction const other = GetParam() == Direction::Send ? Direction::Recv : Direction::Send;
+  std::vector<detail::transceiver::SlotId> held;
   RefusingTransport transport;
   detail::transceiver::Staging staging{
       detail::transceiver::Tuning::choose(smallSpec(), Memory::host(), {.path = Path::Tcp, .lanes = 2}), Memory::host(),
@@ -56,11 +63,23 @@ TEST_P(StagingThatCannotGrow, LeavesAChunkToTheOtherDirection) {
   EXPECT_EQ(takeAll(other), 1U);
 }
 
+/// The count decides each peer's share, and whether a stalled peer is starving the others.
+TEST_P(StagingThatCannotGrow, CountsOnlyTheChunksThatExistAsFree) {
+  takeAll(GetParam());
+  EXPECT_TRUE(eventually([&] { return staging.freeSlots(GetParam(), false) == 0; }));
+  giveAllBack();
+  EXPECT_EQ(staging.freeSlots(GetParam(), false), kChunks - 1);
+}
+
 TEST_P(StagingThatCannotGrow, GrowsWhenItCanAgain) {
-  auto taken = takeAll(GetParam());
+  takeAll(GetParam());
+  ASSERT_TRUE(eventually([&] { return staging.freeSlots(GetParam(), false) == 0; }));
   transport.refuses = false;
-  EXPECT_TRUE(eventually([&] { return (taken += takeAll(GetParam())) == kChunks + 4 - 1; })) << taken;
-  EXPECT_TRUE(eventually([&] { return takeAll(other) == 1; }));
+  EXPECT_TRUE(eventually([&] {
+    giveAllBack();
+    return takeAll(GetParam()) == kChunks + 4 - 1;
+  }));
+  EXPECT_EQ(takeAll(other), 1U);
 }
 
 INSTANTIATE_TEST_SUITE_P(Directions, StagingThatCannotGrow, testing::Values(Direction::Send, Direction::Recv));

@@ -81,8 +81,10 @@ void Staging::grow(Supply& supply, Direction half, std::size_t chunks) {
   onGrown_();
 }
 
+/// While the fallback cannot grow, the shares are of the chunks that exist. A take must still come, to try again.
 std::size_t Staging::freeIn(Supply const& supply, Direction direction) {
-  auto const total = 2 * supply.counts.total();
+  auto const existing = supply.free.size() + supply.held[0] + supply.held[1];
+  auto const total = supply.hasFailedToGrow() ? std::max<std::size_t>(existing, 2) : 2 * supply.counts.total();
   auto const own = supply.held[indexOf(direction)];
   auto const other = std::max({supply.held[1 - indexOf(direction)], total / 16, std::size_t{1}});
   return total - std::min(total, own + other);
@@ -97,22 +99,27 @@ std::optional<SlotId> Staging::take(Direction direction, bool gpu) {
   return takeFrom(supplies_[gpu && hasWireOnGpu_ ? 1 : 0], direction);
 }
 
+/// The fallback doubles, but after a failure it tries for a single chunk.
+void Staging::startGrowing(Supply& supply) {
+  auto const half = supply.fromFallback[0] <= supply.fromFallback[1] ? Direction::Send : Direction::Recv;
+  auto const wanted = supply.hasFailedToGrow() ? 1 : supply.fromFallback[0] + supply.fromFallback[1];
+  auto const chunks =
+      std::min(std::max<std::size_t>(wanted, 1), supply.counts.fallback - supply.fromFallback[indexOf(half)]);
+  if (chunks != 0 && !supply.growing && Clock::now() >= supply.retryAt) {
+    supply.growing = allocator_.post([this, &supply, half, chunks] { grow(supply, half, chunks); });
+  }
+}
+
 std::optional<SlotId> Staging::takeFrom(Supply& supply, Direction direction) {
   Lock const lock(mutex_);
   if (freeIn(supply, direction) == 0) return std::nullopt;
   // The fallback may never come, so the other direction's last chunk must be one that exists.
   bool const keepsOne = supply.held[indexOf(direction)] != 0 && supply.held[1 - indexOf(direction)] == 0;
-  if (supply.free.size() <= (keepsOne ? 1U : 0U)) {
-    // The fallback doubles, but after a failure it tries for a single chunk.
-    auto const half = supply.fromFallback[0] <= supply.fromFallback[1] ? Direction::Send : Direction::Recv;
-    auto const wanted = supply.retryAt == TimePoint() ? supply.fromFallback[0] + supply.fromFallback[1] : 1;
-    auto const chunks =
-        std::min(std::max<std::size_t>(wanted, 1), supply.counts.fallback - supply.fromFallback[indexOf(half)]);
-    if (chunks != 0 && !supply.growing && Clock::now() >= supply.retryAt) {
-      supply.growing = allocator_.post([this, &supply, half, chunks] { grow(supply, half, chunks); });
-    }
-    return std::nullopt;
-  }
+  bool const hasNone = supply.free.size() <= (keepsOne ? 1U : 0U);
+  // A lone peer's share gets this far however few chunks there are.
+  bool const isAboutHalfTaken = supply.held[0] + supply.held[1] + 3 >= supply.free.size();
+  if (hasNone || (isAboutHalfTaken && supply.hasFailedToGrow())) startGrowing(supply);
+  if (hasNone) return std::nullopt;
   auto const id = supply.free.back();
   supply.free.pop_back();
   auto& chunk = chunks_[id];

@@ -52,6 +52,8 @@ class Staging {
     std::deque<SlotId> free;  ///< Taken from the back, where the slots' chunks return: the last is still in the cache.
     bool growing = false;
     TimePoint retryAt;
+
+    bool hasFailedToGrow() const { return retryAt != TimePoint(); }
   };
 
   struct Chunk {
@@ -64,6 +66,7 @@ class Staging {
   static std::size_t freeIn(Supply const& supply, Direction direction);
   std::optional<SlotId> takeFrom(Supply& supply, Direction direction);
   void addChunks(Supply& supply, Direction half, std::size_t fromFallback);
+  void startGrowing(Supply& supply);
   void grow(Supply& supply, Direction half, std::size_t chunks);
 
   Bytes const chunkBytes_;
